@@ -1,0 +1,1 @@
+"""Durable LLM agents for many people, on NATS."""

@@ -1,0 +1,86 @@
+"""Loads and calls users' functions, sync or async, without letting them block the event loop."""
+
+import asyncio
+import collections
+import contextlib
+import contextvars
+import inspect
+import pkgutil
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from natter.agent.errors import ConfigError
+from natter.agent.text import describe
+
+_MAX_THREADS = 64
+
+
+def import_object(path: str, key: str) -> Any:
+    """What `package.module` or `package.module:name` names. `key` is the setting it came from."""
+    try:
+        return pkgutil.resolve_name(path)
+    except Exception as error:
+        raise ConfigError(f"{key}: cannot import {path!r}: {describe(error)}") from error
+
+
+class Callback:
+    """A user's function as a coroutine function.
+
+    A sync one runs on a daemon thread. Each callback has its own allowance of threads,
+    so one that hangs starves neither the others nor the exit of the process.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._is_async = inspect.iscoroutinefunction(function)
+        self._threads = 0
+        self._waiting: collections.deque[Callable[[], None]] = collections.deque()
+        self._lock = threading.Lock()
+
+    async def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            result = self._function(*args, **kwargs) if self._is_async else await self._in_thread(args, kwargs)
+            return await result if inspect.isawaitable(result) else result
+        except SystemExit as error:
+            raise RuntimeError(f"tried to exit with {error.code!r}") from error
+        except asyncio.CancelledError as error:
+            if (task := asyncio.current_task()) and not task.cancelling():
+                raise RuntimeError("was cancelled from within") from error
+            raise
+
+    async def _in_thread(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+        done: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
+
+        def job() -> None:
+            outcome: tuple[Any, BaseException | None]
+            try:
+                outcome = context.run(self._function, *args, **kwargs), None
+            except BaseException as error:
+                outcome = None, error
+            with contextlib.suppress(RuntimeError):  # the loop may have closed meanwhile
+                loop.call_soon_threadsafe(lambda: done.done() or done.set_result(outcome))
+
+        with self._lock:
+            self._waiting.append(job)
+            if self._threads < _MAX_THREADS:
+                self._threads += 1
+                threading.Thread(target=self._work, daemon=True).start()
+        try:
+            result, failure = await done
+        finally:
+            with self._lock, contextlib.suppress(ValueError):
+                self._waiting.remove(job)
+        if failure:
+            raise failure
+        return result
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._waiting:
+                    self._threads -= 1
+                    return
+                job = self._waiting.popleft()
+            job()

@@ -1,0 +1,102 @@
+"""Every exception that natter raises on purpose."""
+
+from typing import Literal
+
+ErrorCode = Literal[
+    "invalid_message",
+    "too_large",
+    "busy",
+    "rate_limited",
+    "not_found",
+    "max_turns",
+    "budget_exceeded",
+    "timeout",
+    "context_overflow",
+    "llm_unavailable",
+    "llm_rejected",
+    "internal",
+]
+
+
+class NatterError(Exception):
+    """The root of the tree. A message names its cause and holds no secret."""
+
+
+class ConfigError(NatterError):
+    """A setting is wrong, or the world does not match it. The process stops with status 2."""
+
+
+class ToolError(NatterError):
+    """Raised by a tool or its argument checks. The model reads the message as an error result."""
+
+
+class AgentError(NatterError):
+    """A failure that reaches the sender as an error reply."""
+
+    def __init__(self, code: ErrorCode, message: str) -> None:
+        super().__init__(message)
+        self.code: ErrorCode = code
+        self.message = message
+
+
+class ModelUnavailable(AgentError):
+    """The model gave no answer, and might later."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("llm_unavailable", message)
+
+
+class ModelRejected(AgentError):
+    """The provider refused the request. With `blames_content`, the same messages would be refused again."""
+
+    def __init__(self, message: str, *, blames_content: bool = False) -> None:
+        super().__init__("llm_rejected", message)
+        self.blames_content = blames_content
+
+
+class ContextOverflow(AgentError):
+    """The request does not fit the model's window."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("context_overflow", message)
+
+
+class StorageError(NatterError):
+    """A session could not be read or written. What is in memory can no longer be trusted."""
+
+
+class Fenced(StorageError):
+    """Someone else has written to this session since it was read."""
+
+
+class UnreadableSession(StorageError):
+    """The session is damaged or was written by a newer version. Trying again will not help."""
+
+
+class BusError(NatterError):
+    """A NATS request failed."""
+
+
+class NotSent(BusError):
+    """The request certainly reached nobody."""
+
+
+class NoResponders(NotSent):
+    """Nothing listens on the subject."""
+
+
+class PayloadTooLarge(NotSent):
+    """The message, with its headers, is over the server's `max_payload`."""
+
+
+class NoAnswer(BusError):
+    """The request may or may not have been acted on."""
+
+
+class JetStreamError(BusError):
+    """JetStream answered with an error; `number` is its `err_code`."""
+
+    def __init__(self, number: int, description: str) -> None:
+        super().__init__(f"JetStream: {description} ({number})")
+        self.number = number
+        self.description = description

@@ -1,0 +1,75 @@
+"""Makes text and JSON from outside safe to store."""
+
+import re
+from typing import Any, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+_ESCAPE = re.compile(rb"\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})|\\.", re.IGNORECASE)
+_ANY = msgspec.json.Decoder()
+_MAX_DEPTH = 100
+
+
+def decode_json(data: bytes, decoder: msgspec.json.Decoder[T]) -> T:
+    """Decodes JSON, reading lone surrogates and bad UTF-8 as U+FFFD. Raises only `msgspec.DecodeError`."""
+    try:
+        try:
+            return decoder.decode(data)
+        except msgspec.ValidationError:
+            raise
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            mended = _ESCAPE.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], data)
+            return decoder.decode(mended.decode(errors="replace"))
+    except RecursionError:
+        raise msgspec.DecodeError("JSON is nested too deeply") from None
+
+
+def parse_json(data: bytes) -> Any:
+    """`decode_json` for JSON of any shape."""
+    return decode_json(data, _ANY)
+
+
+def well_formed(text: str) -> str:
+    """The text with lone surrogates, which no encoder accepts, replaced."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def plain(value: Any, depth: int = _MAX_DEPTH) -> Any:
+    """A copy that is JSON and reads back the same. What JSON cannot hold becomes its `repr`."""
+    if isinstance(value, str):
+        return well_formed(str.__str__(value))
+    if value is None or type(value) in (bool, int):
+        return value
+    if depth == 0:
+        return "[nested too deeply]"
+    if isinstance(value, dict):
+        return {well_formed(str(key)): plain(item, depth - 1) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [plain(item, depth - 1) for item in value]
+    try:
+        return _ANY.decode(msgspec.json.encode(value))
+    except (TypeError, ValueError, RecursionError):
+        return well_formed(repr(value))
+
+
+def nested_deeper_than(value: Any, limit: int) -> bool:
+    level = [value]
+    for _ in range(limit + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return False
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+    return True
+
+
+def cut(text: str, limit: int) -> str:
+    """At most `limit` characters of the text, then a marker that says how much is missing."""
+    return text if len(text) <= limit else f"{text[:limit]}\n[cut: {len(text) - limit} more characters]"
+
+
+def describe(error: BaseException) -> str:
+    """One short line about an exception, with no stack trace."""
+    detail = cut(well_formed(str(error)), 2000)
+    return f"{type(error).__name__}: {detail}" if detail else type(error).__name__

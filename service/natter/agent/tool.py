@@ -1,0 +1,75 @@
+"""What the loop needs to know about a tool."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self
+
+from msgspec import Struct
+
+from natter.agent.messages import Content, Text
+
+LIST_TOOLS = "listTools"
+
+
+class ToolResult(Struct, frozen=True):
+    """`details` is for frontends and hooks. The run ends when every result of a batch sets `terminate`."""
+
+    content: Sequence[Content]
+    is_error: bool = False
+    details: Any = None
+    terminate: bool = False
+
+    @classmethod
+    def text(cls, text: str, *, details: Any = None, terminate: bool = False) -> Self:
+        return cls([Text(text)], details=details, terminate=terminate)
+
+    @classmethod
+    def error(cls, text: str) -> Self:
+        return cls([Text(text)], is_error=True)
+
+
+class Progress(Protocol):
+    def __call__(self, message: str = "", *, progress: float | None = None, total: float | None = None) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class ToolContext:
+    """Who a call is for. `progress` may be called from any thread, and does nothing once the call has ended."""
+
+    sender_id: str
+    call_id: str
+    idempotency_key: str
+    progress: Progress
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    active_tools: Sequence[str] | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Tool:
+    """A tool, wherever it runs.
+
+    `prepare` mends and validates the model's arguments, and raises `ToolError` to refuse them.
+    The loop cancels `execute` on an abort and after `timeout_s`.
+    """
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    execute: Callable[[dict[str, Any], ToolContext], Awaitable[ToolResult]]
+    prepare: Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
+    label: str = ""
+    read_only: bool = False
+    idempotent: bool = False
+    parallel: bool = False
+    needs_approval: bool = False
+    timeout_s: float = 180
+
+    @property
+    def repeatable(self) -> bool:
+        return self.read_only or self.idempotent
+
+
+class Toolbox(Protocol):
+    @property
+    def tools(self) -> tuple[Tool, ...]:
+        """Every tool that may be used, in a stable order. The same tuple until something changes."""

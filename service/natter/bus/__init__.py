@@ -1,0 +1,1 @@
+"""Everything that is NATS: subjects, wire formats, streams and partitions. Internal."""

@@ -1,0 +1,82 @@
+"""The names of subjects and streams, and the token that stands for a sender in them."""
+
+import re
+import urllib.parse
+
+MAX_SENDER_BYTES = 256
+
+_UNSAFE = re.compile(rb"[^A-Za-z0-9_-]")
+_LITERAL_SUBJECT = re.compile(r"[^\s.*>\x00-\x1f\x7f]+(\.[^\s.*>\x00-\x1f\x7f]+)*")
+
+
+def to_token(sender_id: str) -> str:
+    """Raises `ValueError` for an ID that is empty or too long."""
+    raw = sender_id.encode()
+    if not 1 <= len(raw) <= MAX_SENDER_BYTES:
+        raise ValueError(f"a sender ID has 1 to {MAX_SENDER_BYTES} bytes, not {len(raw)}")
+    return _UNSAFE.sub(lambda byte: b"%%%02X" % byte[0][0], raw).decode()
+
+
+def from_token(token: str) -> str:
+    """Raises `ValueError` if the decoded bytes are not UTF-8."""
+    return urllib.parse.unquote_to_bytes(token).decode() if "%" in token else token
+
+
+def is_allowed(subject: str, patterns: list[str]) -> bool:
+    """Whether this is a subject one can publish to, and matches a NATS wildcard pattern."""
+    if len(subject.encode()) > 1024 or not _LITERAL_SUBJECT.fullmatch(subject):
+        return False
+    return any(_matches(subject.split("."), pattern.split(".")) for pattern in patterns)
+
+
+def _matches(tokens: list[str], pattern: list[str]) -> bool:
+    fits = len(tokens) >= len(pattern) if pattern[-1] == ">" else len(tokens) == len(pattern)
+    return fits and all(wanted in (token, "*", ">") for token, wanted in zip(tokens, pattern, strict=False))
+
+
+class Names:
+    """Everything that is named after the prefix."""
+
+    def __init__(self, prefix: str = "natter") -> None:
+        self.prefix = prefix
+        stem = prefix.upper().replace(".", "_")
+        self.inbox_stream = f"{stem}_INBOX"
+        self.journal_stream = f"{stem}_JOURNAL"
+        self.snapshot_stream = f"{stem}_SNAPSHOTS"
+        self.outbox_stream = f"{stem}_OUTBOX"
+        self.dead_stream = f"{stem}_DEAD"
+        self.files_bucket = f"{stem}_FILES"
+        self.members_bucket = f"{stem}_MEMBERS"
+
+    def chat(self, token: str) -> str:
+        return f"{self.prefix}.chat.{token}"
+
+    def control(self, token: str) -> str:
+        return f"{self.prefix}.control.{token}"
+
+    def reply(self, token: str) -> str:
+        return f"{self.prefix}.reply.{token}"
+
+    def event(self, token: str, event_type: str) -> str:
+        return f"{self.prefix}.event.{token}.{event_type}"
+
+    def delta(self, token: str) -> str:
+        return f"{self.prefix}.delta.{token}"
+
+    def dead(self, token: str | None = None) -> str:
+        return f"{self.prefix}.dead.{token}" if token else f"{self.prefix}.dead"
+
+    def api(self, verb: str, token: str) -> str:
+        return f"{self.prefix}.api.{verb}.{token}"
+
+    def journal(self, token: str) -> str:
+        return f"{self.prefix}.journal.{token}"
+
+    def journal_part(self, token: str) -> str:
+        return f"{self.prefix}.journal.{token}.part"
+
+    def snapshot(self, token: str) -> str:
+        return f"{self.prefix}.snapshot.{token}"
+
+    def partition(self, number: int) -> str:
+        return f"{self.prefix}.in.{number}.>"

@@ -1,0 +1,1 @@
+"""The `natter` command. Internal."""

@@ -1,0 +1,1 @@
+"""The client for frontends. Internal: import from `natter`."""

@@ -1,0 +1,1 @@
+"""One sender's agent: queues, commands and replies around the loop. Internal."""

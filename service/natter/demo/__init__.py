@@ -1,0 +1,1 @@
+"""The wine-shop example. Internal."""

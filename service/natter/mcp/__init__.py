@@ -1,0 +1,1 @@
+"""MCP over NATS: the client and the bridge. Internal."""

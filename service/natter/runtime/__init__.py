@@ -1,0 +1,1 @@
+"""The service: configuration, per-sender actors, telemetry, start and stop. Internal."""

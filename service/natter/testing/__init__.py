@@ -1,0 +1,5 @@
+"""Real parts to test an agent against: a nats-server, a scripted model and a tool server."""
+
+from natter.testing.nats_server import NatsServer
+
+__all__ = ["NatsServer"]

@@ -1,0 +1,1 @@
+"""The tool catalogue, schemas and Python tools. Internal: import from `natter`."""
