@@ -60,7 +60,7 @@ class Callback:
             except BaseException as error:
                 outcome = None, error
             with contextlib.suppress(RuntimeError):  # the loop may have closed meanwhile
-                loop.call_soon_threadsafe(lambda: done.done() or done.set_result(outcome))
+                loop.call_soon_threadsafe(lambda: None if done.done() else done.set_result(outcome))
 
         with self._lock:
             self._waiting.append(job)

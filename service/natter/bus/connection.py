@@ -121,7 +121,8 @@ class Connection:
         loop = asyncio.get_running_loop()
         reply = f"{self._inbox}.{next(self._numbers)}"
         self.publish(subject, data, reply=reply, headers=headers)
-        answer = self._awaited[reply] = loop.create_future()
+        answer: asyncio.Future[Msg] = loop.create_future()
+        self._awaited[reply] = answer
         if not survive_disconnect:
             self._fail_on_disconnect.add(answer)
         timer = loop.call_later(timeout_s, _fail, answer, "no answer in time") if timeout_s else None
