@@ -1,0 +1,3 @@
+from natter.cli.main import main
+
+main()

@@ -1,0 +1,35 @@
+"""The `natter` command. Each command has its own module, which imports what is heavy inside the function."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from natter.agent.errors import ConfigError, NatterError
+from natter.version import __version__
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, no_args_is_help=True, rich_markup_mode=None)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"natter {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _natter(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Durable LLM agents for many people, on NATS."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="natter")
+    except NatterError as error:
+        printable = "".join([character if character.isprintable() else " " for character in str(error)])
+        print(f"natter: {printable}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)
