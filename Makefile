@@ -1,0 +1,52 @@
+# Needs Python 3.11 or newer and make. Everything is installed into .venv. ARGS goes to the demo or to pytest.
+
+PYTHON ?= python3
+WORKERS ?= 3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+SLOW_TESTS := tests/real_model tests/bench tests/deploy
+
+# Without a nats-server of its own, a machine with Docker runs the official image.
+DEMO_EXTRAS = $(if $(NATS_SERVER)$(shell command -v nats-server),,$(if $(shell command -v docker),[docker]))
+
+.PHONY: demo install test check test-real-model constraints
+
+demo: .venv/installed-demo
+	@$(BIN)/natter demo $(ARGS)
+
+install: .venv/installed-dev
+
+test: install
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal $(SLOW_TESTS:%=--ignore %) $(ARGS)
+
+check: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Downloads a model of 270 MB. llama-server comes from LLAMA_SERVER, PATH or micromamba.
+test-real-model: .venv/installed-real-model
+	$(BIN)/pytest --capture no tests/real_model $(ARGS)
+
+# Keeps the pins that still fit. ARGS=--upgrade moves them all.
+constraints: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header --no-annotate \
+		--output-file constraints.txt pyproject.toml tests/real_model/requirements.txt $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("natter needs Python 3.11 or newer: set PYTHON")'
+	$(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }
+
+.venv/installed-demo: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.$(DEMO_EXTRAS)'
+	@touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[dev]'
+	@touch $@ .venv/installed-demo
+
+.venv/installed-real-model: tests/real_model/requirements.txt .venv/installed-dev
+	$(INSTALL) --requirement $<
+	@touch $@
