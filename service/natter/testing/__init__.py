@@ -1,5 +1,6 @@
 """Real parts to test an agent against: a nats-server, a scripted model and a tool server."""
 
 from natter.testing.nats_server import NatsServer
+from natter.testing.tools import ToolServer
 
-__all__ = ["NatsServer"]
+__all__ = ["NatsServer", "ToolServer"]

@@ -1,0 +1,214 @@
+"""JSON-RPC requests to one MCP server on a subject, with progress, cancellation and the handshake of older servers."""
+
+import asyncio
+import contextlib
+import itertools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import nats.errors
+from msgspec import Raw, Struct
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from natter.agent.errors import BusError, NotSent
+from natter.agent.stamps import new_id
+from natter.agent.text import decode_json
+from natter.agent.tool import Progress
+from natter.bus import msghandler
+from natter.bus.connection import Connection
+from natter.mcp import wire
+from natter.mcp.settings import McpSettings
+from natter.mcp.wire import RpcError, UnreadableAnswer
+
+_HANDSHAKE_S = 10
+_MAX_HANDSHAKES = 3  # for one request; each may reach another member of a queue group
+_STATELESS_META = {
+    f"{wire.RESERVED_META}protocolVersion": wire.VERSION,
+    f"{wire.RESERVED_META}clientCapabilities": {},
+    f"{wire.RESERVED_META}clientInfo": wire.IMPLEMENTATION,
+}
+_PURPOSES = {"tools/list": "mcp_tools_list", "tools/call": "mcp_tool_call"}
+_NOT_INITIALIZED = re.compile(
+    r"^((bad request: )?(mcp )?(server|session|connection|client) (is |has |was )?)?not (yet |been )*initiali[sz]ed"
+    r"|request before (server )?initiali[sz]ation|during session initiali[sz]ation|\binitialize\W+(first|required)",
+    re.IGNORECASE,
+)
+
+
+class _Response(Struct):
+    result: Raw = Raw()
+    error: Any = None
+    method: Any = None
+
+
+class _ProgressParams(Struct, rename="camel"):
+    progress_token: str
+    progress: float | None = None
+    total: float | None = None
+    message: str | None = None
+
+
+class _ProgressNotification(Struct):
+    params: _ProgressParams
+
+
+_RESPONSE = msgspec.json.Decoder(_Response)
+_PROGRESS = msgspec.json.Decoder(_ProgressNotification, strict=False)
+
+
+class Channel:
+    def __init__(self, connection: Connection, settings: McpSettings) -> None:
+        self._connection = connection
+        self._subject = settings.subject
+        self._enveloped = settings.envelope == "msghandler"
+        # A cancellation reaches every member of the queue group, so IDs are unique among all clients.
+        self._ids = map(f"{new_id()}-{{}}".format, itertools.count())
+        self._meta: dict[str, Any] = _STATELESS_META
+        self._handshakes = 0
+        self._handshaking = asyncio.Lock()
+        self._headers: dict[str, str] = {}
+        self._listeners: dict[str, Progress] = {}
+        self._subscriptions: list[Subscription] = []
+
+    async def listen(self, changed: Callable[[], None]) -> None:
+        """Subscribes, once, to the server's list changes and to the progress of all calls."""
+        if self._subscriptions:
+            return
+
+        async def on_changed(_: Msg) -> None:
+            changed()
+
+        inbox = self._headers[wire.NOTIFY_TO] = self._connection.client.new_inbox()
+        for subject, handler in ((wire.changed_subject(self._subject), on_changed), (inbox, self._on_progress)):
+            self._subscriptions.append(await self._connection.subscribe(subject, handler))
+
+    async def aclose(self) -> None:
+        while self._subscriptions:
+            with contextlib.suppress(nats.errors.Error):
+                await self._subscriptions.pop().unsubscribe()
+
+    async def request(
+        self,
+        method: str,
+        params: dict[str, Any],
+        meta: dict[str, Any] | None = None,
+        *,
+        progress: Progress | None = None,
+        repeatable: bool = True,
+    ) -> bytes:
+        """The JSON of the result, or `RpcError`, `NotSent` or `NoAnswer`. The caller sets the deadline.
+
+        A request that is not `repeatable` waits through an outage of NATS, as its answer is the only one there is.
+        """
+        retries = _MAX_HANDSHAKES
+        while True:
+            handshakes, request_id = self._handshakes, next(self._ids)
+            full_meta = self._meta | (meta or {})
+            if progress:
+                full_meta["progressToken"] = request_id
+                self._listeners[request_id] = progress
+            try:
+                return await self._exchange(request_id, method, params | {"_meta": full_meta}, repeatable)
+            except RpcError as error:
+                # Servers word the demand in many ways. Listing does no harm, so there any refusal may be one.
+                demanded = _demands_handshake(error) or (method == "tools/list" and "cursor" not in params)
+                if not (retries and demanded and await self._negotiate(handshakes)):
+                    raise
+                retries -= 1
+            finally:
+                self._listeners.pop(request_id, None)
+
+    async def _exchange(self, request_id: str, method: str, params: dict[str, Any], repeatable: bool) -> bytes:
+        data = msgspec.json.encode({"jsonrpc": "2.0", "id": request_id, "method": method, "params": params})
+        try:
+            answer = await self._connection.request(
+                self._subject,
+                self._wrap(data, method, self._subject),
+                timeout_s=None,
+                headers=self._headers if request_id in self._listeners else None,
+                survive_disconnect=not repeatable,
+            )
+        except asyncio.CancelledError:
+            if method != "initialize":  # which the specification forbids to cancel
+                self._notify(wire.cancel_subject(self._subject), "cancelled", {"requestId": request_id})
+            raise
+        return self._result_of(answer)
+
+    async def _negotiate(self, handshakes: int) -> bool:
+        """Shakes hands, unless that has been done since `handshakes`. Says whether a request may now fare better."""
+        async with self._handshaking:
+            if handshakes != self._handshakes:
+                return True
+            params = {
+                "protocolVersion": wire.HANDSHAKE_VERSIONS[0],
+                "capabilities": {},
+                "clientInfo": wire.IMPLEMENTATION,
+            }
+            try:
+                async with asyncio.timeout(_HANDSHAKE_S):
+                    await self._exchange(next(self._ids), "initialize", params, repeatable=True)
+            except RpcError:
+                if self._meta:
+                    return False
+                self._meta = _STATELESS_META  # the server has been replaced by one without a handshake
+            except (BusError, TimeoutError):
+                return False
+            else:
+                self._notify(self._subject, "initialized", {})
+                self._meta = {}
+            self._handshakes += 1
+            return True
+
+    def _notify(self, subject: str, name: str, params: dict[str, Any]) -> None:
+        # With a reply subject, since simple servers answer everything and fail where there is none.
+        data = self._wrap(wire.notification(name, params), f"notifications/{name}", subject)
+        with contextlib.suppress(NotSent):
+            self._connection.publish(subject, data, reply=self._headers.get(wire.NOTIFY_TO, ""))
+
+    def _wrap(self, data: bytes, method: str, subject: str) -> bytes:
+        if not self._enveloped:
+            return data
+        purpose = _PURPOSES.get(method) or f"mcp_{method.replace('/', '_')}"
+        return msghandler.encode(
+            [msghandler.Payload.of("payload", "dictionary", data)], send_to=subject, purpose=purpose
+        )
+
+    def _unwrap(self, data: bytes) -> bytes:
+        return msghandler.decode(data).first().read() if self._enveloped and b'"payloads"' in data else data
+
+    def _result_of(self, answer: Msg) -> bytes:
+        if answer.headers and (failure := answer.headers.get("Nats-Service-Error")):
+            raise RpcError(None, failure)
+        try:
+            response = decode_json(self._unwrap(answer.data), _RESPONSE)
+        except (ValueError, msgspec.DecodeError) as error:
+            raise UnreadableAnswer(f"its answer cannot be read: {error}") from None
+        if isinstance(problem := response.error, dict):
+            raise RpcError(problem.get("code"), str(problem.get("message") or "no reason given"), problem.get("data"))
+        if problem:
+            raise RpcError(None, str(problem))
+        if response.method:  # before 2026-07-28, servers asked for input with requests of their own
+            raise RpcError(wire.MISSING_CAPABILITY, f"it sent the request {response.method}")
+        if not response.result:
+            raise UnreadableAnswer("its answer has neither a result nor an error")
+        return bytes(response.result)
+
+    async def _on_progress(self, message: Msg) -> None:
+        try:
+            params = decode_json(self._unwrap(message.data), _PROGRESS).params
+        except (ValueError, msgspec.DecodeError):
+            return
+        if progress := self._listeners.get(params.progress_token):
+            progress((params.message or "")[:2000], progress=params.progress, total=params.total)
+
+
+def _demands_handshake(error: RpcError) -> bool:
+    """Whether the request was turned away at the door. A tool's own "database not initialized" must not pass."""
+    if error.code == wire.UNSUPPORTED_VERSION or (error.code == wire.INVALID_PARAMS and error.data == ""):
+        return True  # the second is all that the official Python SDK 1.x says
+    if error.code in (wire.NOT_INITIALIZED, wire.INVALID_REQUEST):
+        return "initiali" in error.message.lower()
+    return error.code != wire.INTERNAL_ERROR and bool(_NOT_INITIALIZED.search(error.message))

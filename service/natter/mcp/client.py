@@ -1,0 +1,128 @@
+"""An MCP server on a NATS subject, as a source of tools."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import structlog
+
+from natter.agent.errors import BusError, NoAnswer, NoResponders, NotSent, PayloadTooLarge
+from natter.agent.text import decode_json, parse_json
+from natter.agent.tool import Tool, ToolContext, ToolResult
+from natter.bus.connection import Connection
+from natter.mcp import wire
+from natter.mcp.channel import Channel
+from natter.mcp.listing import DEFINITION, Annotations, Definition, list_definitions
+from natter.mcp.results import NEEDS_INPUT, read_result
+from natter.mcp.settings import McpSettings
+from natter.tools.schema import ArgumentSchema
+from natter.tools.source import RemoteTool
+
+log = structlog.get_logger()
+
+_ABSENCE_PAUSES_S = (0.05, 0.1, 0.2, 0.4, 0.5)  # while a server reconnects; short, as the replica's lease is
+_MAX_RESENDS = 3
+_OUTAGE_S = 30
+
+
+class McpServer:
+    """A `ToolSource`."""
+
+    def __init__(self, connection: Connection, settings: McpSettings) -> None:
+        self.name = settings.name
+        self.refresh_s = settings.refresh_s
+        self._connection = connection
+        self._settings = settings
+        self._channel = Channel(connection, settings)
+        self._known: dict[bytes, Tool | None] = {}
+        self._changed: Callable[[], None] = lambda: None
+
+    async def list_tools(self, changed: Callable[[], None] = lambda: None) -> list[Tool]:
+        self._changed = changed
+        await self._channel.listen(lambda: self._changed())
+        known, definitions = self._known, await list_definitions(self._channel, self._settings)
+        self._known = {data: known[data] if data in known else self._read_tool(data) for data in definitions}
+        return list({tool.name: tool for tool in self._known.values() if tool}.values())
+
+    async def aclose(self) -> None:
+        await self._channel.aclose()
+
+    def _read_tool(self, data: bytes) -> Tool | None:
+        name = None
+        try:
+            definition = decode_json(data, DEFINITION)
+            if not (name := definition.name):
+                raise ValueError("it has no name")
+            return self._tool(definition, ArgumentSchema(definition.input_schema or {}))
+        except (ValueError, msgspec.DecodeError) as error:
+            log.warning("tool_left_out", server=self.name, tool_name=name, error=str(error))
+            return None
+
+    def _tool(self, definition: Definition, schema: ArgumentSchema) -> Tool:
+        hints = definition.annotations or Annotations()
+        read_only, idempotent = hints.read_only_hint is True, hints.idempotent_hint is True
+        return RemoteTool(
+            definition.name,
+            definition.description or "",
+            schema.schema,
+            functools.partial(self._call, definition.name, read_only or idempotent),
+            schema.prepare,
+            label=str(definition.title or definition.label or hints.title or ""),
+            read_only=read_only,
+            idempotent=idempotent,
+            timeout_s=self._settings.timeout_s,
+            execute_repeatable=functools.partial(self._call, definition.name, True),
+        )
+
+    async def _call(self, name: str, repeatable: bool, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
+        params = {"name": name, "arguments": arguments}
+        if self._settings.envelope == "msghandler":
+            params["sessionId"] = context.sender_id
+        try:
+            send = self._send_through_outages if repeatable else self._send
+            return read_result(parse_json(await send(params, context)))
+        except wire.RpcError as error:
+            return ToolResult.error(self._explain(error))
+        except NotSent as error:
+            self._changed()  # a server that comes back may have other tools
+            return ToolResult.error(f"The call did not run. The tool server {self.name} was not reached: {error}.")
+        except (BusError, msgspec.DecodeError) as error:
+            outcome = "" if repeatable else " It may or may not have taken effect: outcome unknown."
+            return ToolResult.error(f"The call to the tool server {self.name} has no result: {error}.{outcome}")
+
+    async def _send(self, params: dict[str, Any], context: ToolContext, repeatable: bool = False) -> bytes:
+        """Delivers the call at most once. Nothing is awaited before the first try: the lease was checked just now."""
+        meta = {wire.SENDER_ID: context.sender_id, wire.IDEMPOTENCY_KEY: context.idempotency_key}
+        pauses = iter(_ABSENCE_PAUSES_S)
+        while True:
+            try:
+                return await self._channel.request(
+                    "tools/call", params, meta, progress=context.progress, repeatable=repeatable
+                )
+            except NoResponders:
+                if (pause_s := next(pauses, None)) is None:
+                    raise
+                await asyncio.sleep(pause_s)
+
+    async def _send_through_outages(self, params: dict[str, Any], context: ToolContext) -> bytes:
+        lost: NoAnswer | None = None
+        resends = _MAX_RESENDS
+        while True:
+            try:
+                return await self._send(params, context, repeatable=True)
+            except (NoAnswer, NotSent) as error:
+                lost = error if isinstance(error, NoAnswer) else lost
+                final = isinstance(error, NoResponders | PayloadTooLarge)
+                if final or not resends or not await wire.reconnected(self._connection, _OUTAGE_S):
+                    raise lost or error from None
+                resends -= 1
+
+    def _explain(self, error: wire.RpcError) -> str:
+        if error.code in (wire.MISSING_CAPABILITY, wire.URL_ELICITATION_REQUIRED):
+            return f"{NEEDS_INPUT} The server said: {error.message}"
+        if error.code in (wire.INVALID_PARAMS, wire.METHOD_NOT_FOUND):
+            self._changed()  # the call fitted the list, so the list may be old
+        data = f" {msgspec.json.encode(error.data).decode()}" if error.data else ""
+        return f"The tool server {self.name} answered with an error: {error}{data}"

@@ -1,0 +1,228 @@
+"""The serving end of MCP over NATS: one member of a subject's queue group."""
+
+import asyncio
+import contextlib
+import itertools
+import threading
+from typing import Any, Protocol
+
+import msgspec
+import nats.errors
+import structlog
+from msgspec import Struct
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from natter.agent.errors import NotSent
+from natter.agent.text import decode_json, describe, plain
+from natter.agent.tool import Progress
+from natter.bus.connection import Connection
+from natter.bus.subjects import is_allowed
+from natter.mcp import wire
+from natter.mcp.fitting import fit_page, fit_result, size_of
+from natter.mcp.wire import RpcError
+
+log = structlog.get_logger()
+
+_QUEUE_GROUP = "mcp"
+_MAX_REQUESTS = 4096
+_OUTAGE_S = 30
+_FRAME_BYTES = 512  # room for the JSON-RPC around a result
+_CAPABILITIES = {"tools": {"listChanged": True}}
+_UNCACHED = {"ttlMs": 0, "cacheScope": "private"}
+
+
+class Backend(Protocol):
+    """The tools behind an endpoint, in MCP's own JSON shapes. Both methods may raise `RpcError`."""
+
+    async def list_tools(self) -> list[dict[str, Any]]: ...
+
+    async def call_tool(
+        self, name: str, arguments: dict[str, Any], meta: dict[str, Any], progress: Progress
+    ) -> dict[str, Any]: ...
+
+
+class _Request(Struct):
+    method: str
+    id: str | int | None = None
+    params: dict[str, Any] | None = None
+
+
+_REQUEST = msgspec.json.Decoder(_Request)
+
+
+class Endpoint:
+    def __init__(self, connection: Connection, subject: str, backend: Backend, *, page_size: int | None = None) -> None:
+        if not is_allowed(subject, [">"]):
+            raise ValueError(f"{subject!r} is not a NATS subject without wildcards")
+        self._connection = connection
+        self._subject = subject
+        self._backend = backend
+        self._page_size = page_size
+        self._requests: Subscription | None = None
+        self._cancellations: Subscription | None = None
+        self._running: dict[asyncio.Task[None], str | int | None] = {}
+        self._closing = False
+
+    async def start(self) -> None:
+        """Joins the queue group, unless it has already, and tells clients to list the tools."""
+        subscribe = self._connection.subscribe
+        self._cancellations = self._cancellations or await subscribe(
+            wire.cancel_subject(self._subject), self._on_cancel
+        )
+        self._requests = self._requests or await subscribe(self._subject, self._on_request, _QUEUE_GROUP)
+        self.announce()
+        await self._connection.flush()
+
+    def announce(self) -> None:
+        self._connection.notify(wire.changed_subject(self._subject), wire.notification("tools/list_changed", {}))
+
+    async def pause(self) -> None:
+        """Leaves new requests to the rest of the queue group. Those already on their way are still answered."""
+        requests, self._requests = self._requests, None
+        if requests:
+            with contextlib.suppress(nats.errors.Error, TimeoutError):
+                async with asyncio.timeout(2):
+                    await (requests.drain() if self._connection.is_connected else requests.unsubscribe())  # type: ignore[no-untyped-call]
+
+    async def close(self, grace_s: float = 0) -> None:
+        """Lets running calls finish for so long, then tells their callers that the outcome is unknown."""
+        await self.pause()
+        if self._running and grace_s:
+            await asyncio.wait(self._running, timeout=grace_s)
+        self._closing = True
+        for task in self._running:
+            task.cancel()
+        if self._running:
+            await asyncio.wait(self._running, timeout=2)
+        if self._cancellations:
+            with contextlib.suppress(nats.errors.Error):
+                await self._cancellations.unsubscribe()
+
+    async def _on_request(self, message: Msg) -> None:
+        try:
+            request = decode_json(message.data, _REQUEST)
+        except msgspec.DecodeError as error:
+            code = wire.INVALID_REQUEST if isinstance(error, msgspec.ValidationError) else wire.PARSE_ERROR
+            return self._reply(message, None, RpcError(code, f"not a JSON-RPC request: {error}"))
+        if not message.reply or request.method.startswith("notifications/"):
+            return None
+        if len(self._running) >= _MAX_REQUESTS:
+            return self._reply(message, request.id, RpcError(wire.INTERNAL_ERROR, "too busy; the call did not run"))
+        task = asyncio.create_task(self._serve(message, request))
+        self._running[task] = request.id
+        task.add_done_callback(self._running.pop)
+        return None
+
+    async def _on_cancel(self, message: Msg) -> None:
+        with contextlib.suppress(msgspec.DecodeError):
+            wanted = (decode_json(message.data, _REQUEST).params or {}).get("requestId")
+            for task, request_id in self._running.items():
+                if request_id == wanted and wanted is not None:
+                    task.cancel()
+
+    async def _serve(self, message: Msg, request: _Request) -> None:
+        outcome: dict[str, Any] | RpcError
+        try:
+            outcome = await self._dispatch(message, request.method, request.params or {})
+        except RpcError as error:
+            outcome = error
+        except Exception as error:
+            log.warning("mcp_request_failed", method=request.method[:100], error=type(error).__name__)
+            outcome = RpcError(wire.INTERNAL_ERROR, describe(error))
+        except asyncio.CancelledError:
+            if self._closing:
+                self._reply(message, request.id, RpcError(wire.INTERNAL_ERROR, "the server stopped: outcome unknown"))
+            raise
+        if not self._connection.is_connected:  # the caller waits through the outage, and may not ask again
+            await wire.reconnected(self._connection, _OUTAGE_S)
+            await asyncio.sleep(1)  # for the caller's own reconnect
+        self._reply(message, request.id, outcome)
+
+    async def _dispatch(self, message: Msg, method: str, params: dict[str, Any]) -> dict[str, Any]:
+        match method:
+            case "tools/call":
+                return await self._call(message, params)
+            case "tools/list":
+                return await self._list(params.get("cursor")) | _UNCACHED
+            case "server/discover":
+                return {"supportedVersions": [wire.VERSION], "capabilities": _CAPABILITIES, **_UNCACHED}
+            case "initialize":
+                asked = params.get("protocolVersion")
+                version = asked if asked in wire.HANDSHAKE_VERSIONS else wire.HANDSHAKE_VERSIONS[0]
+                return {"protocolVersion": version, "capabilities": _CAPABILITIES, "serverInfo": wire.IMPLEMENTATION}
+            case "ping":
+                return {}
+        raise RpcError(wire.METHOD_NOT_FOUND, f"Method not found: {method[:100]}")
+
+    async def _list(self, cursor: Any) -> dict[str, Any]:
+        """A cursor is the last name on its page, so it holds for any member of the group and through changes."""
+        if not isinstance(cursor, str | None):
+            raise RpcError(wire.INVALID_PARAMS, "Invalid cursor")
+        limit = self._connection.max_payload - _FRAME_BYTES
+        tools = sorted(await self._backend.list_tools(), key=lambda tool: tool["name"])
+        rest = [tool for tool in tools if tool["name"] > (cursor or "")]
+        if not rest:
+            return {"tools": []}
+        page = fit_page(rest[: self._page_size], limit)
+        if not page:
+            log.warning("tool_left_out", tool_name=rest[0]["name"], error="too large for one NATS message")
+        last = (page or rest[:1])[-1]
+        return {"tools": page} if last is rest[-1] else {"tools": page, "nextCursor": last["name"]}
+
+    async def _call(self, message: Msg, params: dict[str, Any]) -> dict[str, Any]:
+        name, arguments = params.get("name"), params.get("arguments") or {}
+        if not isinstance(name, str) or not isinstance(arguments, dict):
+            raise RpcError(wire.INVALID_PARAMS, "tools/call needs a name, and an object as arguments")
+        meta = wire.as_object(params.get("_meta"))
+        progress = _Reporter(self._connection, (message.headers or {}).get(wire.NOTIFY_TO), meta.get("progressToken"))
+        try:
+            result = await self._backend.call_tool(name, arguments, meta, progress)
+        finally:
+            progress.stop()
+        limit = self._connection.max_payload - _FRAME_BYTES
+        return result if size_of(result) <= limit else fit_result(result, limit)
+
+    def _reply(self, message: Msg, request_id: str | int | None, outcome: dict[str, Any] | RpcError) -> None:
+        body: dict[str, Any]
+        if isinstance(outcome, RpcError):
+            fits = outcome.data is not None and size_of(outcome.data) < self._connection.max_payload // 2
+            body = {
+                "error": {"code": outcome.code, "message": outcome.message} | ({"data": outcome.data} if fits else {})
+            }
+        else:
+            body = {"result": {"resultType": "complete", **outcome}}
+        try:
+            if message.reply:
+                self._connection.publish(
+                    message.reply, msgspec.json.encode({"jsonrpc": "2.0", "id": request_id, **body})
+                )
+        except NotSent as error:
+            log.warning("mcp_answer_not_sent", error=str(error))
+
+
+class _Reporter:
+    """Sends one call's progress, from any thread, until it is stopped."""
+
+    def __init__(self, connection: Connection, subject: str | None, token: Any) -> None:
+        self._connection = connection
+        self._subject = subject if token is not None else None
+        self._token = token
+        self._steps = itertools.count(1)
+        self._loop = asyncio.get_running_loop()
+        self._thread = threading.get_ident()
+
+    def __call__(self, message: str = "", *, progress: float | None = None, total: float | None = None) -> None:
+        subject = self._subject
+        if not subject or not is_allowed(subject, [">"]):
+            return
+        params = {"progressToken": self._token, "progress": next(self._steps) if progress is None else progress}
+        params |= {key: value for key, value in (("total", total), ("message", message)) if value}
+        data = wire.notification("progress", plain(params))
+        if threading.get_ident() == self._thread:
+            self._connection.notify(subject, data)
+        else:
+            self._loop.call_soon_threadsafe(self._connection.notify, subject, data)
+
+    def stop(self) -> None:
+        self._subject = None

@@ -1,0 +1,129 @@
+"""Translates between MCP's tool results and natter's."""
+
+import base64
+from typing import Any
+
+import msgspec
+
+from natter.agent.messages import Content, Image, Text, image_type
+from natter.agent.text import parse_json, plain
+from natter.agent.tool import ToolResult
+from natter.mcp import wire
+
+NEEDS_INPUT = "The tool asked for more input, which cannot be given here, so the call was not completed."
+
+_FIELDS = {"content", "structuredContent", "isError", "resultType", "_meta"}
+
+
+def read_result(result: Any) -> ToolResult:
+    """Whatever a server gave as its result, the model sees the data and sees a failure."""
+    if not isinstance(result, dict) or (result and _FIELDS.isdisjoint(result)):
+        result = {"content": None if result is None else [_as_text(result)]}
+    kind = result.get("resultType") or "complete"
+    if kind == "input_required":
+        return ToolResult.error(f"{NEEDS_INPUT} {_questions(result)}".rstrip())
+    if kind != "complete":
+        return ToolResult.error(f"The tool gave a result of the unsupported type {kind!r}: outcome unknown.")
+    blocks = result.get("content") or []
+    content = [_read_block(block) for block in (blocks if isinstance(blocks, list) else [blocks])]
+    structured = result.get("structuredContent")
+    if structured is not None and not _repeats(content, structured):
+        content.append(Text(_as_text(structured)))
+    is_error, meta = result.get("isError") in (True, "true"), wire.as_object(result.get("_meta"))
+    content = _separated(content) or [Text("The tool failed and gave no reason." if is_error else "(no output)")]
+    return ToolResult(content, is_error, meta.get(wire.DETAILS), meta.get(wire.TERMINATE) is True)
+
+
+def write_result(result: ToolResult) -> dict[str, Any]:
+    written: dict[str, Any] = {"content": [_write_block(part) for part in result.content], "isError": result.is_error}
+    if result.details is not None or result.terminate:
+        written["_meta"] = {wire.DETAILS: result.details, wire.TERMINATE: result.terminate}
+    return dict(plain(written))
+
+
+def _read_block(block: Any) -> Content:
+    match block:
+        case {"type": "text", "text": text}:
+            return Text(_as_text(text or ""))
+        case {"type": "image", "data": str(data)}:
+            return _image(data) or Text("[An image was left out: it is not a readable PNG, JPEG, GIF or WebP.]")
+        case {"type": "audio"}:
+            return Text(f"[Audio ({block.get('mimeType')}) was left out.]")
+        case {"type": "resource", "resource": {"text": str(text)} as resource}:
+            return Text(f"[Resource {resource.get('uri')}]\n{text}")
+        case {"type": "resource", "resource": {"blob": str(blob)} as resource}:
+            return _image(blob) or _blob(blob, resource)
+        case {"type": "resource_link", "uri": uri}:
+            about = [str(block[key]) for key in ("name", "description", "mimeType") if block.get(key)]
+            return Text(f"[Link to {uri}] {', '.join(about)}".rstrip())
+    return Text(_as_text(block))
+
+
+def _write_block(part: Content) -> dict[str, Any]:
+    if isinstance(part, Text):
+        return {"type": "text", "text": part.text}
+    head, _, data = part.url.partition(";base64,")
+    if head.startswith("data:") and data:
+        return {"type": "image", "data": data, "mimeType": head.removeprefix("data:")}
+    return {"type": "resource_link", "uri": part.url, "name": "image"}
+
+
+def _image(encoded: str) -> Image | None:
+    """Typed by its bytes, since a provider refuses an image whose declared type is wrong."""
+    data = _from_base64(encoded.rpartition(";base64,")[2])
+    return Image.from_bytes(data) if image_type(data) else None
+
+
+def _blob(encoded: str, resource: dict[str, Any]) -> Text:
+    data, uri, media_type = _from_base64(encoded), resource.get("uri"), str(resource.get("mimeType") or "binary")
+    if media_type.startswith(("text/", "application/json")):
+        return Text(f"[Resource {uri}]\n{data.decode(errors='replace')}")
+    return Text(f"[Resource {uri} ({media_type}, {len(data)} bytes) was left out.]")
+
+
+def _from_base64(encoded: str) -> bytes:
+    try:
+        return base64.b64decode(encoded + "==")
+    except ValueError:
+        return b""
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def _repeats(content: list[Content], structured: Any) -> bool:
+    """Servers should give the same data as text too. SDKs wrap a string or a list as `{"result": …}`."""
+    texts = [part.text for part in content if isinstance(part, Text)]
+    values = [_parsed(text) for text in texts]
+    if structured in values or structured in texts:
+        return True
+    if not (texts and isinstance(structured, dict) and structured.keys() == {"result"}):
+        return False
+    return structured["result"] in (*texts, *values, texts, values)
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return parse_json(text.encode())
+    except msgspec.DecodeError:
+        return text
+
+
+def _separated(content: list[Content]) -> list[Content]:
+    """Drops empty text, which providers refuse, and keeps neighbouring blocks on lines of their own."""
+    runs: list[list[str] | Image] = []
+    for part in content:
+        if isinstance(part, Image):
+            runs.append(part)
+        elif runs and isinstance(runs[-1], list):
+            runs[-1].append(part.text)
+        elif part.text.strip():
+            runs.append([part.text])
+    return [run if isinstance(run, Image) else Text("\n".join(run)) for run in runs]
+
+
+def _questions(result: dict[str, Any]) -> str:
+    requests = wire.as_object(result.get("inputRequests")).values()
+    messages = [wire.as_object(wire.as_object(request).get("params")).get("message") for request in requests]
+    return " ".join([f"It asked: {message}" for message in messages if message])

@@ -1,0 +1,98 @@
+"""Python functions as an MCP server on NATS."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+from msgspec import Struct
+
+from natter.agent.errors import ToolError
+from natter.agent.stamps import new_id
+from natter.agent.text import describe
+from natter.agent.tool import Progress, Tool, ToolContext, ToolResult
+from natter.bus.connection import Connection
+from natter.mcp import wire
+from natter.mcp.endpoint import Endpoint
+from natter.mcp.results import write_result
+from natter.tools.python import as_tool
+
+_MAX_RECORDED = 1000
+
+
+class ReceivedCall(Struct, frozen=True):
+    name: str
+    arguments: dict[str, Any]
+    sender_id: str
+    idempotency_key: str
+
+
+class ToolServer:
+    """Serves the tools on a subject for the length of an `async with`. `calls` has the last 1,000 it received."""
+
+    def __init__(
+        self, nats_url: str, subject: str, tools: Iterable[Tool | Callable[..., Any]], *, page_size: int | None = None
+    ) -> None:
+        if page_size is not None and page_size < 1:
+            raise ValueError("page_size must be at least 1")
+        self.subject = subject
+        self.calls: list[ReceivedCall] = []
+        self._nats_url = nats_url
+        self._page_size = page_size
+        self._backend = _Functions(tools, self.calls)
+
+    async def __aenter__(self) -> Self:
+        self._connection = await Connection.open(self._nats_url)
+        try:
+            self._endpoint = Endpoint(self._connection, self.subject, self._backend, page_size=self._page_size)
+            await self._endpoint.start()
+        except BaseException:
+            await self._connection.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        try:
+            await self._endpoint.close()
+        finally:
+            await self._connection.close()
+
+
+class _Functions:
+    def __init__(self, tools: Iterable[Tool | Callable[..., Any]], calls: list[ReceivedCall]) -> None:
+        self._tools: dict[str, Tool] = {}
+        self._calls = calls
+        for tool in map(as_tool, tools):
+            if self._tools.setdefault(tool.name, tool) is not tool:
+                raise ValueError(f"two tools are named {tool.name!r}")
+
+    async def list_tools(self) -> list[dict[str, Any]]:
+        return [_definition(tool) for tool in self._tools.values()]
+
+    async def call_tool(
+        self, name: str, arguments: dict[str, Any], meta: dict[str, Any], progress: Progress
+    ) -> dict[str, Any]:
+        sender_id, key = str(meta.get(wire.SENDER_ID, "")), str(meta.get(wire.IDEMPOTENCY_KEY) or new_id())
+        self._calls.append(ReceivedCall(name, arguments, sender_id, key))
+        del self._calls[:-_MAX_RECORDED]
+        if name not in self._tools:
+            raise wire.RpcError(wire.INVALID_PARAMS, f"Unknown tool: {name}")
+        return write_result(await _run(self._tools[name], arguments, ToolContext(sender_id, key, key, progress)))
+
+
+async def _run(tool: Tool, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
+    try:
+        async with asyncio.timeout(tool.timeout_s) as deadline:
+            return await tool.execute(await tool.prepare(arguments), context)
+    except ToolError as error:
+        return ToolResult.error(str(error))
+    except Exception as error:
+        if not deadline.expired():
+            return ToolResult.error(describe(error))
+        outcome = "" if tool.repeatable else ": outcome unknown"
+        return ToolResult.error(f"The tool timed out after {tool.timeout_s:g} s{outcome}.")
+
+
+def _definition(tool: Tool) -> dict[str, Any]:
+    hints = {"readOnlyHint": tool.read_only, "idempotentHint": tool.idempotent}
+    definition = {"name": tool.name, "description": tool.description, "inputSchema": tool.parameters}
+    return definition | {"annotations": hints} | ({"title": tool.label} if tool.label else {})

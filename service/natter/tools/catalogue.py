@@ -1,0 +1,122 @@
+"""The one list of tools that all sessions share."""
+
+import asyncio
+import dataclasses
+import fnmatch
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from natter.agent.errors import ConfigError
+from natter.agent.tool import LIST_TOOLS, Tool, ToolContext, ToolResult
+from natter.tools.naming import Candidate, assign_names
+from natter.tools.schema import ArgumentSchema
+from natter.tools.settings import ToolSettings
+from natter.tools.source import Feed, RemoteTool, ToolSource
+
+_WAIT_S = 3  # a slower source goes on in the background
+_SUMMARY_CHARS = 200
+
+
+class Catalogue:
+    """A `Toolbox` of fixed tools and those of sources, under the operator's rules."""
+
+    def __init__(
+        self,
+        settings: ToolSettings,
+        tools: Iterable[Tool] = (),
+        sources: Sequence[ToolSource] = (),
+        *,
+        list_tools: bool = True,
+    ) -> None:
+        names = [source.name for source in sources]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ConfigError(f"mcp.name: two servers are named {twice[0]!r}")
+        self.on_change: Callable[[], None] | None = None
+        self.tools: tuple[Tool, ...] = ()
+        self._settings = settings
+        self._fixed = list(dict.fromkeys(tools))
+        self._feeds = [Feed(source, self._rebuild) for source in sources]
+        self._offered: dict[tuple[Tool, str], Tool] = {}
+        lists = list_tools and not _matches(settings.deny, LIST_TOOLS)
+        if settings.discovery == "lazy" and list_tools and not lists:
+            raise ConfigError(f'tools.deny: {LIST_TOOLS} is needed with tools.discovery = "lazy"')
+        self._built_in = (self._list_tools(),) if lists else ()
+        self._rebuild()
+
+    @property
+    def problems(self) -> dict[str, str]:
+        """Why a source's tools could not be listed last time, by its name."""
+        return {feed.source.name: feed.problem for feed in self._feeds if feed.problem}
+
+    async def start(self) -> None:
+        """Tries each source once, then keeps its tools up to date in the background."""
+        for feed in self._feeds:
+            feed.follow()
+        await self.refresh()
+
+    async def refresh(self) -> None:
+        """Lists every source again. One that is down keeps the tools it had."""
+        if self._feeds:
+            await asyncio.wait([feed.refresh() for feed in self._feeds], timeout=_WAIT_S)
+
+    async def aclose(self) -> None:
+        await asyncio.gather(*[feed.aclose() for feed in self._feeds])
+
+    def _rebuild(self) -> None:
+        allow, deny = self._settings.allow, self._settings.deny
+        candidates = [Candidate("", tool) for tool in self._fixed]
+        candidates += [Candidate(feed.source.name, tool) for feed in self._feeds for tool in feed.tools]
+        names = assign_names(candidates, reserved=[LIST_TOOLS])
+        self._offered = {
+            (candidate.tool, name): self._offered.get((candidate.tool, name)) or self._configure(candidate, name)
+            for candidate, name in zip(candidates, names, strict=True)
+            if _matches(allow, name, candidate.own()) and not _matches(deny, *_aliases(candidate, name))
+        }
+        tools = (*self._offered.values(), *self._built_in) if self._offered or self._feeds else ()
+        if tools != self.tools:
+            self.tools = tools
+            if self.on_change:
+                self.on_change()
+
+    def _configure(self, candidate: Candidate, name: str) -> Tool:
+        settings, tool = self._settings, candidate.tool
+        tool = dataclasses.replace(
+            tool,
+            name=name,
+            read_only=tool.read_only or _matches(settings.read_only, name, tool.name),
+            idempotent=tool.idempotent or _matches(settings.idempotent, name, tool.name),
+            parallel=tool.parallel or _matches(settings.parallel, name, tool.name),
+            needs_approval=tool.needs_approval or _matches(settings.approval, *_aliases(candidate, name)),
+        )
+        if isinstance(tool, RemoteTool) and tool.repeatable:
+            return dataclasses.replace(tool, execute=tool.execute_repeatable)
+        return tool
+
+    def _list_tools(self) -> Tool:
+        description = "Lists the tools that are available now, and makes them ready to call."
+        schema = ArgumentSchema({})
+        return Tool(
+            LIST_TOOLS, description, schema.schema, self._describe, schema.prepare, "List tools", read_only=True
+        )
+
+    async def _describe(self, _: dict[str, Any], context: ToolContext) -> ToolResult:
+        await self.refresh()
+        active = context.active_tools
+        tools = [tool for tool in self._offered.values() if active is None or tool.name in active]
+        lines = [f"- {tool.name}: {summary(tool)}" for tool in tools] or ["No tools are available."]
+        lines += [f"The tool server {name} cannot be reached at the moment." for name in self.problems]
+        return ToolResult.text("\n".join(lines), details={"tools": [tool.name for tool in tools]})
+
+
+def summary(tool: Tool) -> str:
+    """The start of the description, on one line."""
+    return " ".join(tool.description.strip().partition("\n\n")[0].split())[:_SUMMARY_CHARS]
+
+
+def _aliases(candidate: Candidate, name: str) -> set[str]:
+    """Every name that a tool has or could get, so that a restriction holds whichever other servers are up."""
+    return {name, candidate.own(), candidate.cleaned(), candidate.qualified()}
+
+
+def _matches(patterns: Iterable[str], *names: str) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns for name in names)

@@ -1,0 +1,24 @@
+"""The `[tools]` section."""
+
+from typing import Literal
+
+from natter.agent.settings import Count, Name, Seconds, Section
+
+
+class ToolSettings(Section, frozen=True, kw_only=True):
+    """The lists from `allow` to `parallel` hold case-sensitive glob patterns for tools' names."""
+
+    discovery: Literal["eager", "lazy"] = "eager"
+    allow: tuple[Name, ...] = ("*",)
+    deny: tuple[Name, ...] = ()
+    approval: tuple[Name, ...] = ()
+    read_only: tuple[Name, ...] = ()
+    idempotent: tuple[Name, ...] = ()
+    parallel: tuple[Name, ...] = ()
+    approval_timeout_s: Seconds = 3600
+    execution: Literal["auto", "sequential", "parallel"] = "auto"
+    max_parallel: Count = 10
+    max_result_chars: Count = 50_000
+    max_result_image_bytes: Count = 5 << 20
+    python: tuple[Name, ...] = ()
+    folders: tuple[Name, ...] = ()
