@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from natter.agent.errors import ConfigError, NatterError
+from natter.cli.printable import one_line
 from natter.version import __version__
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, no_args_is_help=True, rich_markup_mode=None)
@@ -30,6 +31,5 @@ def main() -> None:
     try:
         app(prog_name="natter")
     except NatterError as error:
-        printable = "".join([character if character.isprintable() else " " for character in str(error)])
-        print(f"natter: {printable}", file=sys.stderr)
+        print(f"natter: {one_line(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)

@@ -1,0 +1,19 @@
+"""Makes text from people, models and tools safe to show in a terminal."""
+
+import re
+
+# Control characters but for tab and line feed, marks that reorder text, and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return _UNSAFE.sub("\ufffd", text.replace("\r", ""))
+
+
+def one_line(text: str) -> str:
+    return printable(" ".join(text.splitlines()))
+
+
+def shortened(text: str, limit: int = 200) -> str:
+    line = one_line(text)
+    return line if len(line) <= limit else f"{line[: limit - 3]}..."
