@@ -1,0 +1,89 @@
+"""A model made of a user's own function."""
+
+import dataclasses
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+
+from natter.agent.callbacks import Callback
+from natter.agent.errors import ModelUnavailable, NatterError
+from natter.agent.messages import AssistantMessage, Reasoning, Text, ToolCall
+from natter.agent.model import DeltaKind, ModelRequest
+from natter.agent.stamps import new_id
+from natter.agent.text import describe, plain, well_formed
+from natter.llm.author import Author
+from natter.llm.failures import FailedAttempt
+from natter.llm.openai_reader import CompletionReader
+from natter.llm.settings import ModelSettings
+
+
+class FunctionModel:
+    """Awaits `function(request)` once for each model call, with no retries.
+
+    It may return a string, an `AssistantMessage`, or a chat completion in any shape that natter reads.
+    Unless it has streamed through `request.on_delta` itself, its answer is passed on as deltas.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[ModelRequest], Awaitable[Any]],
+        *,
+        name: str | None = None,
+        context_window: int = 128_000,
+    ) -> None:
+        async def on_the_loop(request: ModelRequest) -> Any:
+            answer = function(request)
+            return await answer if inspect.isawaitable(answer) else answer
+
+        self.name: str = name or getattr(function, "__name__", None) or type(function).__name__
+        self.context_window = context_window
+        self._function = Callback(on_the_loop)
+
+    async def complete(self, request: ModelRequest) -> AssistantMessage:
+        streamed = False
+
+        def on_delta(kind: DeltaKind, delta: str) -> None:
+            nonlocal streamed
+            streamed = True
+            request.on_delta(kind, well_formed(delta))
+
+        try:
+            message = self._read(await self._function(dataclasses.replace(request, on_delta=on_delta)))
+        except NatterError:
+            raise
+        except FailedAttempt as failure:
+            raise failure.verdict or ModelUnavailable(failure.message) from None
+        except Exception as error:
+            raise ModelUnavailable(f"the model function failed: {describe(error)}") from error
+        for part in () if streamed else message.content:
+            if isinstance(part, Text | Reasoning) and part.text:
+                request.on_delta("text" if isinstance(part, Text) else "reasoning", part.text)
+        return message
+
+    async def aclose(self) -> None:
+        pass
+
+    def _read(self, answer: Any) -> AssistantMessage:
+        if isinstance(answer, AssistantMessage):
+            return _storable(answer)
+        if hasattr(answer, "model_dump"):  # as the providers' own SDKs return
+            answer = answer.model_dump()
+        if not isinstance(answer, str | dict | list):
+            raise FailedAttempt(f"the model function returned {type(answer).__name__}, which is no answer")
+        reader = CompletionReader(ModelRequest("", ()), ModelSettings(), Author("function", "", self.name))
+        reader.read_whole(plain(answer))
+        return reader.finish()
+
+
+def _storable(message: AssistantMessage) -> AssistantMessage:
+    """A copy that is checked, is plain JSON, and has call IDs of natter's own."""
+    checked = msgspec.convert(plain(msgspec.to_builtins(message, enc_hook=repr)), AssistantMessage)
+    content = [
+        msgspec.structs.replace(part, id=new_id(), provider_id=part.provider_id or part.id or None)
+        if isinstance(part, ToolCall)
+        else part
+        for part in checked.content
+    ]
+    return msgspec.structs.replace(checked, content=content)

@@ -1,0 +1,115 @@
+"""Carries one attempt to a model over HTTP."""
+
+from collections.abc import AsyncIterable, Mapping
+from typing import cast
+
+import aiohttp
+import httpx
+
+from natter.agent.errors import ConfigError, ModelUnavailable
+from natter.agent.model import ModelRequest
+from natter.agent.text import describe
+from natter.llm.api import Api
+from natter.llm.dialects import base_url_of
+from natter.llm.failures import FailedAttempt, from_response
+from natter.llm.headers import checked_headers
+from natter.llm.network import transport_for
+from natter.llm.reader import AnswerReader
+from natter.llm.watchdog import Watchdog
+from natter.version import __version__
+
+_EXTENSIONS = {"timeout": {"connect": 15}}
+_MAX_ERROR_BYTES = 64 << 10
+_BROKEN = (httpx.TransportError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+
+
+class HttpChannel:
+    """Talks to the transport directly: httpx's client layer would add cookies, auth flows and redirects, at a cost."""
+
+    def __init__(self, api: Api, section: str) -> None:
+        self._settings = settings = api.settings
+        try:
+            self._url = _endpoint(api)
+        except httpx.InvalidURL:
+            raise ConfigError(f"{section}.base_url: not a valid URL") from None
+        self._key_header = settings.api_key_header or api.dialect.key_header or api.key_header
+        self._headers = httpx.Headers(
+            {
+                "Content-Type": "application/json",
+                "Accept": "text/event-stream, application/json" if api.streams else "application/json",
+                "Accept-Encoding": "identity",
+                "User-Agent": f"natter/{__version__}",
+            }
+            | api.headers
+        )
+        self._headers.update(settings.headers)
+        self._signed = "", self._headers
+        self._transport: httpx.AsyncBaseTransport | None = transport_for(self._url)
+
+    async def send(self, body: bytes, key: str, request: ModelRequest, reader: AnswerReader) -> None:
+        headers = self._headers_for(key, request.headers)
+        sent = httpx.Request("POST", self._url, headers=headers, stream=httpx.ByteStream(body), extensions=_EXTENSIONS)
+        sent.read()
+        try:
+            with Watchdog(self._settings, reader) as watchdog:
+                await self._exchange(sent, request, reader, watchdog)
+        except (FailedAttempt, ModelUnavailable, *_BROKEN) as error:
+            if reader.done or (reader.finish_reason and not isinstance(error, ModelUnavailable)):
+                return  # The answer is whole; at most its usage is lost.
+            if isinstance(error, FailedAttempt | ModelUnavailable):
+                raise
+            raise FailedAttempt(f"the connection to the model failed: {describe(error)}") from None
+
+    async def aclose(self) -> None:
+        transport, self._transport = self._transport, None
+        if transport:
+            await transport.aclose()
+
+    async def _exchange(
+        self, sent: httpx.Request, request: ModelRequest, reader: AnswerReader, watchdog: Watchdog
+    ) -> None:
+        self._transport = self._transport or transport_for(self._url)
+        response = await self._transport.handle_async_request(sent)
+        stream = cast(httpx.AsyncByteStream, response.stream)
+        try:
+            if request.on_response:
+                await request.on_response(response.status_code, response.headers)
+            if response.status_code >= 300:
+                raise from_response(response.status_code, response.headers, await _error_body(stream))
+            # Reading on past the last event is what lets the connection be used again.
+            async for packet in stream:
+                watchdog.heard()
+                reader.feed(packet)
+        finally:
+            await stream.aclose()
+
+    def _headers_for(self, key: str, extra: Mapping[str, str] | None) -> httpx.Headers:
+        if key != self._signed[0]:
+            value = f"Bearer {key}" if self._key_header.lower() == "authorization" else key
+            self._signed = key, _merged(self._headers, {self._key_header: value}) if key else self._headers
+        return _merged(self._signed[1], extra) if extra else self._signed[1]
+
+
+def _endpoint(api: Api) -> httpx.URL:
+    base = httpx.URL(base_url_of(api.settings))
+    path = base.raw_path.partition(b"?")[0].decode().rstrip("/")
+    if not path.endswith(api.path):
+        needs_version = not path or (api.settings.api == "anthropic" and not path.endswith("/v1"))
+        path += f"/v1{api.path}" if needs_version else api.path
+    url = base.copy_with(path=path, fragment=None)
+    return url.copy_merge_params(api.settings.query) if api.settings.query else url
+
+
+def _merged(headers: httpx.Headers, extra: Mapping[str, str]) -> httpx.Headers:
+    merged = headers.copy()
+    merged.update(checked_headers(extra))
+    return merged
+
+
+async def _error_body(stream: AsyncIterable[bytes]) -> bytes:
+    body = b""
+    async for packet in stream:
+        body += packet
+        if len(body) > _MAX_ERROR_BYTES:
+            break
+    return body

@@ -1,0 +1,77 @@
+"""Makes models from settings."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import msgspec
+
+from natter.agent.errors import ConfigError
+from natter.agent.model import Model
+from natter.llm.anthropic import Messages
+from natter.llm.api import Api
+from natter.llm.fallback import WithFallbacks
+from natter.llm.http import HttpChannel
+from natter.llm.openai import ChatCompletions
+from natter.llm.provider import Channel, Provider
+from natter.llm.settings import ModelSettings
+
+if TYPE_CHECKING:
+    from natter.bus.connection import Connection
+
+DEFAULT = "default"
+
+
+class ChatModel(Provider):
+    """A model over HTTP. `settings` are the keys of `[llm]`, such as `base_url`, `api` and `api_key_env`."""
+
+    def __init__(self, model: str, **settings: Any) -> None:
+        try:
+            checked = msgspec.convert({"model": model, **settings}, ModelSettings, from_attributes=True)
+        except msgspec.ValidationError as error:
+            raise ConfigError(f"ChatModel: {error}") from None
+        if checked.fallback:
+            raise ConfigError("ChatModel: `fallback` names models of a configuration, and there is none here")
+        super().__init__(*_parts(checked, None, "ChatModel"))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+
+def build_models(
+    default: ModelSettings,
+    named: Mapping[str, ModelSettings],
+    connection: "Connection | None",
+    wrap: Callable[[Model], Model] = lambda model: model,
+) -> dict[str, Model]:
+    """`[llm]` as "default", and each `[models.<name>]`. `wrap` gets each provider, before fallbacks are added."""
+    if DEFAULT in named:
+        raise ConfigError(f'models.{DEFAULT}: "{DEFAULT}" is the name of [llm]; choose another')
+    settings = {DEFAULT: default, **named}
+    for name, each in settings.items():
+        if unknown := [other for other in each.fallback if other not in settings or other == name]:
+            raise ConfigError(f"{_section(name)}.fallback: no other model is named {unknown[0]!r}")
+    single = {name: wrap(Provider(*_parts(each, connection, _section(name)))) for name, each in settings.items()}
+    return {
+        name: WithFallbacks(single[name], [single[other] for other in each.fallback]) if each.fallback else single[name]
+        for name, each in settings.items()
+    }
+
+
+def _section(name: str) -> str:
+    return "llm" if name == DEFAULT else f"models.{name}"
+
+
+def _parts(settings: ModelSettings, connection: "Connection | None", section: str) -> tuple[Api, Channel, str]:
+    if not settings.model.strip():
+        raise ConfigError(f"{section}.model: name the model to use")
+    api = Messages(settings) if settings.api == "anthropic" else ChatCompletions(settings)
+    if settings.api != "nats":
+        return api, HttpChannel(api, section), section
+    if connection is None:
+        raise ConfigError(f'{section}.api: "nats" needs a NATS connection')
+    from natter.llm.over_nats import NatsChannel  # so that the library runs without loading nats-py
+
+    return api, NatsChannel(settings, connection), section

@@ -1,0 +1,196 @@
+"""Reads chat completions, in every shape that servers, gateways and users' functions give them."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from natter.agent.messages import Reasoning, Text
+from natter.agent.model import DeltaKind, ModelRequest
+from natter.agent.text import cut, parse_json
+from natter.llm.author import Author
+from natter.llm.failures import FailedAttempt, from_answer
+from natter.llm.reader import AnswerReader, argument_text, objects, string
+from natter.llm.settings import ModelSettings
+from natter.llm.think_tags import ThinkTags
+
+
+class _Message(Struct, gc=False):
+    """A message or a delta of one. Servers disagree on the type of every field."""
+
+    content: Any = None
+    tool_calls: Any = None
+    reasoning_content: Any = None
+    reasoning: Any = None
+    reasoning_details: Any = None
+    extra_content: Any = None
+    function_call: Any = None
+    refusal: Any = None
+
+
+class _Choice(Struct, gc=False):
+    delta: _Message
+    finish_reason: str | None = None
+    usage: None = None
+    error: None = None
+    message: None = None
+
+
+class _Chunk(Struct, gc=False):
+    """The usual chunk. One that does not fit, such as one with an error, takes the slow path."""
+
+    choices: tuple[_Choice]
+    usage: dict[str, Any] | None = None
+    error: None = None
+    x_groq: None = None
+
+
+_decode_chunk = msgspec.json.Decoder(_Chunk).decode
+_MESSAGE_FIELDS = frozenset(_Message.__struct_fields__)
+
+
+class CompletionReader(AnswerReader):
+    def __init__(self, request: ModelRequest, settings: ModelSettings, author: Author) -> None:
+        super().__init__(request, settings, author)
+        self._written: dict[DeltaKind, list[str]] = {"text": [], "reasoning": []}
+        self._reasoning_field: str | None = None
+        self._tags = ThinkTags()
+
+    def read_whole(self, answer: Any) -> None:
+        if isinstance(answer, str):
+            answer = {"content": answer}
+        elif isinstance(answer, list) and not any("type" in block for block in objects(answer)):
+            answer = next(iter(objects(answer)), None)
+        elif isinstance(answer, list):
+            answer = {"content": answer}
+        if not isinstance(answer, dict):
+            raise FailedAttempt("the model's answer is not a message")
+        self._error_message = cut(string(answer.get("error_message")), 2000) or None
+        self._author = Author(*(string(answer.get(k))[:200] or v for k, v in self._asked._asdict().items()))
+        found = self._read_leniently(answer, whole=True)
+        self._flush()
+        if self._error_message and (not self.size or self.finish_reason == "error"):
+            raise from_answer(self._error_message)
+        if found:
+            self.finish_reason = self.finish_reason or "stop"
+
+    def _read_event(self, data: bytes) -> None:
+        try:
+            chunk = _decode_chunk(data)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            if data == b"[DONE]":
+                self.done = True
+                return
+            for odd_chunk in objects(parse_json(data)):
+                self._read_leniently(odd_chunk, whole=False)
+            return
+        choice = chunk.choices[0]
+        self._read_message(choice.delta, whole=False)
+        if choice.finish_reason:
+            self.finish_reason = choice.finish_reason
+        if chunk.usage:
+            self._usage = chunk.usage
+
+    def _read_leniently(self, answer: dict[str, Any], *, whole: bool) -> bool:
+        """Says whether there was a message in it."""
+        choice = next(iter(objects(answer.get("choices"))), answer)
+        if error := answer.get("error") or choice.get("error") or (answer.get("object") == "error" and answer):
+            raise from_answer(self._opaque(error))
+        for holder in (*objects(answer.get("x_groq")), choice, answer):
+            if isinstance(usage := holder.get("usage"), dict) and usage:
+                self._usage = usage
+        self.finish_reason = string(choice.get("finish_reason") or choice.get("stop_reason")) or self.finish_reason
+        if isinstance(delta := choice.get("delta"), dict):
+            self._read_message(msgspec.convert(delta, _Message), whole=False)
+            return True
+        message = choice["message"] if isinstance(choice.get("message"), dict) else choice
+        # A stream may end by repeating itself as a whole message.
+        if self.size or self._unsent or _MESSAGE_FIELDS.isdisjoint(message):
+            return False
+        self._read_message(msgspec.convert(message, _Message), whole=True)
+        return True
+
+    def _read_message(self, message: _Message, *, whole: bool) -> None:
+        if reasoning := message.reasoning_content or message.reasoning:
+            self._reasoning_field = "reasoning_content" if message.reasoning_content else None
+            self._write("reasoning", string(reasoning))
+        if message.reasoning_details:
+            self._read_details(message.reasoning_details, already_shown=bool(reasoning))
+        if message.extra_content:
+            self._replay["extra_content"] = self._opaque(message.extra_content)
+        calls = message.tool_calls or message.function_call
+        if content := message.content or message.refusal:
+            if isinstance(content, str):
+                self._read_text(content)
+            else:
+                in_blocks = self._read_blocks(content)
+                calls = objects(calls) or in_blocks
+        if calls:
+            for call in objects(calls):
+                self._read_call(call, whole=whole)
+
+    def _read_blocks(self, blocks: Any) -> list[dict[str, Any]]:
+        """Returns the calls among them."""
+        calls = []
+        for block in objects(blocks):
+            match block.get("type"):
+                case "text" | "output_text" | "refusal":
+                    self._read_text(string(block.get("text") or block.get("refusal")))
+                case "reasoning" | "thinking" as kind:
+                    thought = block.get("text") or block.get(kind)
+                    nested = "".join([string(part.get("text")) for part in objects(thought)])  # Mistral's
+                    self._write("reasoning", string(thought) or nested)
+                case "tool_calls":
+                    calls += objects(block.get("tool_calls"))
+                case "tool_call" | "tool_use":
+                    calls.append(block)
+        return calls
+
+    def _read_call(self, call: dict[str, Any], *, whole: bool) -> None:
+        function = call["function"] if isinstance(call.get("function"), dict) else call
+        call_id, name = call.get("id"), string(function.get("name"))
+        call_id = str(call_id) if type(call_id) is int else string(call_id)
+        arguments = argument_text(function.get("arguments", function.get("input")))
+        replay = {"extra_content": self._opaque(call["extra_content"])} if call.get("extra_content") else None
+        index = call["index"] if type(call.get("index")) is int else None
+        (self._calls.start if whole else self._calls.add)(index, call_id, name, arguments, replay)
+        self.size += len(call_id) + len(name)
+        self._emit("tool_call", arguments)
+
+    def _read_details(self, details: Any, *, already_shown: bool) -> None:
+        """OpenRouter streams each block of reasoning in pieces, and wants it back whole."""
+        blocks = self._replay.setdefault("reasoning_details", [])
+        for detail in objects(details):
+            key = "summary" if detail.get("type") == "reasoning.summary" else "text"
+            piece, last = string(detail.get(key)), blocks[-1] if blocks else None
+            if last and _continues(last, detail):
+                last |= {k: self._opaque(v) for k, v in detail.items() if v and k != key and last.get(k) != v}
+                last[key] = string(last.get(key)) + piece
+                self.size += len(piece)
+            else:
+                blocks.append(self._opaque(detail))
+            if not already_shown:
+                self._write("reasoning", piece)
+
+    def _read_text(self, text: str) -> None:
+        if self._tags.passed:
+            self._write("text", text)
+        else:
+            for kind, piece in self._tags.feed(text):
+                self._write(kind, piece)
+
+    def _write(self, kind: DeltaKind, piece: str) -> None:
+        if piece:
+            self._written[kind].append(piece)
+            self._emit(kind, piece)
+
+    def _content(self) -> list[Text | Reasoning]:
+        self._write(*self._tags.end())
+        reasoning, text = "".join(self._written["reasoning"]), "".join(self._written["text"])
+        content: list[Text | Reasoning] = [Reasoning(reasoning, self._reasoning_field)] if reasoning.strip() else []
+        return [*content, Text(text)] if text else content
+
+
+def _continues(block: dict[str, Any], detail: dict[str, Any]) -> bool:
+    same = all(block.get(key) == detail.get(key) for key in ("type", "index"))
+    return same and detail.get("type") in ("reasoning.text", "reasoning.summary") and not block.get("signature")

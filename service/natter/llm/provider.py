@@ -1,0 +1,76 @@
+"""A model as an API's format, sent over a channel, with retries."""
+
+import re
+import urllib.parse
+from typing import Protocol
+
+from natter.agent.errors import AgentError, ModelRejected
+from natter.agent.messages import AssistantMessage
+from natter.agent.model import ModelRequest
+from natter.agent.text import parse_json
+from natter.llm.api import Api, encode
+from natter.llm.failures import FailedAttempt
+from natter.llm.keys import ApiKey, redacted
+from natter.llm.options import RefusedOptions
+from natter.llm.reader import AnswerReader
+from natter.llm.retry import with_retries
+
+_SECRET_NAME = re.compile(r"key|token|auth|secret|sig|code|cookie|password", re.IGNORECASE)
+
+
+class Channel(Protocol):
+    async def send(self, body: bytes, key: str, request: ModelRequest, reader: AnswerReader) -> None:
+        """Gives the reader the answer, or raises `FailedAttempt` or an `AgentError`."""
+
+    async def aclose(self) -> None: ...
+
+
+class Provider:
+    def __init__(self, api: Api, channel: Channel, section: str) -> None:
+        self._api, self._channel = api, channel
+        self._settings = settings = api.settings
+        self.name = settings.model
+        self.context_window = settings.context_window
+        default_variable = "" if settings.api == "nats" else api.dialect.key_variable or api.key_variable
+        variable = default_variable if settings.api_key_env is None else settings.api_key_env
+        self._key = ApiKey(variable, settings.api_key_file, section)
+        self._refused = RefusedOptions(settings.model)
+
+    async def complete(self, request: ModelRequest) -> AssistantMessage:
+        return await with_retries(self._attempt, request, self._settings)
+
+    async def aclose(self) -> None:
+        await self._channel.aclose()
+
+    async def _attempt(self, request: ModelRequest) -> AssistantMessage:
+        key = (request.get_api_key and await request.get_api_key(self.name)) or self._key.current()
+        try:
+            return await self._ask(request, key)
+        except (FailedAttempt, AgentError) as failure:
+            self._redact(failure, request, key)
+            raise failure from None
+
+    async def _ask(self, request: ModelRequest, key: str) -> AssistantMessage:
+        while True:  # Each further round has one option fewer, and there are only a few.
+            options = self._refused.without(self._api.options(request))
+            body = self._api.body(request, options)
+            if request.edit_payload:
+                body = encode(await request.edit_payload(parse_json(body)))
+            reader = self._api.reader(request, self._settings, self._api.author)
+            try:
+                await self._channel.send(body, key, request, reader)
+                return reader.finish()
+            except ModelRejected as refusal:
+                if not self._refused.learn(options, refusal.message):
+                    raise
+
+    def _redact(self, failure: FailedAttempt | AgentError, request: ModelRequest, key: str) -> None:
+        settings = self._settings
+        in_url = dict(urllib.parse.parse_qsl(urllib.parse.urlsplit(settings.base_url or "").query))
+        sent = {**in_url, **settings.query, **settings.headers, **(request.headers or {})}
+        secrets = [key, *(value.removeprefix("Bearer ") for name, value in sent.items() if _SECRET_NAME.search(name))]
+        secrets += [urllib.parse.quote_plus(secret) for secret in secrets]
+        for error in (failure, failure.verdict if isinstance(failure, FailedAttempt) else None):
+            if error:
+                error.message = redacted(error.message, secrets)
+                error.args = (error.message,)
