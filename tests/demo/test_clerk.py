@@ -1,0 +1,53 @@
+import msgspec
+import pytest
+from hypothesis import given, strategies
+
+from natter.demo import clerk
+from natter.demo.shop import catalogue
+
+OFFER = msgspec.json.encode([wine for wine in catalogue() if wine.id in (3, 5, 6)]).decode()
+
+
+@pytest.mark.parametrize(
+    ("wish", "arguments"),
+    [
+        ("A red under 30?", {"type": "red", "max_price": 30}),
+        ("Any Italian reds below €20", {"type": "red", "country": "Italy", "max_price": 20}),
+        ("Something for grilled fish", {"food": "fish"}),
+        ("pinot noir, please", {"grape": "Pinot Noir"}),
+        ("What do you have?", {}),
+        ("I want to buy a white", {"type": "white"}),
+    ],
+)
+def test_a_wish_becomes_a_search(wish, arguments):
+    assert clerk.choose_call(wish, [OFFER]) == ("search_wines", arguments)
+
+
+@pytest.mark.parametrize(
+    ("wish", "wine_id", "bottles"),
+    [
+        ("Reserve two bottles of the first", 3, 2),
+        ("I'll take 6 of the last", 6, 6),
+        ("order the Malbec", 6, 1),
+        ("buy the Three Lanterns 2019", 1, 1),
+        ("reserve it", 3, 1),
+    ],
+)
+def test_an_order_means_the_named_wine_or_one_of_the_latest_offer(wish, wine_id, bottles):
+    results = ["denied", "[]", OFFER]
+    assert clerk.choose_call(wish, results) == ("reserve", {"wine_id": wine_id, "bottles": bottles})
+
+
+def test_small_talk_calls_nothing():
+    assert clerk.choose_call("Hello there", []) is None
+
+
+@given(
+    strategies.lists(strategies.sampled_from(["buy", "fifth", "last", "0", "under", "9" * 5000]) | strategies.text())
+)
+def test_any_text_gets_an_answer(words):
+    text = " ".join(words)
+    for results in ([], [OFFER], [text]):
+        chosen = clerk.choose_call(text, results)
+        assert chosen is None or chosen[0] in ("search_wines", "reserve")
+    assert clerk.explain(text)
