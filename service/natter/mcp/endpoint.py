@@ -62,10 +62,13 @@ class Endpoint:
         self._requests: Subscription | None = None
         self._cancellations: Subscription | None = None
         self._running: dict[asyncio.Task[None], str | int | None] = {}
-        self._closing = False
+        self._closed = False
+        self._cutting_short = False
 
     async def start(self) -> None:
         """Joins the queue group, unless it has already, and tells clients to list the tools."""
+        if self._closed:
+            return
         subscribe = self._connection.subscribe
         self._cancellations = self._cancellations or await subscribe(
             wire.cancel_subject(self._subject), self._on_cancel
@@ -87,10 +90,11 @@ class Endpoint:
 
     async def close(self, grace_s: float = 0) -> None:
         """Lets running calls finish for so long, then tells their callers that the outcome is unknown."""
+        self._closed = True
         await self.pause()
         if self._running and grace_s:
             await asyncio.wait(self._running, timeout=grace_s)
-        self._closing = True
+        self._cutting_short = True
         for task in self._running:
             task.cancel()
         if self._running:
@@ -131,7 +135,7 @@ class Endpoint:
             log.warning("mcp_request_failed", method=request.method[:100], error=type(error).__name__)
             outcome = RpcError(wire.INTERNAL_ERROR, describe(error))
         except asyncio.CancelledError:
-            if self._closing:
+            if self._cutting_short:
                 self._reply(message, request.id, RpcError(wire.INTERNAL_ERROR, "the server stopped: outcome unknown"))
             raise
         if not self._connection.is_connected:  # the caller waits through the outage, and may not ask again

@@ -15,10 +15,11 @@ from natter.mcp.wire import RpcError, UnreadableAnswer
 
 log = structlog.get_logger()
 
+MAX_PAGES = 1000
+MAX_TOOLS = 5000
+
 _PAGE_S = 10
 _LIST_S = 60
-_MAX_PAGES = 1000
-_MAX_TOOLS = 5000
 _MAX_BYTES = 16 << 20
 _NULL, _EMPTY = b"null", b'""'
 
@@ -28,48 +29,6 @@ class _Page(Struct, rename="camel"):
 
     tools: list[Raw] | None
     next_cursor: Raw = Raw(_NULL)
-
-
-_PAGE = msgspec.json.Decoder(_Page)
-
-
-async def list_definitions(channel: Channel, settings: McpSettings) -> list[bytes]:
-    """The JSON of each tool, once."""
-    try:
-        async with asyncio.timeout(_LIST_S):
-            return await _collect(channel, settings)
-    except TimeoutError:
-        raise NoAnswer("no answer to tools/list in time") from None
-
-
-async def _collect(channel: Channel, settings: McpSettings) -> list[bytes]:
-    definitions: dict[bytes, None] = {}
-    ends = {_NULL, _EMPTY} if settings.envelope == "msghandler" else {_NULL}
-    cursor, size = None, 0
-    for _ in range(_MAX_PAGES):
-        try:
-            async with asyncio.timeout(min(_PAGE_S, settings.timeout_s)):
-                data = await channel.request("tools/list", {"cursor": Raw(cursor)} if cursor else {})
-        except RpcError:
-            if cursor == _EMPTY:  # so that was this server's way to say "no more"
-                return list(definitions)
-            raise
-        page = _read(data)
-        definitions |= dict.fromkeys(map(bytes, page.tools or ()))
-        if (cursor := bytes(page.next_cursor)) in ends:
-            return list(definitions)[:_MAX_TOOLS]
-        ends.add(cursor)
-        if (size := size + len(data)) > _MAX_BYTES or len(definitions) >= _MAX_TOOLS:
-            break
-    log.warning("tool_list_cut", server=settings.name, count=min(len(definitions), _MAX_TOOLS))
-    return list(definitions)[:_MAX_TOOLS]
-
-
-def _read(data: bytes) -> _Page:
-    try:
-        return decode_json(data, _PAGE)
-    except msgspec.DecodeError as error:
-        raise UnreadableAnswer(f"its tool list cannot be read: {error}") from None
 
 
 class Annotations(Struct, frozen=True, rename="camel"):
@@ -90,3 +49,43 @@ class Definition(Struct, frozen=True, rename="camel"):
 
 
 DEFINITION = msgspec.json.Decoder(Definition)
+_PAGE = msgspec.json.Decoder(_Page)
+
+
+async def list_definitions(channel: Channel, settings: McpSettings) -> list[bytes]:
+    """The JSON of each tool, once."""
+    try:
+        async with asyncio.timeout(_LIST_S):
+            return await _collect(channel, settings)
+    except TimeoutError:
+        raise NoAnswer("no answer to tools/list in time") from None
+
+
+async def _collect(channel: Channel, settings: McpSettings) -> list[bytes]:
+    definitions: dict[bytes, None] = {}
+    ends = {_NULL, _EMPTY} if settings.envelope == "msghandler" else {_NULL}
+    cursor, size = None, 0
+    for _ in range(MAX_PAGES):
+        try:
+            async with asyncio.timeout(min(_PAGE_S, settings.timeout_s)):
+                data = await channel.request("tools/list", {"cursor": Raw(cursor)} if cursor else {})
+        except RpcError:
+            if cursor == _EMPTY:  # so that was this server's way to say "no more"
+                return list(definitions)
+            raise
+        page = _read(data)
+        definitions |= dict.fromkeys(map(bytes, page.tools or ()))
+        if (cursor := bytes(page.next_cursor)) in ends:
+            return list(definitions)[:MAX_TOOLS]
+        ends.add(cursor)
+        if (size := size + len(data)) > _MAX_BYTES or len(definitions) >= MAX_TOOLS:
+            break
+    log.warning("tool_list_cut", server=settings.name, count=min(len(definitions), MAX_TOOLS))
+    return list(definitions)[:MAX_TOOLS]
+
+
+def _read(data: bytes) -> _Page:
+    try:
+        return decode_json(data, _PAGE)
+    except msgspec.DecodeError as error:
+        raise UnreadableAnswer(f"its tool list cannot be read: {error}") from None

@@ -1,19 +1,17 @@
 """Python functions as an MCP server on NATS."""
 
-import asyncio
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 from msgspec import Struct
 
-from natter.agent.errors import ToolError
 from natter.agent.stamps import new_id
-from natter.agent.text import describe
-from natter.agent.tool import Progress, Tool, ToolContext, ToolResult
+from natter.agent.tool import Progress, Tool, ToolContext
 from natter.bus.connection import Connection
 from natter.mcp import wire
 from natter.mcp.endpoint import Endpoint
 from natter.mcp.results import write_result
+from natter.tools.direct import call_directly
 from natter.tools.python import as_tool
 
 _MAX_RECORDED = 1000
@@ -76,20 +74,8 @@ class _Functions:
         del self._calls[:-_MAX_RECORDED]
         if name not in self._tools:
             raise wire.RpcError(wire.INVALID_PARAMS, f"Unknown tool: {name}")
-        return write_result(await _run(self._tools[name], arguments, ToolContext(sender_id, key, key, progress)))
-
-
-async def _run(tool: Tool, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
-    try:
-        async with asyncio.timeout(tool.timeout_s) as deadline:
-            return await tool.execute(await tool.prepare(arguments), context)
-    except ToolError as error:
-        return ToolResult.error(str(error))
-    except Exception as error:
-        if not deadline.expired():
-            return ToolResult.error(describe(error))
-        outcome = "" if tool.repeatable else ": outcome unknown"
-        return ToolResult.error(f"The tool timed out after {tool.timeout_s:g} s{outcome}.")
+        context = ToolContext(sender_id, key, key, progress)
+        return write_result(await call_directly(self._tools[name], arguments, context))
 
 
 def _definition(tool: Tool) -> dict[str, Any]:

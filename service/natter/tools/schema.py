@@ -1,6 +1,6 @@
 """Checks a model's arguments against a tool's JSON Schema, mending the slips that have only one reading."""
 
-import copy
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -124,14 +124,19 @@ def _folded(value: Any) -> tuple[type, Any]:
 
 
 def _apply(fixes: _Fixes, arguments: dict[str, Any]) -> None:
-    for (*parents, key), value in fixes.items():
-        holder: Any = arguments
-        for step in parents:
-            holder = holder[_as_key(holder, step)]
-        if value is _DROP:
-            del holder[key]
-        else:
-            holder[_as_key(holder, key)] = copy.deepcopy(value)
+    for (*parents, last), value in fixes.items():
+        # A path spells odd keys such as "" and "00" ambiguously. Where it leads astray, the error stays.
+        with contextlib.suppress(LookupError, TypeError):
+            holder: Any = arguments
+            for step in parents:
+                holder = holder[_as_key(holder, step)]
+            key = _as_key(holder, last)
+            if isinstance(holder[key], dict | list):
+                continue
+            if value is _DROP:
+                del holder[key]
+            else:
+                holder[key] = value
 
 
 def _as_key(holder: Any, step: str | int) -> str | int:

@@ -86,6 +86,8 @@ class Feed:
             problem = str(error) if isinstance(error, NatterError) else describe(error)
             if problem != self.problem:
                 log.warning("tools_not_listed", server=self.source.name, error=problem)
+            if not self.problem:
+                self._stale.set()  # so that the retries start now, whoever asked for this list
             self.problem = problem
             return
         if self.problem or tools != self.tools:

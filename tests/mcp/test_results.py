@@ -1,0 +1,90 @@
+import base64
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from natter.agent.messages import Image, Text, text_of
+from natter.mcp.results import read_result
+
+PNG = b"\x89PNG\r\n\x1a\n" + bytes(20)
+ENCODED = base64.b64encode(PNG).decode()
+
+
+def text(value):
+    return {"type": "text", "text": value}
+
+
+@pytest.mark.parametrize(
+    ("result", "seen"),
+    [
+        ({"content": [text("a"), text("b")]}, "a\nb"),
+        ({"structuredContent": {"n": 1}}, '{"n":1}'),
+        ({"content": [text("Found one.")], "structuredContent": {"n": 1}}, 'Found one.\n{"n":1}'),
+        ({"content": [text('{ "n": 1 }')], "structuredContent": {"n": 1}}, '{ "n": 1 }'),
+        ({"content": [text("1"), text("2")], "structuredContent": {"result": [1, 2]}}, "1\n2"),
+        ({"content": [], "structuredContent": {"result": []}}, '{"result":[]}'),
+        ({"content": [], "structuredContent": 0}, "0"),
+        ({"content": [text("")]}, "(no output)"),
+        ({}, "(no output)"),
+        (None, "(no output)"),
+        ("bare", "bare"),
+        ({"content": "bare"}, "bare"),
+        ({"wines": 3}, '{"wines":3}'),
+        ({"content": [{"type": "video", "id": 1}]}, '{"type":"video","id":1}'),
+        ({"content": [{"type": "audio", "data": "AA", "mimeType": "audio/wav"}]}, "[Audio (audio/wav) was left out.]"),
+        ({"content": [{"type": "resource_link", "uri": "a://b", "name": "B"}]}, "[Link to a://b] B"),
+        ({"content": [{"type": "resource", "resource": {"uri": "a://b", "text": "hi"}}]}, "[Resource a://b]\nhi"),
+        (
+            {"content": [{"type": "resource", "resource": {"uri": "a://b", "blob": "aGk=", "mimeType": "text/csv"}}]},
+            "[Resource a://b]\nhi",
+        ),
+        (
+            {"content": [{"type": "resource", "resource": {"uri": "a://b", "blob": "aGk="}}]},
+            "[Resource a://b (binary, 2 bytes) was left out.]",
+        ),
+    ],
+)
+def test_the_model_sees_the_data_once(result, seen):
+    read = read_result(result)
+    assert (read.content, read.is_error) == ([Text(seen)], False)
+
+
+def test_a_failure_keeps_its_data():
+    read = read_result({"isError": True, "content": [text("No.")], "structuredContent": {"stock": 0}})
+    assert (text_of(read.content), read.is_error) == ('No.\n{"stock":0}', True)
+    assert "failed" in text_of(read_result({"isError": True}).content)
+
+
+def test_an_image_is_typed_by_its_bytes_and_a_corrupt_one_is_left_out():
+    blocks = [
+        {"type": "image", "data": ENCODED, "mimeType": "image/jpeg"},
+        {"type": "resource", "resource": {"uri": "a://b", "blob": ENCODED}},
+        {"type": "image", "data": "not an image", "mimeType": "image/png"},
+    ]
+    *images, note = read_result({"content": blocks}).content
+    assert images == [Image.from_bytes(PNG)] * 2 and "left out" in note.text
+
+
+def test_a_request_for_input_is_an_error_that_quotes_the_question():
+    question = {"method": "elicitation/create", "params": {"message": "Which card?"}}
+    read = read_result({"resultType": "input_required", "inputRequests": {"card": question}})
+    assert read.is_error and "more input" in text_of(read.content) and "Which card?" in text_of(read.content)
+    assert read_result({"resultType": "task"}).is_error
+
+
+WORDS = (
+    "content structuredContent isError resultType _meta inputRequests params type text data resource blob uri result"
+)
+values = st.recursive(
+    st.sampled_from([None, True, 0, "", "é", ENCODED, "text", "image", "resource", "resource_link", "input_required"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(WORDS.split()), inner, max_size=4),
+    max_leaves=10,
+)
+
+
+@settings(max_examples=200)
+@given(values | st.builds(lambda blocks: {"content": blocks}, values))
+def test_any_json_gives_content_that_a_provider_accepts(result):
+    content = read_result(result).content
+    assert content and all(isinstance(part, Image) or part.text.strip() for part in content)
