@@ -130,6 +130,7 @@ async def test_only_broken_tools_are_left_out_and_unchanged_ones_are_kept(server
         {"name": "whole", "inputSchema": whole, "annotations": {"idempotentHint": True, "title": "Whole"}},
         {"name": "bare", "description": "\ud800", "annotations": {"readOnlyHint": "false"}},
         {"name": "broken", "inputSchema": {"properties": {"a": {"type": "wine"}}}},
+        {"name": "task", "execution": {"taskSupport": "required"}},
         {"description": "no name"},
         7,
     ]
@@ -143,7 +144,9 @@ async def test_only_broken_tools_are_left_out_and_unchanged_ones_are_kept(server
         ("bare", "", False),
     ]
     assert [tool.parameters for tool in first] == [whole, {"type": "object", "properties": {}}]
-    assert [(log["event"], log["tool_name"]) for log in logs] == [("tool_left_out", n) for n in ("broken", None, None)]
+    assert [(log["event"], log["tool_name"]) for log in logs] == [
+        ("tool_left_out", n) for n in ("broken", "task", None, None)
+    ]
 
 
 @pytest.mark.parametrize(

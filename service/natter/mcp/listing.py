@@ -46,6 +46,7 @@ class Definition(Struct, frozen=True, rename="camel"):
     label: Any = None
     input_schema: dict[str, Any] | None = None
     annotations: Annotations | None = None
+    execution: Any = None
 
 
 DEFINITION = msgspec.json.Decoder(Definition)
