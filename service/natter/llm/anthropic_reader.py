@@ -6,12 +6,12 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from natter.agent.messages import Reasoning, Text
+from natter.agent.messages import Reasoning, Text, ToolCall
 from natter.agent.model import DeltaKind, ModelRequest
 from natter.agent.text import decode_json
 from natter.llm.author import Author
 from natter.llm.failures import FailedAttempt, from_answer
-from natter.llm.reader import AnswerReader, argument_text, objects, string
+from natter.llm.reader import AnswerReader, Part, argument_text, objects, string
 from natter.llm.settings import ModelSettings
 
 _BLOCK_OVERHEAD = 64
@@ -132,12 +132,16 @@ class MessageReader(AnswerReader):
         if isinstance(usage, dict):
             self._usage |= {name: usage[name] for name in _COUNTS if usage.get(name)}
 
-    def _content(self) -> list[Text | Reasoning]:
-        content: list[Text | Reasoning] = []
+    def _content(self, calls: list[ToolCall]) -> list[Part]:
+        """The order is kept, as the API refuses thinking blocks that were moved."""
+        content: list[Part] = []
+        unplaced = iter(calls)
         for block in self._blocks:
             text = "".join(block.pieces)
             if block.kind == "text" and text:
                 content.append(Text(text))
             elif block.kind == "reasoning" and (text or block.replay):
                 content.append(Reasoning(text, block.replay))
-        return content
+            elif block.kind == "tool_call":
+                content.append(next(unplaced))
+        return [*content, *unplaced]

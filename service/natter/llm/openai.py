@@ -56,8 +56,10 @@ class ChatCompletions(Api):
                 return {"reasoning_effort": effort}
             case "openrouter":
                 return {"reasoning": {"effort": effort}}
+            case "switch" if level == "off":
+                return {"thinking": {"type": "disabled"}}
             case "switch":
-                return {"thinking": {"type": "disabled" if level == "off" else "enabled"}}
+                return {"thinking": {"type": "enabled"}, "reasoning_effort": "max" if level == "max" else effort}
             case "template" if level == "off":
                 return {"chat_template_kwargs": {"enable_thinking": False}}
             case "template":

@@ -5,12 +5,12 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from natter.agent.messages import Reasoning, Text
+from natter.agent.messages import Reasoning, Text, ToolCall
 from natter.agent.model import DeltaKind, ModelRequest
 from natter.agent.text import cut, parse_json
 from natter.llm.author import Author
 from natter.llm.failures import FailedAttempt, from_answer
-from natter.llm.reader import AnswerReader, argument_text, objects, string
+from natter.llm.reader import AnswerReader, Part, argument_text, objects, string
 from natter.llm.settings import ModelSettings
 from natter.llm.think_tags import ThinkTags
 
@@ -184,11 +184,11 @@ class CompletionReader(AnswerReader):
             self._written[kind].append(piece)
             self._emit(kind, piece)
 
-    def _content(self) -> list[Text | Reasoning]:
+    def _content(self, calls: list[ToolCall]) -> list[Part]:
         self._write(*self._tags.end())
         reasoning, text = "".join(self._written["reasoning"]), "".join(self._written["text"])
-        content: list[Text | Reasoning] = [Reasoning(reasoning, self._reasoning_field)] if reasoning.strip() else []
-        return [*content, Text(text)] if text else content
+        content: list[Part] = [Reasoning(reasoning, self._reasoning_field)] if reasoning.strip() else []
+        return [*content, Text(text), *calls] if text else [*content, *calls]
 
 
 def _continues(block: dict[str, Any], detail: dict[str, Any]) -> bool:

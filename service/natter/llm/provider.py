@@ -1,8 +1,11 @@
 """A model as an API's format, sent over a channel, with retries."""
 
+import dataclasses
 import re
 import urllib.parse
 from typing import Protocol
+
+import msgspec
 
 from natter.agent.errors import AgentError, ModelRejected
 from natter.agent.messages import AssistantMessage
@@ -16,6 +19,7 @@ from natter.llm.reader import AnswerReader
 from natter.llm.retry import with_retries
 
 _SECRET_NAME = re.compile(r"key|token|auth|secret|sig|code|cookie|password", re.IGNORECASE)
+_STALE_SIGNATURE = re.compile(r"thought.signature|thinking`? block|encrypted.content|reasoning.details", re.IGNORECASE)
 
 
 class Channel(Protocol):
@@ -51,7 +55,8 @@ class Provider:
             raise failure from None
 
     async def _ask(self, request: ModelRequest, key: str) -> AssistantMessage:
-        while True:  # Each further round has one option fewer, and there are only a few.
+        signed = True
+        while True:  # Each further round has an option or the signatures left out, so there are only a few.
             options = self._refused.without(self._api.options(request))
             body = self._api.body(request, options)
             if request.edit_payload:
@@ -61,7 +66,9 @@ class Provider:
                 await self._channel.send(body, key, request, reader)
                 return reader.finish()
             except ModelRejected as refusal:
-                if not self._refused.learn(options, refusal.message):
+                if signed and _STALE_SIGNATURE.search(refusal.message):
+                    signed, request = False, _unsigned(request)
+                elif not self._refused.learn(options, refusal.message):
                     raise
 
     def _redact(self, failure: FailedAttempt | AgentError, request: ModelRequest, key: str) -> None:
@@ -74,3 +81,12 @@ class Provider:
             if error:
                 error.message = redacted(error.message, secrets)
                 error.args = (error.message,)
+
+
+def _unsigned(request: ModelRequest) -> ModelRequest:
+    """The history as if another model had written it, for when signatures have gone stale, as under a new account."""
+    messages = [
+        msgspec.structs.replace(message, api="", replay=None) if isinstance(message, AssistantMessage) else message
+        for message in request.messages
+    ]
+    return dataclasses.replace(request, messages=messages, memo={})

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from natter.agent.errors import ContextOverflow, ModelUnavailable
-from natter.agent.messages import AssistantMessage, Reasoning, StopReason, Text
+from natter.agent.messages import AssistantMessage, Reasoning, StopReason, Text, ToolCall
 from natter.agent.model import DeltaKind, ModelRequest
 from natter.agent.text import nested_deeper_than, parse_json
 from natter.llm.author import ASKED, Author
@@ -16,6 +16,8 @@ from natter.llm.failures import FailedAttempt
 from natter.llm.settings import ModelSettings
 from natter.llm.sse import EventParser
 from natter.llm.usage import read_usage
+
+Part = Text | Reasoning | ToolCall
 
 _STOP_REASONS: dict[str, StopReason] = {
     "length": "max_tokens",
@@ -59,7 +61,8 @@ class AnswerReader(ABC):
         """Raises `msgspec.DecodeError`, having read nothing, if the data is not JSON."""
 
     @abstractmethod
-    def _content(self) -> list[Text | Reasoning]: ...
+    def _content(self, calls: list[ToolCall]) -> list[Part]:
+        """All that was written, with the calls in their places."""
 
     def feed(self, packet: bytes) -> None:
         if self._events is None:
@@ -84,7 +87,7 @@ class AnswerReader(ABC):
             raise ContextOverflow("the model's context window is full")
         stop_reason = _STOP_REASONS.get(reason)
         calls = self._calls.finish(at_limit=stop_reason == "max_tokens")
-        content = [*self._content(), *calls]
+        content = self._content(calls)
         self._flush()
         if self._author != self._asked:
             self._replay[ASKED] = list(self._asked)

@@ -8,6 +8,7 @@ from natter.llm.reader import AnswerReader
 from natter.llm.settings import ModelSettings
 
 _CHECK_EVERY_S = 1
+_USAGE_WAIT_S = 10
 
 
 class Watchdog:
@@ -52,7 +53,7 @@ class Watchdog:
         limits, reader = self._settings, self._reader
         if running_s >= limits.timeout_s:
             return ModelUnavailable(f"the model's answer took more than timeout_s ({limits.timeout_s:g} s)")
-        if reader.done:
+        if reader.done or (reader.finish_reason and silent_s >= _USAGE_WAIT_S):
             return FailedAttempt("the model left the response open")
         if not reader.size and running_s >= limits.first_token_timeout_s:
             return FailedAttempt(f"the model sent no first token in {limits.first_token_timeout_s:g} s")
