@@ -27,7 +27,7 @@ _IMAGE = re.compile(
 _SETUP = re.compile(
     r"api[ _]key|credit balance|billing|(unsupported|unknown|unrecognized) (parameter|request argument)"
     r"|invalid model|model_not_found|not a valid model|does not support tools|invalid schema for function"
-    r"|tool choice requires|requires --jinja",
+    r"|tool choice requires|requires --jinja|invalid 'tools|\btools\.\d|max_tokens(:| is too large)",
     re.IGNORECASE,
 )
 _CONTENT_STATUSES = (400, 413, 415, 422)

@@ -1,11 +1,7 @@
-"""Learns which optional fields a server refuses, such as `temperature` on a reasoning model."""
+"""Finds out which optional fields a server refuses, such as `temperature` on a reasoning model."""
 
 import re
 from typing import Any
-
-import structlog
-
-log = structlog.get_logger()
 
 _UNSUPPORTED = re.compile(
     r"unsupported|not support|n't support|unknown|unrecognized|not permitted|not allowed|extra_forbidden|deprecated"
@@ -16,28 +12,22 @@ _THINKING = ("reasoning_effort", "reasoning", "thinking", "chat_template_kwargs"
 _RENAMED = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
 
 
-class RefusedOptions:
-    def __init__(self, model: str) -> None:
-        self._model = model
-        self._refused: set[str] = set()
+def without(options: dict[str, Any], refused: frozenset[str]) -> dict[str, Any]:
+    """A limit on tokens that was refused under one name is tried under the other."""
+    if not refused:
+        return options
+    renamed = {_RENAMED.get(name, name) if name in refused else name: value for name, value in options.items()}
+    return {name: value for name, value in renamed.items() if _mark(name, value) not in refused}
 
-    def without(self, options: dict[str, Any]) -> dict[str, Any]:
-        if not self._refused:
-            return options
-        renamed = {_RENAMED.get(k, k) if k in self._refused else k: value for k, value in options.items()}
-        return {name: value for name, value in renamed.items() if _mark(name, value) not in self._refused}
 
-    def learn(self, sent: dict[str, Any], complaint: str) -> bool:
-        """Says whether the complaint is about one of the fields sent, which `without` then leaves out."""
-        if not _UNSUPPORTED.search(complaint):
-            return False
-        named = [name for name in sent if re.search(rf"\b{name}\b", complaint)]
-        if not named and re.search(r"\b(thinking|think|effort)\b", complaint):
-            named = [name for name in reversed(sent) if name in _THINKING]
-        if named and (mark := _mark(named[0], sent[named[0]])) not in self._refused:
-            self._refused.add(mark)
-            log.warning("llm_option_refused", model=self._model, option=mark)
-        return bool(named)
+def refused_option(sent: dict[str, Any], complaint: str) -> str | None:
+    """The option that the complaint is about, in the form that `without` takes."""
+    if not _UNSUPPORTED.search(complaint):
+        return None
+    named = [name for name in sent if re.search(rf"\b{name}\b", complaint)]
+    if not named and re.search(r"\b(thinking|think|effort)\b", complaint):
+        named = [name for name in reversed(sent) if name in _THINKING]
+    return _mark(named[0], sent[named[0]]) if named else None
 
 
 def _mark(name: str, value: Any) -> str:

@@ -3,9 +3,10 @@
 import dataclasses
 import re
 import urllib.parse
-from typing import Protocol
+from typing import Any, Protocol
 
 import msgspec
+import structlog
 
 from natter.agent.errors import AgentError, ModelRejected
 from natter.agent.messages import AssistantMessage
@@ -14,9 +15,11 @@ from natter.agent.text import parse_json
 from natter.llm.api import Api, encode
 from natter.llm.failures import FailedAttempt
 from natter.llm.keys import ApiKey, redacted
-from natter.llm.options import RefusedOptions
+from natter.llm.options import refused_option, without
 from natter.llm.reader import AnswerReader
 from natter.llm.retry import with_retries
+
+log = structlog.get_logger()
 
 _SECRET_NAME = re.compile(r"key|token|auth|secret|sig|code|cookie|password", re.IGNORECASE)
 _STALE_SIGNATURE = re.compile(r"thought.signature|thinking`? block|encrypted.content|reasoning.details", re.IGNORECASE)
@@ -38,7 +41,7 @@ class Provider:
         default_variable = "" if settings.api == "nats" else api.dialect.key_variable or api.key_variable
         variable = default_variable if settings.api_key_env is None else settings.api_key_env
         self._key = ApiKey(variable, settings.api_key_file, section)
-        self._refused = RefusedOptions(settings.model)
+        self._refused: frozenset[str] = frozenset()
 
     async def complete(self, request: ModelRequest) -> AssistantMessage:
         return await with_retries(self._attempt, request, self._settings)
@@ -55,21 +58,32 @@ class Provider:
             raise failure from None
 
     async def _ask(self, request: ModelRequest, key: str) -> AssistantMessage:
-        signed = True
+        refused, signed = self._refused, True
         while True:  # Each further round has an option or the signatures left out, so there are only a few.
-            options = self._refused.without(self._api.options(request))
-            body = self._api.body(request, options)
-            if request.edit_payload:
-                body = encode(await request.edit_payload(parse_json(body)))
-            reader = self._api.reader(request, self._settings, self._api.author)
+            options = without(self._api.options(request), refused)
             try:
-                await self._channel.send(body, key, request, reader)
-                return reader.finish()
+                answer = await self._send(request, options, key)
             except ModelRejected as refusal:
                 if signed and _STALE_SIGNATURE.search(refusal.message):
                     signed, request = False, _unsigned(request)
-                elif not self._refused.learn(options, refusal.message):
+                elif option := refused_option(options, refusal.message):
+                    refused |= {option}
+                else:
                     raise
+            else:
+                # Only success proves the cause: an error may merely have quoted a sender's words.
+                for option in refused - self._refused:
+                    self._refused |= {option}
+                    log.warning("llm_option_refused", model=self.name, option=option)
+                return answer
+
+    async def _send(self, request: ModelRequest, options: dict[str, Any], key: str) -> AssistantMessage:
+        body = self._api.body(request, options)
+        if request.edit_payload:
+            body = encode(await request.edit_payload(parse_json(body)))
+        reader = self._api.reader(request, self._settings, self._api.author)
+        await self._channel.send(body, key, request, reader)
+        return reader.finish()
 
     def _redact(self, failure: FailedAttempt | AgentError, request: ModelRequest, key: str) -> None:
         settings = self._settings
