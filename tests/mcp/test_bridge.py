@@ -37,14 +37,14 @@ async def catalogue(connection, prefix):
 def bridged(connection, prefix, catalogue):
     @contextlib.asynccontextmanager
     async def bridged(connect):
-        stop = asyncio.Event()
-        running = asyncio.create_task(Bridge(connection, prefix, connect).run(stop, wait_for_server=True))
+        running = asyncio.create_task(Bridge(connection, prefix, connect).run(wait_for_server=True))
         try:
             await until(lambda: catalogue.tools, 60)
             yield by_name(catalogue.tools)
         finally:
-            stop.set()
-            await running
+            running.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await running
 
     return bridged
 
@@ -118,7 +118,7 @@ async def test_a_sloppy_older_server_works_and_is_restarted_even_if_it_dies_idle
 async def test_a_command_that_never_worked_is_an_error(connection, prefix, command, cause):
     bridge = Bridge(connection, prefix, lambda: transports.stdio(command, {}))
     with pytest.raises(NatterError, match=f"did not start: .*{cause}"):
-        await bridge.run(asyncio.Event(), wait_for_server=False)
+        await bridge.run(wait_for_server=False)
 
 
 async def test_a_call_is_not_lost_when_an_older_http_server_forgets_the_session(bridged):

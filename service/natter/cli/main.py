@@ -6,10 +6,14 @@ from typing import Annotated
 import typer
 
 from natter.agent.errors import ConfigError, NatterError
+from natter.cli.bridge import mcp_bridge
 from natter.cli.printable import one_line
+from natter.cli.tools import tools
 from natter.version import __version__
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, no_args_is_help=True, rich_markup_mode=None)
+app.command()(tools)
+app.command()(mcp_bridge)
 
 
 def _print_version(wanted: bool) -> None:

@@ -44,18 +44,17 @@ class Bridge:
         self._doubt = asyncio.Event()
         self._has_worked = False
 
-    async def run(self, stop: asyncio.Event, *, wait_for_server: bool) -> None:
-        """Serves until `stop`. Without `wait_for_server`, a server that fails its very first start is an error."""
+    async def run(self, *, wait_for_server: bool) -> None:
+        """Serves until it is cancelled, then drains. Without `wait_for_server`, a failed first start is an error."""
         supervisor = asyncio.create_task(self._supervise(wait_for_server))
-        stopped = asyncio.create_task(stop.wait())
         try:
-            await asyncio.wait([supervisor, stopped], return_when=asyncio.FIRST_COMPLETED)
-            await self._endpoint.close(_DRAIN_S)
+            await asyncio.shield(supervisor)
         finally:
-            stopped.cancel()
-            supervisor.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                await supervisor
+            try:
+                await self._endpoint.close(_DRAIN_S)
+            finally:
+                supervisor.cancel()
+                await asyncio.wait([supervisor])
 
     async def list_tools(self) -> list[dict[str, Any]]:
         try:

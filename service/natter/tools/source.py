@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -23,7 +23,7 @@ _PAUSE_S = 0.2  # between lists, however often a source says that it has changed
 class RemoteTool(Tool):
     """`execute_repeatable` may send a call again, and replaces `execute` if the operator says that is safe."""
 
-    execute_repeatable: Callable[[dict[str, Any], ToolContext], Awaitable[ToolResult]]
+    execute_repeatable: Callable[[dict[str, Any], ToolContext], Coroutine[Any, Any, ToolResult]]
 
 
 class ToolSource(Protocol):

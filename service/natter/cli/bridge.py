@@ -1,0 +1,87 @@
+"""`natter mcp-bridge`."""
+
+import importlib.util
+import os
+import string
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from natter.agent.errors import ConfigError
+from natter.cli.signals import run_until_signalled
+
+if TYPE_CHECKING:
+    from natter.bus.settings import NatsSettings
+    from natter.mcp.transports import Transport
+
+
+def mcp_bridge(
+    subject: Annotated[str, typer.Option(help="The subject to serve on.")],
+    command: Annotated[list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="A stdio MCP server.")] = None,
+    url: Annotated[str | None, typer.Option(help="A Streamable HTTP MCP server, in place of a command.")] = None,
+    nats: Annotated[str | None, typer.Option(help="The NATS server, in place of nats.url.")] = None,
+    config: Annotated[Path | None, typer.Option(help="A configuration file, for its [nats] section.")] = None,
+    env: Annotated[list[str] | None, typer.Option(help="NAME or NAME=VALUE: a variable for the command.")] = None,
+    header: Annotated[list[str] | None, typer.Option(help="'Name: value' for --url; ${NAME} is a variable.")] = None,
+) -> None:
+    """Put an ordinary MCP server on a NATS subject."""
+    from natter.bus.subjects import is_allowed
+    from natter.runtime.config import load_config
+    from natter.runtime.logs import configure_logging
+
+    if not is_allowed(subject, [">"]):
+        raise ConfigError(f"--subject: {subject!r} is not a NATS subject without wildcards")
+    transport = _transport(command or [], url, env or [], header or [])
+    loaded = load_config(config, os.environ | {"NATTER_NATS__URL": nats} if nats else None)
+    configure_logging(loaded.log)
+    run_until_signalled(_serve(loaded.nats, subject, transport, wait_for_server=bool(url)))
+
+
+def _transport(command: list[str], url: str | None, env: list[str], headers: list[str]) -> Callable[[], "Transport"]:
+    if bool(command) == bool(url):
+        raise ConfigError("give either --url or, after --, a command")
+    if (url and env) or (command and headers):
+        raise ConfigError("--env goes with a command, and --header with --url")
+    if url and not url.startswith(("http://", "https://")):
+        raise ConfigError("--url must start with http:// or https://")
+    environment, fields = dict(map(_variable, env)), dict(map(_header, headers))
+    if not importlib.util.find_spec("mcp"):
+        raise ConfigError("mcp-bridge needs the official MCP SDK: install natter with its extra, as natter[bridge]")
+    from natter.mcp.transports import stdio, streamable_http
+
+    return lambda: streamable_http(url, fields) if url else stdio(command, environment)
+
+
+def _variable(option: str) -> tuple[str, str]:
+    name, given, value = option.partition("=")
+    if not name or not (given or name in os.environ):
+        raise ConfigError(f"--env: the variable {name!r} is not set")
+    return name, value if given else os.environ[name]
+
+
+def _header(option: str) -> tuple[str, str]:
+    name, colon, template = option.partition(":")
+    try:
+        value = string.Template(template).substitute(os.environ).strip()
+    except KeyError as error:
+        raise ConfigError(f"--header: the variable {error} is not set") from None
+    except ValueError:
+        raise ConfigError("--header: write a dollar sign as $$") from None
+    if not (colon and name.strip() and value.isascii() and value.isprintable()):
+        raise ConfigError("--header must be 'Name: value', in printable ASCII")
+    return name.strip(), value
+
+
+async def _serve(
+    settings: "NatsSettings", subject: str, transport: Callable[[], "Transport"], *, wait_for_server: bool
+) -> None:
+    from natter.bus.settings import connect
+    from natter.mcp.bridge import Bridge
+
+    connection = await connect(settings)
+    try:
+        await Bridge(connection, subject, transport).run(wait_for_server=wait_for_server)
+    finally:
+        await connection.close()

@@ -1,0 +1,106 @@
+"""`natter tools`."""
+
+import contextlib
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from natter.agent.errors import ConfigError, NatterError
+from natter.cli.printable import one_line, printable, shortened
+from natter.cli.signals import run_until_signalled
+
+if TYPE_CHECKING:
+    from natter.agent.tool import Tool
+    from natter.runtime.config import Config
+
+_FLAGS = ("read_only", "idempotent", "parallel", "needs_approval")
+
+
+def tools(
+    name: Annotated[str | None, typer.Argument(help="Show this tool, with its schema.")] = None,
+    arguments: Annotated[str | None, typer.Argument(help="Call it with this JSON object, without approval.")] = None,
+    config: Annotated[Path | None, typer.Option(help="The configuration file.")] = None,
+    sender: Annotated[str, typer.Option(help="The sender ID that the tool is told.")] = "operator",
+) -> None:
+    """List the tools that the model is offered, or call one by hand."""
+    from natter.runtime.config import load_config
+    from natter.runtime.logs import configure_logging
+    from natter.runtime.settings import LogSettings
+
+    configure_logging(LogSettings(level="warning"))
+    parsed = None if arguments is None else _parse(arguments)
+    if run_until_signalled(_run(load_config(config), name, parsed, sender)) is not True:
+        raise typer.Exit(1)
+
+
+def _parse(arguments: str) -> dict[str, Any]:
+    try:
+        parsed = json.loads(arguments)
+    except ValueError as error:
+        raise ConfigError(f"the arguments are not JSON: {error}") from None
+    if not isinstance(parsed, dict):
+        raise ConfigError("the arguments must be a JSON object")
+    return parsed
+
+
+async def _run(config: "Config", name: str | None, arguments: dict[str, Any] | None, sender: str) -> bool:
+    from natter.bus.connection import Connection
+    from natter.bus.settings import connect
+    from natter.runtime.toolbox import build_catalogue
+
+    async with contextlib.AsyncExitStack() as stack:
+        connection = Connection()  # Python tools alone need no NATS
+        if config.mcp:
+            connection = await connect(config.nats)
+            stack.push_async_callback(connection.close)
+        catalogue = await stack.enter_async_context(contextlib.aclosing(build_catalogue(config, connection)))
+        await catalogue.start()
+        for server, problem in catalogue.problems.items():
+            print(one_line(f"natter: the tools of {server} are missing: {problem}"), file=sys.stderr)
+        if name is None:
+            _list(catalogue.tools)
+            return not catalogue.problems
+        tool = next((tool for tool in catalogue.tools if tool.name == name), None)
+        if tool is None:
+            raise NatterError(f"there is no tool named {name!r}; `natter tools` lists them")
+        if arguments is None:
+            _show(tool)
+            return True
+        return await _call(tool, arguments, sender)
+
+
+def _list(tools: tuple["Tool", ...]) -> None:
+    from natter.tools.catalogue import summary
+
+    rows = [(tool.name, ",".join([flag for flag in _FLAGS if getattr(tool, flag)]), summary(tool)) for tool in tools]
+    widths = [max([len(row[column]) for row in rows], default=0) for column in (0, 1)]
+    for name, flags, description in rows:
+        print(f"{name:{widths[0]}}  {flags:{widths[1]}}  {shortened(description, 80)}".rstrip())
+    if not rows:
+        print("natter: there are no tools; see [[mcp]], tools.python and tools.allow", file=sys.stderr)
+
+
+def _show(tool: "Tool") -> None:
+    fields = ("name", "label", "description", *_FLAGS, "timeout_s", "parameters")
+    print(printable(json.dumps({field: getattr(tool, field) for field in fields}, indent=2, ensure_ascii=False)))
+
+
+async def _call(tool: "Tool", arguments: dict[str, Any], sender: str) -> bool:
+    from natter.agent.messages import Text
+    from natter.agent.stamps import new_id
+    from natter.agent.tool import ToolContext
+    from natter.tools.direct import call_directly
+
+    result = await call_directly(tool, arguments, ToolContext(sender, new_id(), new_id(), _print_progress))
+    for part in result.content:
+        text = part.text if isinstance(part, Text) else f"[image: {part.url[:200].partition(';base64,')[0]}]"
+        print(printable(text), file=sys.stderr if result.is_error else sys.stdout)
+    return not result.is_error
+
+
+def _print_progress(message: str = "", *, progress: float | None = None, total: float | None = None) -> None:
+    amount = "/".join([f"{number:g}" for number in (progress, total) if number is not None])
+    print(one_line(f"[{amount or '...'}] {message}").rstrip(), file=sys.stderr)
