@@ -5,6 +5,7 @@ import pytest
 
 from natter.bus.connection import Connection
 from natter.testing import NatsServer
+from tests.rig import Rig
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -27,3 +28,9 @@ async def connection(nats_url):
     connection = await Connection.open(nats_url)
     yield connection
     await connection.close()
+
+
+@pytest.fixture
+async def rig(nats_url, prefix):
+    async with Rig(nats_url, prefix) as rig:
+        yield rig

@@ -7,13 +7,16 @@ import contextvars
 import inspect
 import pkgutil
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
 
-from natter.agent.errors import ConfigError
+from natter.agent.errors import ConfigError, Overdue
 from natter.agent.text import describe
 
+T = TypeVar("T")
+
 _MAX_THREADS = 64
+_CLEAN_UP_S = 0.25
 
 
 def import_object(path: str, key: str) -> Any:
@@ -84,3 +87,18 @@ class Callback:
                     return
                 job = self._waiting.popleft()
             job()
+
+
+async def within(seconds: float, work: Coroutine[Any, Any, T]) -> T:
+    """Runs work that may ignore cancellation: it is left behind rather than waited for. Raises `Overdue`."""
+    task = asyncio.create_task(work)
+    try:
+        await asyncio.wait([task], timeout=seconds)
+        if not task.done():
+            raise Overdue(f"no result within {seconds:g} s")
+        return task.result()
+    finally:
+        if not task.done():
+            task.cancel()
+            task.add_done_callback(lambda late: late.cancelled() or late.exception())
+            await asyncio.wait([task], timeout=_CLEAN_UP_S)

@@ -30,6 +30,14 @@ class ToolError(NatterError):
     """Raised by a tool or its argument checks. The model reads the message as an error result."""
 
 
+class Overdue(NatterError):
+    """A tool or a hook ran past its time limit."""
+
+
+class Paused(NatterError):
+    """The run stops between two steps, to go on in another process."""
+
+
 class AgentError(NatterError):
     """A failure that reaches the sender as an error reply."""
 

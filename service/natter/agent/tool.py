@@ -1,6 +1,6 @@
 """What the loop needs to know about a tool."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
@@ -55,7 +55,7 @@ class Tool:
     name: str
     description: str
     parameters: dict[str, Any]
-    execute: Callable[[dict[str, Any], ToolContext], Awaitable[ToolResult]]
+    execute: Callable[[dict[str, Any], ToolContext], Coroutine[Any, Any, ToolResult]]
     prepare: Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
     label: str = ""
     read_only: bool = False

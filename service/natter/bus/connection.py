@@ -13,12 +13,12 @@ from typing import Any, Self
 
 import nats.errors
 import structlog
-from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from natter.agent.errors import NoAnswer, NoResponders, NotSent, PayloadTooLarge
 from natter.agent.text import describe
+from natter.bus.client import HardyClient
 
 log = structlog.get_logger()
 
@@ -37,7 +37,7 @@ def wire_size(data: bytes, headers: Headers | None) -> int:
 
 class Connection:
     def __init__(self) -> None:
-        self.client = Client()
+        self.client = HardyClient()
         self.reconnects = 0
         self.last_error: Exception | None = None
         self._queue: collections.deque[tuple[str, bytes, str, Headers | None]] = collections.deque()

@@ -1,0 +1,174 @@
+"""Runs a batch of tool calls. Each goes through prepare, execute and finalize, and always gets a result."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections.abc import Sequence
+
+import structlog
+from msgspec.structs import replace
+
+from natter.agent.callbacks import within
+from natter.agent.errors import Overdue, ToolError
+from natter.agent.events import ToolExecutionEnd, ToolExecutionStart, ToolExecutionUpdate
+from natter.agent.history import open_calls
+from natter.agent.hooks import Block
+from natter.agent.messages import ToolCall, ToolMessage
+from natter.agent.results import to_message
+from natter.agent.run import Run
+from natter.agent.text import cut, describe, plain, well_formed
+from natter.agent.tool import Tool, ToolContext, ToolResult
+
+log = structlog.get_logger()
+
+_UNKNOWN = "outcome unknown: it may or may not have taken effect, and it was not tried again"
+_CHECK_FAILED = Block("a check that it has to pass failed")
+_NO_LIMIT = contextlib.nullcontext()
+
+
+async def run_calls(run: Run, calls: Sequence[ToolCall]) -> None:
+    if len(calls) > 1 and _may_overlap(run, calls):
+        await _run_together(run, calls)
+        return
+    for call in calls:
+        run.add(run.kept_result(call) or await _run_call(run, call, _NO_LIMIT))
+
+
+def close_calls(run: Run, why: str) -> None:
+    """Gives every open call a result, for a run that ends early."""
+    for call in open_calls(run.messages):
+        if result := run.kept_result(call):
+            run.add(result)
+            continue
+        fate = _UNKNOWN if run.was_started(call) else "it was stopped" if call.id in run.executing else "it was not run"
+        run.add(_report(run, call, ToolResult.error(f"{why}; {fate}.")))
+
+
+def _may_overlap(run: Run, calls: Sequence[ToolCall]) -> bool:
+    if run.rules.execution != "auto":
+        return run.rules.execution == "parallel"
+    tools = [run.find_tool(call.name) for call in calls]
+    return all(tool is None or tool.read_only or tool.parallel for tool in tools)
+
+
+async def _run_together(run: Run, calls: Sequence[ToolCall]) -> None:
+    slots, waiting = asyncio.Semaphore(run.rules.max_parallel), list(calls)
+
+    def add_kept_results() -> None:
+        while waiting and (kept := run.kept_result(waiting[0])):
+            run.add(kept)
+            del waiting[0]
+
+    async def run_one(call: ToolCall) -> None:
+        result = await _run_call(run, call, slots)
+        if call is waiting[0]:
+            run.add(result)
+            del waiting[0]
+            add_kept_results()
+        else:
+            run.keep_result(result)
+        if waiting:
+            await run.save()
+
+    add_kept_results()
+    running = [run_one(call) for call in waiting if not run.kept_result(call)]
+    # A pause or a failed write in one call must not cut the others short.
+    for outcome in await asyncio.gather(*running, return_exceptions=True):
+        if outcome is not None:
+            raise outcome
+
+
+async def _run_call(run: Run, call: ToolCall, slot: contextlib.AbstractAsyncContextManager[None]) -> ToolMessage:
+    try:
+        tool, call = await _prepare(run, call)
+    except ToolError as refusal:
+        return _report(run, call, ToolResult.error(str(refusal)))
+    async with slot:
+        result = await _execute(run, tool, call)
+    return await _finalize(run, call, result)
+
+
+async def _prepare(run: Run, call: ToolCall) -> tuple[Tool, ToolCall]:
+    """The tool and the call with checked arguments, or a `ToolError` that says why it will not run."""
+    tool = run.find_tool(call.name)
+    if run.was_started(call) and not (tool and tool.repeatable):
+        raise ToolError(f"The call was interrupted by a restart; {_UNKNOWN}.")
+    if call.problem or tool is None:
+        raise ToolError(call.problem or f"The tool {call.name!r} is no longer available.")
+    run.check_paused()
+    call = replace(call, arguments=await _checked_arguments(tool, call))
+    if "before_tool" in run.hooks:
+        await run.save()
+        if block := await run.hooks.first("before_tool", run.info, call, of=Block, on_failure=_CHECK_FAILED):
+            raise ToolError(f"The call was blocked: {block.reason}")
+    if tool.needs_approval and (denial := await run.wait_for_approval(call)):
+        raise ToolError(f"The call was not approved, and was not run: {denial}")
+    return tool, call
+
+
+async def _checked_arguments(tool: Tool, call: ToolCall) -> dict[str, object]:
+    try:
+        async with asyncio.timeout(tool.timeout_s):
+            return await tool.prepare(call.arguments)
+    except ToolError:
+        raise
+    except Exception as error:
+        raise ToolError(f"The arguments could not be checked: {describe(error)}") from error
+
+
+async def _execute(run: Run, tool: Tool, call: ToolCall) -> ToolResult:
+    run.check_paused()
+    if not tool.repeatable:
+        run.mark_started(call)
+    _announce(run, call, tool.label)
+    await run.go_ahead()
+    run.executing[call.id] = time.monotonic()
+    try:
+        return await within(tool.timeout_s, tool.execute(call.arguments, _context(run, call)))
+    except ToolError as error:
+        return ToolResult.error(str(error))
+    except Overdue as error:
+        return ToolResult.error(f"The call timed out ({error}){'' if tool.repeatable else '; ' + _UNKNOWN}.")
+    except Exception as error:
+        log.warning("tool_raised", tool_name=tool.name, error=type(error).__name__)
+        return ToolResult.error(describe(error))
+
+
+async def _finalize(run: Run, call: ToolCall, result: ToolResult) -> ToolMessage:
+    if "after_tool" in run.hooks:
+        result = await run.hooks.pass_along("after_tool", run.info, call, value=result)
+    return _report(run, call, result)
+
+
+def _announce(run: Run, call: ToolCall, label: str = "") -> None:
+    run.executing[call.id] = time.monotonic()
+    run.emit(ToolExecutionStart(call.id, call.name, plain(call.arguments), label))
+
+
+def _report(run: Run, call: ToolCall, result: ToolResult) -> ToolMessage:
+    if call.id not in run.executing:
+        _announce(run, call)
+    message = to_message(call, result, run.rules)
+    latency_ms = (time.monotonic() - run.executing.pop(call.id)) * 1000
+    run.emit(ToolExecutionEnd(call.id, call.name, message.is_error, round(latency_ms, 3)))
+    return message
+
+
+def _context(run: Run, call: ToolCall) -> ToolContext:
+    loop, loop_thread = asyncio.get_running_loop(), threading.get_ident()
+
+    def emit(update: ToolExecutionUpdate) -> None:
+        if call.id in run.executing:
+            run.emit(update)
+
+    def report(message: str = "", *, progress: float | None = None, total: float | None = None) -> None:
+        text = cut(well_formed(str(message)), run.rules.max_result_chars)
+        update = ToolExecutionUpdate(call.id, call.name, text, plain(progress), plain(total))
+        if threading.get_ident() == loop_thread:
+            emit(update)
+        elif not loop.is_closed():
+            loop.call_soon_threadsafe(emit, update)
+
+    info = run.info
+    return ToolContext(info.sender_id, call.id, f"{info.run_id}-{call.id}", report, info.metadata, run.active_tools)

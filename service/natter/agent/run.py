@@ -1,0 +1,99 @@
+"""What the loop needs from whoever runs it."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, Protocol
+
+from msgspec import Struct
+
+from natter.agent.deltas import Deltas
+from natter.agent.events import Event, Failure, Status
+from natter.agent.hooks import HookChain, Request, RunInfo
+from natter.agent.messages import AssistantMessage, Content, Message, ToolCall, ToolMessage
+from natter.agent.model import ModelRequest
+from natter.agent.tool import Tool
+
+
+class Ending(Struct, frozen=True):
+    """How a run ended: the makings of its reply."""
+
+    status: Status = "ok"
+    content: Sequence[Content] = ()
+    stop_reason: str | None = None
+    error: Failure | None = None
+    result: dict[str, Any] | None = None
+
+
+class CallRules(Protocol):
+    @property
+    def execution(self) -> Literal["auto", "sequential", "parallel"]: ...
+    @property
+    def max_parallel(self) -> int: ...
+    @property
+    def max_result_chars(self) -> int: ...
+    @property
+    def max_result_image_bytes(self) -> int: ...
+
+
+class Run(Protocol):
+    """Changes are staged at once and made durable by `save`, so neighbouring steps share one write."""
+
+    hooks: HookChain
+    rules: CallRules
+    show_reasoning: bool
+    memo: dict[object, Any]
+    executing: dict[str, float]
+    """When each call now under way began, by the monotonic clock."""
+    streaming: Deltas | None
+    open_turn: int | None
+
+    @property
+    def info(self) -> RunInfo: ...
+    @property
+    def messages(self) -> Sequence[Message]: ...
+    @property
+    def turns(self) -> int:
+        """Model calls so far, in this process or another."""
+
+    @property
+    def active_tools(self) -> Sequence[str] | None: ...
+
+    def emit(self, event: Event) -> None:
+        """The event is held back until what has been staged is saved."""
+
+    def add(self, message: Message, entry_id: str | None = None) -> None:
+        """Stages a message. With an `entry_id`, its `message_start` has been emitted already."""
+
+    async def save(self) -> None: ...
+
+    async def go_ahead(self) -> None:
+        """Saves, and returns only while this process has the right to cause effects."""
+
+    def check_paused(self) -> None:
+        """Raises `Paused` if no new step should begin here."""
+
+    def check_limits(self) -> None:
+        """Raises the `AgentError` of a limit that forbids another model call."""
+
+    def admit(self) -> None:
+        """Adds the sender's waiting messages."""
+
+    async def next_request(self) -> Request:
+        """What to ask, after making room in the context if that is needed."""
+
+    async def make_room(self) -> bool:
+        """Compacts after an overflow. Says whether asking again is worth it."""
+
+    async def complete(self, model: str, request: ModelRequest) -> AssistantMessage: ...
+
+    def find_tool(self, name: str) -> Tool | None: ...
+
+    async def wait_for_approval(self, call: ToolCall) -> str | None:
+        """Why the call was denied, or None once it is approved."""
+
+    def mark_started(self, call: ToolCall) -> None: ...
+    def was_started(self, call: ToolCall) -> bool: ...
+
+    def keep_result(self, result: ToolMessage) -> None:
+        """Stages a result that cannot enter the history until those before it have."""
+
+    def kept_result(self, call: ToolCall) -> ToolMessage | None: ...

@@ -1,0 +1,53 @@
+"""How much input waits in each partition, by the server's own account."""
+
+import datetime
+
+from msgspec import Struct, field
+
+from natter.agent.errors import JetStreamError
+from natter.bus.consumers import Claim, partition_filters
+from natter.bus.jetstream import CONSUMER_NOT_FOUND, JetStream, Response
+from natter.bus.streams import Inbox
+from natter.bus.subjects import Names
+
+
+class Backlog(Struct, frozen=True):
+    """`waiting` has not been pulled; `in_progress` has, and is not answered yet."""
+
+    waiting: int = 0
+    in_progress: int = 0
+    oldest_s: float = 0.0
+
+
+class _Delivered(Struct):
+    stream_seq: int = 0
+
+
+class _Consumer(Response):
+    delivered: _Delivered = field(default_factory=_Delivered)
+    num_pending: int = 0
+    num_ack_pending: int = 0
+
+
+async def read_backlog(js: JetStream, names: Names, inbox: Inbox, partition: int, claim: Claim | None) -> Backlog:
+    """`claim` is that of a live owner. What a dead one had pulled is waiting again."""
+    filters, stream = partition_filters(names, inbox, partition), names.inbox_stream
+    consumer = await _consumer(js, stream, claim.consumer) if claim else None
+    if consumer is None:
+        counts = [sum((await js.subjects(stream, pattern)).values()) for pattern in filters]
+        consumer = _Consumer(num_pending=sum(counts))
+    if not consumer.num_pending:
+        return Backlog(0, consumer.num_ack_pending)
+    firsts = [await js.next(stream, pattern, consumer.delivered.stream_seq) for pattern in filters]
+    now = datetime.datetime.now(datetime.UTC)
+    oldest_s = max([0.0, *((now - first.time).total_seconds() for first in firsts if first)])
+    return Backlog(consumer.num_pending, consumer.num_ack_pending, oldest_s)
+
+
+async def _consumer(js: JetStream, stream: str, name: str) -> _Consumer | None:
+    try:
+        return await js.call(f"CONSUMER.INFO.{stream}.{name}", None, _Consumer)
+    except JetStreamError as error:
+        if error.number == CONSUMER_NOT_FOUND:
+            return None
+        raise

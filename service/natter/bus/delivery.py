@@ -1,0 +1,61 @@
+"""One message from the inbox, until it is acknowledged."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from natter.bus.connection import Connection
+
+_OVERHEAD_BYTES = 16 << 10  # a session, a task and a request come with each input
+
+
+class InputBudget:
+    """Counts the bytes of input in memory. Over the limit nothing more is pulled, and the backlog waits in NATS."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self.held_bytes = 0
+        self._limit = limit_bytes
+        self.has_room = asyncio.Event()
+        self.has_room.set()
+
+    @property
+    def room_for(self) -> int:
+        """About how many more small inputs fit."""
+        return (self._limit - self.held_bytes) // _OVERHEAD_BYTES
+
+    def change(self, by_bytes: int) -> None:
+        self.held_bytes += by_bytes
+        if self.held_bytes < self._limit:
+            self.has_room.set()
+        else:
+            self.has_room.clear()
+
+
+@dataclass(slots=True, eq=False)
+class Delivery:
+    """`subject` is the one it was sent to. `arrived` is when the inbox stored it, in nanoseconds."""
+
+    subject: str
+    data: bytes
+    headers: Mapping[str, str]
+    partition: int
+    sequence: int
+    arrived: int
+    ack_subject: str
+    budget: InputBudget
+    charged: int = 0
+
+    def charge(self, extra_bytes: int = 0) -> None:
+        self._set_charge(len(self.data) + _OVERHEAD_BYTES + extra_bytes)
+
+    def release(self) -> None:
+        self._set_charge(0)
+
+    def ack(self, connection: Connection) -> None:
+        """A lost acknowledgement only brings the input again."""
+        connection.notify(self.ack_subject)
+        self.release()
+
+    def _set_charge(self, size: int) -> None:
+        self.budget.change(size - self.charged)
+        self.charged = size

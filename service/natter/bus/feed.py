@@ -1,0 +1,121 @@
+"""Pulls one partition's input, in order, and notices when that order can no longer be trusted."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+
+import msgspec
+import nats.errors
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from natter.agent.errors import NotSent
+from natter.bus.connection import Connection
+from natter.bus.delivery import Delivery, InputBudget
+from natter.bus.subjects import Names
+
+_NS = 1_000_000_000
+_BATCH = 256
+_PULL_S = 30
+_HEARTBEAT_S = 1.0
+_SILENCE_S = 2.5
+_SILENT_PULLS_BEFORE_BROKEN = 8
+
+
+class Feed:
+    """Once `is_broken`, it delivers nothing more: only a new consumer brings everything again in order."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        names: Names,
+        partition: int,
+        consumer: str,
+        budget: InputBudget,
+        deliver: Callable[[Delivery], None],
+    ) -> None:
+        self.consumer = consumer
+        self.is_broken = False
+        self._connection, self._partition, self._budget, self._deliver = connection, partition, budget, deliver
+        self._pull_subject = f"$JS.API.CONSUMER.MSG.NEXT.{names.inbox_stream}.{consumer}"
+        self._stored_as, self._prefix = names.partition(partition)[:-1], names.prefix
+        self._inbox = connection.client.new_inbox()
+        self._subscription: Subscription | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._pull_over = asyncio.Event()
+        self._last_delivered = self._wanted = self._silent_pulls = 0
+        self._heard_at = 0.0
+
+    async def start(self) -> None:
+        self._subscription = await self._connection.subscribe(self._inbox, self._on_message)
+        self._task = asyncio.create_task(self._keep_pulling())
+
+    async def stop(self) -> None:
+        self.is_broken = True
+        if self._task:
+            self._task.cancel()
+        subscription, self._subscription = self._subscription, None
+        if subscription:
+            with contextlib.suppress(nats.errors.Error):
+                await subscription.unsubscribe()
+
+    def check(self) -> None:
+        """Called on every tick. A pull can vanish with a server or a leader, and only its silence tells."""
+        if self._task and self._task.done():
+            self.is_broken = True
+        elif not self._pull_over.is_set() and time.monotonic() - self._heard_at > _SILENCE_S:
+            self._silent_pulls += 1
+            self.is_broken |= self._silent_pulls > _SILENT_PULLS_BEFORE_BROKEN
+            self._pull_over.set()
+
+    async def _keep_pulling(self) -> None:
+        while not self.is_broken:
+            await self._budget.has_room.wait()
+            self._pull_over.clear()
+            self._heard_at = time.monotonic()
+            self._wanted = max(1, min(_BATCH, self._budget.room_for // 16))
+            request = {
+                "batch": self._wanted,
+                "max_bytes": self._connection.max_payload + (64 << 10),
+                "expires": _PULL_S * _NS,
+                "idle_heartbeat": int(_HEARTBEAT_S * _NS),
+            }
+            with contextlib.suppress(NotSent):
+                self._connection.publish(self._pull_subject, msgspec.json.encode(request), reply=self._inbox)
+            await self._pull_over.wait()
+
+    async def _on_message(self, message: Msg) -> None:
+        if self.is_broken:
+            return
+        if not message.reply.startswith("$JS.ACK."):
+            self._on_status(message.headers or {})
+            return
+        self._heard_at, self._silent_pulls = time.monotonic(), 0
+        tokens = message.reply.split(".")
+        sequence, delivered, arrived = map(int, tokens[5:8] if len(tokens) == 9 else tokens[7:10])
+        if delivered != self._last_delivered + 1:
+            self.is_broken = True
+            return
+        self._last_delivered = delivered
+        self._wanted -= 1
+        if self._wanted <= 0:
+            self._pull_over.set()
+        subject = message.subject
+        if subject.startswith(self._stored_as):
+            subject = f"{self._prefix}.{subject[len(self._stored_as) :]}"
+        headers = message.headers or {}
+        self._deliver(
+            Delivery(subject, message.data, headers, self._partition, sequence, arrived, message.reply, self._budget)
+        )
+
+    def _on_status(self, headers: dict[str, str]) -> None:
+        status, description = headers.get("Status"), headers.get("Description", "")
+        if status == "100":
+            self._heard_at, self._silent_pulls = time.monotonic(), 0
+            # With no later delivery to show the gap, this is how a lost one is found.
+            self.is_broken |= int(headers.get("Nats-Last-Consumer", self._last_delivered)) != self._last_delivered
+        elif status == "408" or (status == "409" and ("MaxBytes" in description or "Batch" in description)):
+            self._pull_over.set()
+        elif status in ("409", "503"):
+            self._heard_at = 0.0  # an election or a shutdown: pull again on the next tick, not in a tight loop

@@ -1,0 +1,130 @@
+"""Content that an input only points to: objects in the files bucket, and links to listed file servers."""
+
+import base64
+import contextlib
+import posixpath
+import urllib.parse
+
+import aiohttp
+import msgspec
+from msgspec import Struct
+
+from natter.agent.errors import AgentError
+from natter.agent.messages import Content, Image, Text
+from natter.agent.text import cut
+from natter.bus.envelopes import Link, payload_part, user_message
+from natter.bus.jetstream import JetStream, patiently
+from natter.bus.subjects import Names
+from natter.bus.wire import File, Part, message_parts
+
+_FETCH_TIMEOUT_S = 30
+
+
+class _Object(Struct):
+    nuid: str
+    size: int = 0
+    deleted: bool = False
+
+
+class Files:
+    """Objects are read straight from their stream: nats-py's reader can hang, and follows links to other names."""
+
+    def __init__(self, js: JetStream, names: Names, file_servers: list[str], max_bytes: int) -> None:
+        self._js, self._bucket, self._file_servers, self._max_bytes = js, names.files_bucket, file_servers, max_bytes
+        self._stream = f"OBJ_{self._bucket}"
+
+    async def resolve(self, parts: list[Part]) -> list[Content]:
+        """Raises `AgentError` to refuse the input. `max_bytes` is for all its files together."""
+        content: list[Content] = []
+        room = self._max_bytes
+        for part in parts:
+            if isinstance(part, Text | Image):
+                content.append(part)
+                continue
+            data = await (self._read(part.name, room) if isinstance(part, File) else self._fetch(part.url, room))
+            room -= len(data)
+            try:
+                content += _content(part, data, alone=len(parts) == 1)
+            except ValueError as error:
+                raise AgentError("invalid_message", f"a file cannot be used: {cut(str(error), 500)}") from None
+        return content
+
+    async def erase(self, token: str) -> None:
+        owned = f"{token}/".encode()
+        for subject in await patiently(self._js.subjects, self._stream, f"$O.{self._bucket}.M.>"):
+            if _object_name(subject).startswith(owned):
+                if found := await self._find(subject):
+                    await patiently(self._js.purge, self._stream, self._chunks(found))
+                await patiently(self._js.purge, self._stream, subject)
+
+    async def _read(self, name: str, room: int) -> bytes:
+        encoded = base64.urlsafe_b64encode(name.encode()).decode()
+        found = await self._find(f"$O.{self._bucket}.M.{encoded}") if len(encoded) < 3000 else None
+        if found is None or found.deleted:
+            raise AgentError("not_found", f"there is no object {cut(name, 200)!r} in {self._bucket}")
+        self._check_size(found.size, room)
+        data, after = bytearray(), 0
+        while len(data) < found.size:
+            chunk = await patiently(self._js.next, self._stream, self._chunks(found), after)
+            if chunk is None or not chunk.data:
+                raise AgentError("not_found", f"the object {cut(name, 200)!r} is incomplete")
+            data += chunk.data
+            after = chunk.seq
+        return bytes(data)
+
+    async def _find(self, subject: str) -> _Object | None:
+        stored = await patiently(self._js.last, self._stream, subject)
+        with contextlib.suppress(ValueError):
+            found = msgspec.json.decode(stored.data if stored else b"", type=_Object)
+            return found if found.nuid.isalnum() else None  # a wildcard would reach others' chunks
+        return None
+
+    def _chunks(self, found: _Object) -> str:
+        return f"$O.{self._bucket}.C.{found.nuid}"
+
+    async def _fetch(self, url: str, room: int) -> bytes:
+        if not any(_is_under(url, server) for server in self._file_servers):
+            raise AgentError("invalid_message", "a link points outside the servers in `nats.file_servers`")
+        data, timeout = bytearray(), aiohttp.ClientTimeout(total=_FETCH_TIMEOUT_S)
+        try:
+            async with aiohttp.request("GET", url, allow_redirects=False, timeout=timeout) as response:
+                if response.status != 200:
+                    raise AgentError("not_found", f"the file server answered a link with status {response.status}")
+                async for chunk in response.content.iter_any():
+                    data += chunk
+                    self._check_size(len(data), room)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise AgentError("not_found", f"a link could not be fetched: {type(error).__name__}") from None
+        return bytes(data)
+
+    def _check_size(self, size: int, room: int) -> None:
+        if size > room:
+            raise AgentError("too_large", f"the files of one message may have {self._max_bytes} bytes in all")
+
+
+def _content(part: File | Link, data: bytes, *, alone: bool) -> list[Content]:
+    if isinstance(part, Link) and part.payload_type == "dictionary" and alone:
+        content = message_parts(user_message(data))
+    else:
+        content = [payload_part("image" if isinstance(part, File) else part.payload_type, data)]
+    inline = [one for one in content if isinstance(one, Image) or (isinstance(one, Text) and one.text.strip())]
+    if not inline or len(inline) < len(content):
+        raise ValueError("it is empty, or points to further files")
+    return inline
+
+
+def _object_name(subject: str) -> bytes:
+    try:
+        return base64.urlsafe_b64decode(subject.rpartition(".")[2] + "==")
+    except ValueError:
+        return b""
+
+
+def _is_under(url: str, server: str) -> bool:
+    try:
+        link, allowed = urllib.parse.urlsplit(url), urllib.parse.urlsplit(server)
+    except ValueError:
+        return False
+    path = posixpath.normpath(urllib.parse.unquote(link.path).replace("\\", "/"))
+    same_origin = (link.scheme, link.netloc.lower()) == (allowed.scheme, allowed.netloc.lower())
+    return same_origin and path.startswith(allowed.path.rstrip("/") + "/")

@@ -1,0 +1,140 @@
+"""The few JetStream calls that natter makes, over its own `Connection`. Reads are answered by the leader."""
+
+import asyncio
+import datetime
+import functools
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from natter.agent.errors import BusError, JetStreamError, NoAnswer, PayloadTooLarge
+from natter.bus.connection import Connection, Headers
+
+R = TypeVar("R", bound="Response")
+T = TypeVar("T")
+
+CONSUMER_NOT_FOUND = 10014
+NO_MESSAGE = 10037
+STREAM_NAME_IN_USE = 10058
+STREAM_NOT_FOUND = 10059
+STORE_FAILED = 10077
+WRONG_LAST_SEQUENCE = (10071, 10164)
+
+_TIMEOUT_S = 3.0
+_PATIENCE_S = 60.0
+
+
+class _Error(Struct):
+    err_code: int = 0
+    description: str = ""
+
+
+class Response(Struct, kw_only=True):
+    error: _Error | None = None
+
+
+class _Receipt(Response):
+    seq: int = 0
+
+
+class StoredMessage(Struct):
+    subject: str
+    seq: int
+    time: datetime.datetime
+    data: bytes = b""
+
+
+class _Found(Response):
+    message: StoredMessage | None = None
+
+
+class StreamState(Struct):
+    messages: int = 0
+    bytes: int = 0
+    first_seq: int = 0
+    last_seq: int = 0
+    subjects: dict[str, int] | None = None
+
+
+class StreamInfo(Response):
+    config: dict[str, Any] = msgspec.field(default_factory=dict)
+    state: StreamState = msgspec.field(default_factory=StreamState)
+    total: int = 0
+
+
+class JetStream:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+
+    async def call(self, verb: str, body: object, kind: type[R], timeout_s: float = _TIMEOUT_S) -> R:
+        data = b"" if body is None else msgspec.json.encode(body)
+        return _checked((await self.connection.request(f"$JS.API.{verb}", data, timeout_s=timeout_s)).data, kind)
+
+    async def publish(self, subject: str, data: bytes, headers: Headers | None = None) -> int:
+        """Stores a message and returns its sequence."""
+        answer = await self.connection.request(subject, data, headers=headers, timeout_s=_TIMEOUT_S)
+        if not (sequence := _checked(answer.data, _Receipt).seq):
+            raise NoAnswer(f"something other than JetStream answered on {subject}")
+        return sequence
+
+    async def last(self, stream: str, subject: str) -> StoredMessage | None:
+        return await self._get(stream, {"last_by_subj": subject})
+
+    async def next(self, stream: str, subject: str, after: int) -> StoredMessage | None:
+        return await self._get(stream, {"next_by_subj": subject, "seq": after + 1})
+
+    async def purge(self, stream: str, subject: str, before: int = 0) -> None:
+        await self.call(f"STREAM.PURGE.{stream}", {"filter": subject, "seq": before}, Response, timeout_s=30)
+
+    async def info(self, stream: str) -> StreamInfo:
+        return await self.call(f"STREAM.INFO.{stream}", None, StreamInfo)
+
+    async def subjects(self, stream: str, pattern: str) -> dict[str, int]:
+        """How many messages each matching subject holds."""
+        found: dict[str, int] = {}
+        while True:
+            query = {"subjects_filter": pattern, "offset": len(found)}
+            page, known = await self.call(f"STREAM.INFO.{stream}", query, StreamInfo), len(found)
+            found |= page.state.subjects or {}
+            if len(found) >= page.total or len(found) == known:
+                return found
+
+    async def _get(self, stream: str, query: dict[str, Any]) -> StoredMessage | None:
+        try:
+            return (await self.call(f"STREAM.MSG.GET.{stream}", query, _Found)).message
+        except JetStreamError as error:
+            if error.number == NO_MESSAGE:
+                return None
+            raise
+
+
+async def patiently(attempt: Callable[..., Awaitable[T]], *args: Any) -> T:
+    """Repeats an idempotent call through a reconnect or an election, for up to a minute."""
+    deadline, pause_s = None, 0.02
+    while True:
+        try:
+            return await attempt(*args)
+        except BusError as error:
+            deadline = deadline or time.monotonic() + _PATIENCE_S
+            if isinstance(error, PayloadTooLarge) or time.monotonic() > deadline:
+                raise
+        await asyncio.sleep(pause_s)
+        pause_s = min(pause_s * 2, 0.5)
+
+
+@functools.cache
+def _decoder(kind: type[R]) -> msgspec.json.Decoder[R]:
+    return msgspec.json.Decoder(kind)
+
+
+def _checked(data: bytes, kind: type[R]) -> R:
+    try:
+        response: R = _decoder(kind).decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise NoAnswer(f"JetStream's answer is unreadable: {error}") from None
+    if response.error:
+        raise JetStreamError(response.error.err_code, response.error.description)
+    return response

@@ -1,0 +1,236 @@
+"""Sessions in JetStream: one subject a sender, each append conditional on the one before."""
+
+import asyncio
+import collections
+import contextlib
+import itertools
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
+
+import msgspec
+from msgspec import Raw, Struct
+
+from natter.agent.errors import BusError, Fenced, JetStreamError, NoAnswer, StorageError, UnreadableSession
+from natter.agent.stamps import new_id
+from natter.bus.jetstream import WRONG_LAST_SEQUENCE, JetStream, StoredMessage, patiently
+from natter.bus.subjects import Names, from_token, to_token
+from natter.session.entries import FORMAT_VERSION
+from natter.session.notes import Deleted, Item
+from natter.session.store import Journal, Store
+
+_OURS = b'{"natter":'
+_SNAPSHOT_VERSION = 1
+_RECORDS_A_SNAPSHOT = 32
+_READ_ALONE = 64
+_READERS = 8
+
+
+class _Version(Struct):
+    natter: int
+
+
+class _Record(Struct, omit_defaults=True):
+    """Items that are too large for one message are split, and `parts` lists the sequences of the pieces."""
+
+    natter: int
+    id: str
+    items: Raw = Raw()
+    parts: list[int] | None = None
+
+
+class _Snapshot(Struct):
+    snapshot: int
+    position: int
+    record_id: str
+    state: Raw
+
+
+_RECORD = msgspec.json.Decoder(_Record)
+_ITEMS = msgspec.json.Decoder(list[Item])
+
+
+class JetStreamJournal(Journal):
+    """`before_write` holds a write back while this replica may have lost the session."""
+
+    def __init__(
+        self, js: JetStream, names: Names, token: str, before_write: Callable[[], Awaitable[object]] | None = None
+    ) -> None:
+        self._js, self._names, self._token, self._before_write = js, names, token, before_write
+        self._subject = names.journal(token)
+        self._unsent: list[_Record] = []
+        self._last_record_id = ""
+        self._records_since_snapshot = self._bytes_since_snapshot = 0
+
+    async def open(self) -> None:
+        with _as_storage_error():
+            last = await patiently(self._js.last, self._names.journal_stream, self._subject)
+        self.position = last.seq if last else 0
+
+    async def read(self, after: int = 0) -> AsyncGenerator[tuple[int, Sequence[Item]]]:
+        with _as_storage_error():
+            async with contextlib.aclosing(self._messages(after, self.position)) as messages:
+                async for message in messages:
+                    if record := _record_in(message):
+                        self._count(len(message.data))
+                        yield message.seq, await self._items_of(record)
+
+    async def append(self, items: Sequence[Item]) -> None:
+        if items:
+            self._unsent.append(_Record(FORMAT_VERSION, new_id(), Raw(msgspec.json.encode(items))))
+        with _as_storage_error():
+            while self._unsent:
+                record = self._unsent[0]
+                if len(record.items) > self._js.connection.max_payload // 2:
+                    record.parts, record.items = await self._store_parts(bytes(record.items)), Raw()
+                data = msgspec.json.encode(record) if record.parts is None else _encode_split(record)
+                await patiently(self._store, record.id, data)
+                self._last_record_id = self._unsent.pop(0).id
+                self._count(len(data))
+
+    async def erase(self, marker: Deleted) -> None:
+        await self.append([marker])
+        names, token = self._names, self._token
+        with _as_storage_error():
+            await patiently(self._js.purge, names.snapshot_stream, names.snapshot(token))
+            for subject in (self._subject, names.journal_part(token)):
+                await patiently(self._js.purge, names.journal_stream, subject, self.position)
+
+    async def load_snapshot(self) -> tuple[int, bytes] | None:
+        if not self.position:
+            return None
+        with _as_storage_error():
+            stored = await patiently(self._js.last, self._names.snapshot_stream, self._names.snapshot(self._token))
+            try:
+                snapshot = msgspec.json.decode(stored.data if stored else b"", type=_Snapshot)
+            except msgspec.DecodeError:
+                return None
+            if snapshot.snapshot != _SNAPSHOT_VERSION or snapshot.position > self.position:
+                return None
+            # A snapshot counts only while the record that it was taken at is there: not after a deletion.
+            anchor = await self._next(snapshot.position - 1)
+        record = _record_in(anchor) if anchor else None
+        return (snapshot.position, bytes(snapshot.state)) if record and record.id == snapshot.record_id else None
+
+    def wants_snapshot(self, size_bytes: int, *, urgent: bool) -> bool:
+        due = self._records_since_snapshot >= _RECORDS_A_SNAPSHOT and self._bytes_since_snapshot * 8 >= size_bytes
+        return (due or urgent) and size_bytes < self._js.connection.max_payload
+
+    def save_snapshot(self, state: bytes) -> None:
+        snapshot = _Snapshot(_SNAPSHOT_VERSION, self.position, self._last_record_id, Raw(state))
+        self._js.connection.notify(self._names.snapshot(self._token), msgspec.json.encode(snapshot))
+        self._records_since_snapshot = self._bytes_since_snapshot = 0
+
+    def _count(self, size: int) -> None:
+        self._records_since_snapshot += 1
+        self._bytes_since_snapshot += size
+
+    async def _store(self, record_id: str, data: bytes) -> None:
+        """Safe to repeat: if an earlier try landed, the condition fails and the record is found."""
+        if self._before_write:
+            await self._before_write()
+        try:
+            condition = {"Nats-Expected-Last-Subject-Sequence": str(self.position)}
+            self.position = await self._js.publish(self._subject, data, condition)
+        except JetStreamError as error:
+            if error.number not in WRONG_LAST_SEQUENCE:
+                raise
+            await self._find_own(record_id)
+
+    async def _find_own(self, record_id: str) -> None:
+        if self.position and not ((known := await self._next(self.position - 1)) and known.seq == self.position):
+            raise Fenced("the session was erased meanwhile")
+        position = self.position
+        while message := await self._next(position):
+            record, position = _record_in(message), message.seq
+            if record and record.id != record_id:
+                raise Fenced("another replica has written to this session")
+            self.position = position
+            if record:
+                return
+        raise NoAnswer("the journal holds something that natter did not write")
+
+    async def _store_parts(self, data: bytes) -> list[int]:
+        subject, size = self._names.journal_part(self._token), self._js.connection.max_payload // 2
+        pieces = (data[start : start + size] for start in range(0, len(data), size))
+        return [await patiently(self._js.publish, subject, piece) for piece in pieces]
+
+    async def _items_of(self, record: _Record) -> list[Item]:
+        pieces = []
+        for sequence in record.parts or ():
+            part = await self._next(sequence - 1, self._names.journal_part(self._token))
+            if part is None or part.seq != sequence:
+                raise UnreadableSession("the session's journal is damaged: part of a large entry is missing")
+            pieces.append(part.data)
+        try:
+            return _ITEMS.decode(b"".join(pieces) or record.items)
+        except msgspec.DecodeError as error:
+            raise UnreadableSession(f"the session's journal is damaged: {error}") from None
+
+    async def _next(self, after: int, subject: str | None = None) -> StoredMessage | None:
+        return await patiently(self._js.next, self._names.journal_stream, subject or self._subject, after)
+
+    async def _messages(self, after: int, until: int) -> AsyncGenerator[StoredMessage]:
+        """Needs no consumer, which a cluster may place on a lost server. A long way is read in parallel stretches."""
+        for _ in range(_READ_ALONE):
+            if after >= until or not (message := await self._next(after)) or message.seq > until:
+                return
+            yield message
+            after = message.seq
+        bounds = [after + (until - after) * index // _READERS for index in range(_READERS + 1)]
+        readers = collections.deque(asyncio.create_task(self._stretch(*pair)) for pair in itertools.pairwise(bounds))
+        try:
+            while readers:
+                for message in await readers.popleft():
+                    yield message
+        finally:
+            for reader in readers:
+                reader.cancel()
+
+    async def _stretch(self, after: int, until: int) -> list[StoredMessage]:
+        messages = []
+        while after < until and (message := await self._next(after)) and message.seq <= until:
+            messages.append(message)
+            after = message.seq
+        return messages
+
+
+class JetStreamStore(Store):
+    def __init__(self, js: JetStream, names: Names) -> None:
+        self._js, self._names = js, names
+
+    def journal(self, session_id: str) -> Journal:
+        return JetStreamJournal(self._js, self._names, to_token(session_id))
+
+    async def list(self) -> list[str]:
+        subjects = await self._js.subjects(self._names.journal_stream, self._names.journal("*"))
+        return sorted(from_token(subject.rpartition(".")[2]) for subject in subjects)
+
+    async def delete(self, session_id: str) -> None:
+        journal = self.journal(session_id)
+        await journal.open()
+        await journal.erase(Deleted(0, 0))
+
+
+def _encode_split(record: _Record) -> bytes:
+    return msgspec.json.encode({"natter": record.natter, "id": record.id, "parts": record.parts})
+
+
+def _record_in(message: StoredMessage) -> _Record | None:
+    """None for what natter did not write, such as a JetStream receipt that someone had sent here."""
+    if not message.data.startswith(_OURS):
+        return None
+    try:
+        if (version := msgspec.json.decode(message.data, type=_Version).natter) > FORMAT_VERSION:
+            raise UnreadableSession(
+                f"this session was written by a newer natter (format {version}; this one reads {FORMAT_VERSION})"
+            )
+        return _RECORD.decode(message.data)
+    except msgspec.DecodeError as error:
+        raise UnreadableSession(f"the session's journal is damaged: {error}") from None
+
+
+@contextlib.contextmanager
+def _as_storage_error() -> Iterator[None]:
+    try:
+        yield
+    except BusError as error:
+        raise StorageError(f"the journal cannot be reached: {error}") from error

@@ -1,0 +1,89 @@
+"""Everything that goes out: replies, events, deltas and dead letters."""
+
+import base64
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from natter.agent.events import Event, MessageUpdate, ToolExecutionUpdate
+from natter.agent.reply import Reply
+from natter.agent.stamps import timestamp
+from natter.agent.text import cut
+from natter.bus.delivery import Delivery
+from natter.bus.envelopes import Envelope, reply_text
+from natter.bus.fit import fit
+from natter.bus.jetstream import JetStream, patiently
+from natter.bus.subjects import Names
+from natter.bus.wire import Body
+
+
+class DeadLetter(Struct, kw_only=True, omit_defaults=True):
+    """The input is in `body`, or in `body_base64` if it is not UTF-8 or is smaller that way."""
+
+    reason: str
+    subject: str
+    timestamp: str
+    sender_id: str | None = None
+    body: str | None = None
+    body_base64: bytes | None = None
+    truncated: bool = False
+
+
+class Outbox:
+    def __init__(self, js: JetStream, names: Names, agent_name: str) -> None:
+        self._js, self._connection, self._names, self._agent_name = js, js.connection, names, agent_name
+
+    def event(self, token: str, event: Event) -> None:
+        is_delta = isinstance(event, MessageUpdate | ToolExecutionUpdate)
+        subject = self._names.delta(token) if is_delta else self._names.event(token, event.type)
+        self._connection.notify(subject, fit(event, self._connection.max_payload))
+
+    async def reply(self, token: str, reply: Reply, answered: Iterable[Body]) -> None:
+        """Returns once the outbox has it. Each input's `reply_to` gets a copy, in the format that input came in."""
+        subject, limit = self._names.reply(token), self._connection.max_payload
+        data = stored = fit(reply, limit)
+        copies: list[tuple[str, bytes]] = []
+        for body in answered:
+            if envelope := body.envelope:
+                copies += [(to, fit(self._wrapped(envelope, reply, to), limit)) for to in body.reply_to]
+                # Both formats in one, so that the outbox still names each input in exactly one reply.
+                stored = fit(self._wrapped(envelope, reply, subject) | msgspec.to_builtins(reply), limit)
+            else:
+                copies += [(to, data) for to in body.reply_to if (to, data) not in copies]
+        await patiently(self._js.publish, subject, stored, {"Nats-Msg-Id": reply.id})
+        for to, copy in copies:
+            self._connection.notify(to, copy)
+
+    async def dead_letter(
+        self, delivery: Delivery, key: str, reason: str, token: str | None = None, sender_id: str | None = None
+    ) -> None:
+        letter = DeadLetter(reason=reason, subject=delivery.subject, timestamp=timestamp(), sender_id=sender_id)
+        if (text := _as_text(delivery.data)) is None:
+            letter.body_base64 = delivery.data
+        else:
+            letter.body = text
+        data = fit(letter, self._connection.max_payload)
+        await patiently(self._js.publish, self._names.dead(token), data, {"Nats-Msg-Id": f"{key}-dead"})
+
+    async def erase(self, token: str) -> None:
+        names = self._names
+        await patiently(self._js.purge, names.outbox_stream, names.event(token, "*"))
+        await patiently(self._js.purge, names.outbox_stream, names.reply(token))
+        await patiently(self._js.purge, names.dead_stream, names.dead(token))
+
+    def _wrapped(self, envelope: Envelope, reply: Reply, subject: str) -> dict[str, Any]:
+        # Cut before it is wrapped: base64 that is cut afterwards cannot be read.
+        text, room = reply_text(reply), self._connection.max_payload // 4
+        if len(encoded := text.encode()) > room:
+            text = cut(text, len(encoded[:room].decode(errors="ignore")))
+        return envelope.wrap(reply, text, subject, self._agent_name)
+
+
+def _as_text(data: bytes) -> str | None:
+    try:
+        text = data.decode()
+    except UnicodeDecodeError:
+        return None
+    return text if len(data) < 4096 or len(msgspec.json.encode(text)) <= len(base64.b64encode(data)) else None

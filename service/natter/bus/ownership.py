@@ -1,0 +1,205 @@
+"""Takes, keeps and hands over partitions, by comparing on every tick what the server says with what should be."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import Coroutine
+from typing import Any, Protocol
+
+import structlog
+
+from natter.agent.errors import BusError
+from natter.bus.assignment import assign
+from natter.bus.consumers import (
+    Claim,
+    consumer_name,
+    create_consumer,
+    delete_consumer,
+    partition_filters,
+    read_claims,
+)
+from natter.bus.delivery import Delivery, InputBudget
+from natter.bus.feed import Feed
+from natter.bus.jetstream import JetStream
+from natter.bus.membership import Members, Membership, read_members
+from natter.bus.streams import MEMBER_TTL_S, Inbox
+from natter.bus.subjects import Names
+
+log = structlog.get_logger()
+
+_TICK_S = 0.5
+
+
+class Tenant(Protocol):
+    """What works on the partitions that this replica owns."""
+
+    def deliver(self, delivery: Delivery) -> None: ...
+
+    def drop(self, partition: int) -> None:
+        """Another replica has it: stop at once, and write nothing more."""
+
+    async def vacate(self, partition: int) -> None:
+        """Returns within a few seconds, when the next owner may start."""
+
+    def took_over(self) -> None: ...
+
+
+class Ownership:
+    def __init__(self, js: JetStream, names: Names, replica: str, budget: InputBudget) -> None:
+        self.membership = Membership(js, names, replica)
+        self.members = Members()
+        self.claims: list[Claim] = []
+        self.surveyed_at = float("-inf")
+        self._js, self._names, self._replica, self._budget = js, names, replica, budget
+        self._feeds: dict[int, Feed | None] = {}
+        """The partitions being served. None while one is between two consumers of this replica."""
+        self._moves: dict[int, asyncio.Task[None]] = {}
+        self._seen_at: dict[str, float] = {}
+        self._serials = itertools.count()
+        self._surveyed = asyncio.Event()
+        self._is_leaving = False
+
+    @property
+    def owned(self) -> int:
+        return len(self._feeds)
+
+    @property
+    def has_lease(self) -> bool:
+        """True while no other replica can have taken a partition from this one unnoticed."""
+        membership = self.membership
+        return membership.is_alive and self.surveyed_at >= membership.steady_since and self._js.connection.is_connected
+
+    async def wait_for_lease(self) -> bool:
+        """Says whether it had to wait. A lost partition's work is cancelled before this returns."""
+        waited = False
+        while not self.has_lease:
+            waited = True
+            await self._surveyed.wait()
+        return waited
+
+    async def tick(self, inbox: Inbox, tenant: Tenant) -> None:
+        """Raises `BusError` if the server cannot be asked."""
+        # What the survey says about a partition that is moving meanwhile may be out of date.
+        self._moves = {number: move for number, move in self._moves.items() if not move.done()}
+        started_at = time.monotonic()
+        self.claims = await read_claims(self._js, self._names)  # first: an owner has its key before its consumer
+        self.members = await read_members(self._js, self._names)
+        self._note_sightings(started_at)
+        owners = {claim.partition: claim.replica for claim in reversed(self.claims) if not self._is_dead(claim.replica)}
+        serving = self.members.serving - ({self._replica} if self._is_leaving else set())
+        target = assign(inbox.partitions + 1, serving, owners)
+        for number in range(inbox.partitions + 1):
+            if number not in self._moves and (move := self._plan(number, target.get(number), inbox, tenant)):
+                self._moves[number] = asyncio.create_task(self._carry_out(number, move))
+        self.surveyed_at = started_at
+        self._surveyed.set()
+        self._surveyed = asyncio.Event()
+
+    async def settle(self) -> None:
+        """Waits for the next tick. Right after a move it comes early, as one move often leads to another."""
+        if self._moves:
+            await asyncio.wait(self._moves.values(), timeout=_TICK_S)
+        await asyncio.sleep(_TICK_S / 5 if self._moves else _TICK_S)
+
+    async def start_leaving(self) -> None:
+        """Takes no more input. Partitions go as soon as there is a replica to take them."""
+        self._is_leaving = True
+        await self._stop_feeds()
+        await self.membership.announce_leaving()
+
+    async def leave(self) -> None:
+        """Call it once ticks and beats have stopped."""
+        await self.close()
+        with contextlib.suppress(BusError):
+            await self._js.connection.flush()
+            claims = await read_claims(self._js, self._names)
+            await asyncio.gather(*(self._delete(claim) for claim in claims if claim.replica == self._replica))
+        await self.membership.leave()
+
+    async def close(self) -> None:
+        for move in self._moves.values():
+            move.cancel()
+        await self._stop_feeds()
+
+    async def _stop_feeds(self) -> None:
+        for feed in list(self._feeds.values()):
+            if feed:
+                await feed.stop()
+
+    def _plan(self, number: int, target: str | None, inbox: Inbox, tenant: Tenant) -> Coroutine[Any, Any, None] | None:
+        claims = [claim for claim in self.claims if claim.partition == number]
+        standing = [claim for claim in claims if claim.replica == self._replica or not self._is_dead(claim.replica)]
+        rival = bool(standing) and standing[0].replica != self._replica
+        feed, own = self._feeds.get(number), [claim for claim in claims if claim.replica == self._replica]
+        if number in self._feeds and (rival or (feed and feed.consumer not in [claim.consumer for claim in own])):
+            log.warning("partition_lost", partition=number)
+            del self._feeds[number]
+            tenant.drop(number)
+            return self._discard(feed, own)
+        if feed:
+            feed.check()
+        if not self.membership.is_alive or self._replica not in self.members.alive:
+            return None
+        if number in self._feeds and target not in (None, self._replica) and (self._is_leaving or self._is_steady):
+            return self._hand_over(number, own, tenant)
+        if self._is_leaving or (feed and not feed.is_broken):
+            return None
+        if number in self._feeds or (target == self._replica and not rival):
+            return self._take(number, claims, inbox, tenant)
+        return self._discard(None, own) if own else None
+
+    async def _carry_out(self, number: int, move: Coroutine[Any, Any, None]) -> None:
+        try:
+            await move
+        except BusError as error:
+            log.warning("partition_move_failed", partition=number, error=str(error))
+        except Exception:
+            log.exception("partition_move_failed", partition=number)
+
+    async def _take(self, number: int, stale: list[Claim], inbox: Inbox, tenant: Tenant) -> None:
+        """Also replaces this replica's own broken consumer, while its sessions go on."""
+        old = self._feeds.get(number)
+        if old:
+            log.warning("partition_restarted", partition=number)
+            self._feeds[number] = None
+        await self._discard(old, stale)
+        name = consumer_name(number, self._replica, next(self._serials))
+        await create_consumer(self._js, self._names, name, partition_filters(self._names, inbox, number))
+        feed = self._feeds[number] = Feed(self._js.connection, self._names, number, name, self._budget, tenant.deliver)
+        if dead := [claim.replica for claim in stale if claim.replica != self._replica]:
+            log.info("partition_taken_over", partition=number, previous_owner=dead[0])
+            tenant.took_over()
+        if not self._is_leaving:
+            await feed.start()
+
+    async def _hand_over(self, number: int, own: list[Claim], tenant: Tenant) -> None:
+        await self._discard(self._feeds[number], [])
+        await tenant.vacate(number)
+        del self._feeds[number]
+        await self._js.connection.flush()
+        await self._discard(None, own)
+
+    async def _discard(self, feed: Feed | None, claims: list[Claim]) -> None:
+        if feed:
+            await feed.stop()
+        for claim in claims:
+            await self._delete(claim)
+
+    async def _delete(self, claim: Claim) -> None:
+        await delete_consumer(self._js, self._names, claim.consumer)
+
+    @property
+    def _is_steady(self) -> bool:
+        return time.monotonic() - self.membership.steady_since > MEMBER_TTL_S
+
+    def _note_sightings(self, at: float) -> None:
+        owners = {claim.replica for claim in self.claims}
+        self._seen_at = {name: seen for name, seen in self._seen_at.items() if name in owners}
+        self._seen_at |= dict.fromkeys(self.members.alive, at)
+
+    def _is_dead(self, replica: str) -> bool:
+        """After an outage every key has expired. A missing one counts only if it went missing since, or stays so."""
+        if replica in self.members.alive:
+            return False
+        return self._is_steady or self._seen_at.get(replica, float("-inf")) >= self.membership.steady_since

@@ -1,0 +1,121 @@
+"""Sends input that came on another subject to its sender's own, where the partition's owner will find it."""
+
+import asyncio
+import collections
+import time
+from collections.abc import Callable, Mapping
+
+import structlog
+
+from natter.agent.errors import AgentError, BusError, JetStreamError, PayloadTooLarge
+from natter.bus.delivery import Delivery
+from natter.bus.jetstream import STORE_FAILED, JetStream
+from natter.bus.outbox import Outbox
+from natter.bus.streams import Inbox
+from natter.bus.subjects import Names, from_token, to_token
+from natter.bus.wire import REPLY_TO_HEADER, Reader, sender_in
+from natter.conversation.ledger import refusal
+
+log = structlog.get_logger()
+
+_ORIGIN_HEADER = "Natter-Origin"
+_TRACE_HEADERS = ("traceparent", "tracestate", "b3", "x-b3-traceid", "x-b3-spanid", "x-b3-sampled", "x-b3-flags")
+_WAIT_FOR_ROOM_S = 2.0
+
+
+def trace_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    return {name.lower(): value[:512] for name, value in headers.items() if name.lower() in _TRACE_HEADERS}
+
+
+def origin(delivery: Delivery, inbox: Inbox) -> tuple[str, int]:
+    """The input's key and the time it first arrived. Both stay the same when it is routed or redelivered."""
+    if claimed := delivery.headers.get(_ORIGIN_HEADER):
+        key, _, arrived = claimed.partition(" ")
+        if delivery.headers.get("Nats-Msg-Id") == inbox.digest("routed", key, arrived):
+            return key, int(arrived)
+    return inbox.digest(delivery.sequence, delivery.arrived), delivery.arrived
+
+
+def channel_and_token(subject: str, names: Names) -> tuple[str, str | None]:
+    """`chat` or `control`, and what stands for the sender, as it was typed."""
+    if not subject.startswith(f"{names.prefix}."):
+        return "chat", None
+    channel, _, token = subject[len(names.prefix) + 1 :].partition(".")
+    return channel, token or None
+
+
+class Router:
+    """One partition's misaddressed input, handled one message at a time to keep its order."""
+
+    def __init__(
+        self, js: JetStream, names: Names, inbox: Inbox, outbox: Outbox, reader: Reader, count: Callable[[str], None]
+    ) -> None:
+        self._js, self._names, self._inbox, self._outbox, self._reader = js, names, inbox, outbox, reader
+        self._count = count
+        self._queue: collections.OrderedDict[int, Delivery] = collections.OrderedDict()
+        self._task: asyncio.Task[None] | None = None
+        self._full_since: float | None = None
+
+    def deliver(self, delivery: Delivery) -> None:
+        if known := self._queue.get(delivery.sequence):
+            known.ack_subject = delivery.ack_subject
+            return
+        delivery.charge()
+        self._queue[delivery.sequence] = delivery
+        if not self._task or self._task.done():
+            self._task = asyncio.create_task(self._work())
+
+    def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+        while self._queue:
+            self._queue.popitem()[1].release()
+
+    async def _work(self) -> None:
+        while self._queue:
+            delivery = next(iter(self._queue.values()))
+            try:
+                await self._route(delivery)
+            except BusError:
+                await asyncio.sleep(0.2)
+            else:
+                self._queue.pop(delivery.sequence).ack(self._js.connection)
+
+    async def _route(self, delivery: Delivery) -> None:
+        key, arrived = origin(delivery, self._inbox)
+        channel, typed = channel_and_token(delivery.subject, self._names)
+        try:
+            sender_id = from_token(typed) if typed else sender_in(delivery.data)
+            token = to_token(sender_id)
+        except ValueError as error:
+            reason = "the sender ID is not UTF-8" if isinstance(error, UnicodeError) else str(error)
+            await self._outbox.dead_letter(delivery, key, f"no usable sender: {reason}")
+            log.warning("dead_letter", reason="no usable sender")
+            self._count("dead")
+            return
+        headers = trace_headers(delivery.headers) | {
+            _ORIGIN_HEADER: f"{key} {arrived}",
+            "Nats-Msg-Id": self._inbox.digest("routed", key, str(arrived)),
+        }
+        if reply_to := delivery.headers.get(REPLY_TO_HEADER):
+            headers[REPLY_TO_HEADER] = reply_to
+        if refused := await self._publish(f"{self._names.prefix}.{channel}.{token}", delivery.data, headers):
+            body = self._reader.read(delivery.data, sender_id, from_operator=channel == "control", reply_to=reply_to)
+            await self._outbox.reply(token, refusal(sender_id, body.id or key, key, refused, body.metadata), [body])
+            self._count(refused.code)
+
+    async def _publish(self, subject: str, data: bytes, headers: dict[str, str]) -> AgentError | None:
+        try:
+            await self._js.publish(subject, data, headers)
+        except PayloadTooLarge:
+            return AgentError("too_large", f"the message is too large to be routed; send it to {subject}")
+        except JetStreamError as error:
+            if error.number != STORE_FAILED:
+                raise
+            # An inbox that is full of input to be routed would never drain: refusing some is what makes room.
+            self._full_since = self._full_since or time.monotonic()
+            if time.monotonic() - self._full_since < _WAIT_FOR_ROOM_S:
+                raise
+            return AgentError("busy", "the inbox is full")
+        self._full_since = None
+        return None

@@ -1,0 +1,11 @@
+"""`natter serve`."""
+
+from natter.cli.options import ConfigFile
+
+
+def serve(config: ConfigFile = None) -> None:
+    """Run one replica."""
+    from natter.runtime import process
+    from natter.runtime.config import load_config
+
+    process.serve(load_config(config))

@@ -1,0 +1,112 @@
+"""Keeps the outside from hearing of anything that is not stored yet."""
+
+import asyncio
+import collections
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from natter.agent.errors import AgentError, StorageError
+from natter.agent.events import Event, Failure
+from natter.agent.hooks import HookChain
+from natter.agent.messages import Usage
+from natter.agent.reply import Reply
+from natter.agent.run import Ending
+from natter.agent.stamps import new_id, timestamp
+from natter.conversation.inputs import Input, refusal_id
+from natter.conversation.setup import Host
+from natter.session.notes import Joined, Replied
+from natter.session.session import Session
+
+_NO_USAGE = Usage()
+
+
+class Ledger:
+    """Events and replies wait, in order, until what was staged before them is committed."""
+
+    def __init__(self, session: Session, host: Host, hooks: HookChain) -> None:
+        self.session, self.host, self._hooks = session, host, hooks
+        self._held: collections.deque[Event | Reply] = collections.deque()
+        self._saving = asyncio.Lock()
+        self._failure: StorageError | None = None
+
+    def emit(self, event: Event) -> None:
+        event.sender_id, event.timestamp = self.session.id, timestamp()
+        if self._held or self.session.is_dirty:
+            self._held.append(event)
+        else:
+            self._send(event)
+
+    def answer(self, inputs: Sequence[Joined], ending: Ending, usage: Usage = _NO_USAGE) -> None:
+        kind: Literal["command", "answer"] = "command" if all(one.is_command for one in inputs) else "answer"
+        reply = Reply(
+            id=new_id(),
+            kind=kind,
+            sender_id=self.session.id,
+            in_reply_to=[one.input_id for one in inputs],
+            status=ending.status,
+            role="assistant",
+            content=ending.content,
+            stop_reason=ending.stop_reason,
+            usage=usage,
+            timestamp=timestamp(),
+            error=ending.error,
+            metadata={one.input_id: one.metadata for one in inputs if one.metadata is not None} or None,
+            result=ending.result,
+        )
+        self._stage(reply, max(one.arrived for one in inputs))
+
+    def refuse(self, refused: Input, error: AgentError) -> None:
+        """Stored, because the same input might not be refused when it is redelivered."""
+        self._stage(refusal(self.session.id, refused.id, refused.key, error, refused.metadata), refused.arrived)
+
+    def resend(self, reply: Reply) -> None:
+        self._held.append(reply)
+
+    async def save(self) -> None:
+        if not (self._held or self.session.is_dirty or self._failure):
+            return
+        async with self._saving:
+            if self._failure:
+                raise self._failure
+            try:
+                await self._flush()
+            except StorageError as error:
+                self._failure = error
+                raise
+
+    async def _flush(self) -> None:
+        # What is held during the commit may describe later items, and waits for the next one.
+        ready = len(self._held)
+        if self.session.is_dirty:
+            await self.session.commit()
+        while self._held and (ready > 0 or not self.session.is_dirty):
+            item, ready = self._held[0], ready - 1
+            if isinstance(item, Reply):
+                await self.host.on_reply(item)
+            else:
+                self._send(item)
+            self._held.popleft()
+
+    def _stage(self, reply: Reply, arrived: int) -> None:
+        self.session.stage(Replied(reply, arrived))
+        self._held.append(reply)
+
+    def _send(self, event: Event) -> None:
+        self.host.on_event(event)
+        self._hooks.publish(event)
+
+
+def refusal(sender_id: str, input_id: str, key: str, error: AgentError, metadata: dict[str, Any] | None) -> Reply:
+    return Reply(
+        id=refusal_id(key),
+        kind="refusal",
+        sender_id=sender_id,
+        in_reply_to=[input_id],
+        status="error",
+        role="assistant",
+        content=[],
+        usage=_NO_USAGE,
+        timestamp=timestamp(),
+        error=Failure(error.code, error.message),
+        metadata=None if metadata is None else {input_id: metadata},
+    )

@@ -1,0 +1,216 @@
+"""A run of the loop over a stored session, be it new or picked up after a crash."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import structlog
+from msgspec.structs import replace
+
+from natter.agent.deltas import Deltas
+from natter.agent.errors import AgentError
+from natter.agent.events import AgentEnd, AgentStart, Event, MessageEnd, MessageStart
+from natter.agent.history import storable, visible
+from natter.agent.hooks import Request, RunStart
+from natter.agent.loop import run_loop, wind_up
+from natter.agent.messages import CustomMessage, Message, Text, ToolCall, ToolMessage, UserMessage
+from natter.agent.run import CallRules, Ending
+from natter.agent.stamps import new_id
+from natter.agent.text import well_formed
+from natter.agent.tool import Tool
+from natter.conversation.approvals import Approvals, decide
+from natter.conversation.budgets import Clock, check_day, check_run
+from natter.conversation.inputs import Input, Prompt
+from natter.conversation.job import Job, joined
+from natter.conversation.ledger import Ledger
+from natter.conversation.offer import offered_tools, system_prompt
+from natter.conversation.refused import withhold_cause
+from natter.conversation.setup import Setup
+from natter.conversation.summaries import compact
+from natter.conversation.waiting import Waiting
+from natter.session import compaction
+from natter.session.notes import Attempted, CallFinished, CallStarted, Prepared
+from natter.session.state import RunState
+from natter.session.tokens import fixed_tokens
+
+log = structlog.get_logger()
+
+
+class AgentRun(Job):
+    """The loop's `Run`. With no `fresh` input, it is the run that the journal shows as unfinished."""
+
+    def __init__(
+        self, setup: Setup, ledger: Ledger, waiting: Waiting, memo: dict[object, Any], fresh: Sequence[Input]
+    ) -> None:
+        unfinished = ledger.session.state.run
+        run_id = unfinished.id if unfinished else new_id()
+        inputs = unfinished.inputs if unfinished else [joined(run_id, one) for one in fresh]
+        super().__init__(setup, ledger, run_id, inputs)
+        self.hooks, self.show_reasoning, self.memo = setup.hooks, setup.agent.show_reasoning, memo
+        self.rules: CallRules = setup.tools
+        self.executing: dict[str, float] = {}
+        self.streaming: Deltas | None = None
+        self.open_turn: int | None = None
+        self._waiting, self._fresh = waiting, fresh
+        self._state = unfinished or RunState(run_id)
+        self._clock = Clock()
+        self._approvals: Approvals | None = None
+        self._compaction_failed = False
+        self.emit(AgentStart(self.input_ids, resumed=not fresh))
+
+    async def perform(self) -> Ending:
+        if self._fresh:
+            self.session.close_open_calls()
+        with self.setup.run_scope(self.session.id, self.run_id, self._fresh[0] if self._fresh else None):
+            if not self.setup.budget.run_seconds:
+                return await run_loop(self)
+            async with self._clock.limit(self.setup.budget.run_seconds):
+                return await run_loop(self)
+
+    def finish(self, ending: Ending) -> None:
+        if ending.status != "ok" and not self._fresh:
+            for call_id in list(self._state.asked):
+                decide(self.ledger, self._state, call_id, False, "the run ended")
+            ending = replace(ending, content=wind_up(self, aborted=ending.status == "aborted"))
+            if self.error:
+                withhold_cause(self.session, self.error)
+        self.emit(AgentEnd(self.input_ids, ending.status, self._state.usage, ending.error))
+        self.ledger.answer(self.inputs, ending, self._state.usage)
+
+    def pause(self) -> bool:
+        self.wake()
+        return super().pause()
+
+    def wake(self) -> None:
+        """Something has happened that a call waiting for approval should look at."""
+        if self._approvals:
+            self._approvals.wake()
+
+    @property
+    def awaits_approval(self) -> bool:
+        return bool(self._state.asked)
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        return self.session.state.branch.messages
+
+    @property
+    def turns(self) -> int:
+        return self._state.turns
+
+    @property
+    def active_tools(self) -> Sequence[str] | None:
+        return self.session.state.branch.active_tools
+
+    def emit(self, event: Event) -> None:
+        event.run_id = self.run_id
+        self.ledger.emit(event)
+
+    def add(self, message: Message, entry_id: str | None = None, message_id: str | None = None) -> None:
+        entry = self.session.add_message(message, entry_id, message_id)
+        role = str(message.__struct_config__.tag)
+        if entry_id is None:
+            self.emit(MessageStart(entry.id, role))
+        self.emit(MessageEnd(entry.id, role, visible(message, self.show_reasoning), message_id))
+
+    async def save(self) -> None:
+        await self.ledger.save()
+
+    async def go_ahead(self) -> None:
+        await self.ledger.save()
+        while await self.ledger.host.wait_for_lease():
+            # This write fails if another replica has picked the run up.
+            self.session.stage(Attempted(self.inputs[0].input_id, self.setup.replica))
+            await self.ledger.save()
+
+    def check_limits(self) -> None:
+        check_run(self._state, self.setup.agent.max_turns, self.setup.budget)
+        check_day(self.session.state.totals, self.setup.budget)
+
+    def admit(self) -> None:
+        for one in self._fresh or self._waiting.take_steering():
+            if isinstance(one.body, Prompt):
+                self.add(self._expanded(one.body.message), message_id=one.id)
+            self.session.stage(joined(self.run_id, one))
+        assert self.session.state.run
+        self._fresh, self._state = (), self.session.state.run
+        self.inputs = self._state.inputs
+
+    async def next_request(self) -> Request:
+        if "before_run" in self.hooks and not self._state.prepared and not self.turns:
+            await self._before_run()
+        branch, setup = self.session.state.branch, self.setup
+        model, prompt, tools = setup.model_name(branch.model), self._system_prompt(), offered_tools(setup, branch)
+        fixed = fixed_tokens(prompt, tools)
+        if compaction.is_due(branch, fixed, setup.models[model].context_window, setup.compaction):
+            await self._compact_in_time(fixed)
+        return Request(self.turns + 1, model, branch.thinking_level, prompt, branch.messages, tools)
+
+    async def make_room(self) -> bool:
+        if not self.setup.compaction.enabled:
+            return False
+        fixed = fixed_tokens(self._system_prompt(), offered_tools(self.setup, self.session.state.branch))
+        outcome = await compact(self, fixed, "overflow")
+        await self.save()
+        return not isinstance(outcome, str)
+
+    def find_tool(self, name: str) -> Tool | None:
+        offered = offered_tools(self.setup, self.session.state.branch)
+        return next((tool for tool in offered if tool.name == name), None)
+
+    async def wait_for_approval(self, call: ToolCall) -> str | None:
+        timeout_s = self.setup.tools.approval_timeout_s
+        self._approvals = self._approvals or Approvals(self.ledger, self._waiting, self._state, timeout_s)
+        if call.id not in self._state.decided:
+            self.leave_quarantine()
+        with self._clock.stopped():
+            return await self._approvals.wait(call, self.check_paused)
+
+    def mark_started(self, call: ToolCall) -> None:
+        self.session.stage(CallStarted(call.id))
+
+    def was_started(self, call: ToolCall) -> bool:
+        return call.id in self._state.started
+
+    def keep_result(self, result: ToolMessage) -> None:
+        self.session.stage(CallFinished(result))
+
+    def kept_result(self, call: ToolCall) -> ToolMessage | None:
+        return self._state.finished.get(call.id)
+
+    def _system_prompt(self) -> str:
+        prepared = self._state.prepared
+        return system_prompt(self.setup) if not prepared or prepared.system_prompt is None else prepared.system_prompt
+
+    def _expanded(self, message: UserMessage | CustomMessage) -> Message:
+        resources, parts = self.setup.resources, message.content
+        if resources and isinstance(message, UserMessage) and isinstance(parts[0], Text):
+            return UserMessage([Text(resources.expand(parts[0].text)), *parts[1:]])
+        return message
+
+    async def _before_run(self) -> None:
+        prompts = sum(not one.is_command for one in self.inputs)
+        offered = RunStart(self._system_prompt(), self.messages[len(self.messages) - prompts :])
+        start = await self.hooks.pass_along("before_run", self.info, value=offered)
+        try:
+            prompt = None if start.system_prompt == offered.system_prompt else well_formed(start.system_prompt)
+            added = [storable(message) for message in start.messages]
+            if not all(isinstance(message, UserMessage | CustomMessage) for message in added):
+                raise ValueError("only user and custom messages can be added")
+        except (AttributeError, TypeError, ValueError) as error:
+            log.warning("hook_failed", hook="before_run", error=str(error))
+            prompt, added = None, []
+        for message in added:
+            self.add(message)
+        self.session.stage(Prepared(prompt))
+        await self.save()
+
+    async def _compact_in_time(self, fixed: int) -> None:
+        """The request may well fit all the same, so a failure here does not end the run."""
+        if self._compaction_failed:
+            return
+        try:
+            await compact(self, fixed, "threshold")
+        except AgentError as error:
+            self._compaction_failed = True
+            log.warning("compaction_failed", session_id=self.session.id, code=error.code)
+        await self.save()

@@ -1,0 +1,73 @@
+"""What all conversations of a process share, and what each needs from its surroundings."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from natter.agent.events import Event
+from natter.agent.hooks import HookChain
+from natter.agent.model import Model
+from natter.agent.reply import Reply
+from natter.agent.stamps import new_id
+from natter.agent.tool import Toolbox
+from natter.conversation.inputs import Input
+from natter.conversation.settings import AgentSettings, Budget
+from natter.session.compaction import CompactionSettings
+from natter.tools.settings import ToolSettings
+
+DEFAULT_MODEL = "default"
+
+
+class Resources(Protocol):
+    """Skills and prompt templates."""
+
+    def extend_prompt(self, system_prompt: str) -> str: ...
+
+    def expand(self, text: str) -> str:
+        """The text with a leading `/command` replaced by what it stands for."""
+
+
+RunScope = Callable[[str, str, Input | None], contextlib.AbstractContextManager[object]]
+"""Encloses a run, given the sender's ID, the run's ID and its first input if that is at hand."""
+
+
+@dataclass(slots=True)
+class Setup:
+    models: Mapping[str, Model]
+    toolbox: Toolbox
+    hooks: HookChain = field(default_factory=HookChain)
+    agent: AgentSettings = field(default_factory=AgentSettings)
+    tools: ToolSettings = field(default_factory=ToolSettings)
+    budget: Budget = field(default_factory=Budget)
+    compaction: CompactionSettings = field(default_factory=CompactionSettings)
+    resources: Resources | None = None
+    run_scope: RunScope = lambda *_: contextlib.nullcontext()
+    messages_per_minute: int | None = None
+    replica: str = field(default_factory=new_id)
+    model_slots: contextlib.AbstractAsyncContextManager[None] = field(default_factory=contextlib.nullcontext)
+    """First come, first served is fair here: a sender has one model call at a time."""
+    quarantine: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    def model_name(self, chosen: str | None) -> str:
+        """A stored choice may name a model that the operator has since removed."""
+        return chosen if chosen and chosen in self.models else DEFAULT_MODEL
+
+
+class Host(Protocol):
+    """The service's actor, or the library's `Agent`."""
+
+    def on_event(self, event: Event) -> None: ...
+
+    async def on_reply(self, reply: Reply) -> None:
+        """Hands over a reply that has been stored."""
+
+    def on_rest(self, error: Exception | None) -> None:
+        """The work has run out, been paused or, with an error, left the conversation unusable."""
+
+    async def wait_for_lease(self) -> bool:
+        """Returns once this process may act. True if it had to wait, when another may have acted meanwhile."""
+
+    async def erase_traces(self) -> None:
+        """Erases what is kept about the sender outside the journal."""

@@ -1,0 +1,109 @@
+"""Compaction and navigation: the changes to the context that may need a summary first."""
+
+from typing import Literal
+
+from natter.agent.answer import attach_hooks
+from natter.agent.events import Compacted, SessionTree
+from natter.agent.hooks import Block, SummaryRequest
+from natter.agent.messages import AssistantMessage, Usage
+from natter.agent.model import ModelRequest
+from natter.agent.run import Ending
+from natter.agent.stamps import new_id
+from natter.agent.text import well_formed
+from natter.conversation.budgets import check_day
+from natter.conversation.inputs import Compact, Input, Navigate
+from natter.conversation.job import Job, joined
+from natter.conversation.ledger import Ledger
+from natter.conversation.offer import offered_tools, system_prompt
+from natter.conversation.setup import Setup
+from natter.session import compaction
+from natter.session.branch import message_in
+from natter.session.entries import BranchSummary, Compaction
+from natter.session.summary import summarise
+from natter.session.tokens import fixed_tokens
+
+_BRANCH_SUMMARY_TOKENS = 2000
+
+
+async def compact(
+    job: Job, fixed: int, reason: Literal["threshold", "overflow", "command"], instructions: str | None = None
+) -> Compacted | str:
+    """The event for a compaction that has been staged, or why there was none. A failure changes nothing."""
+    branch = job.session.state.branch
+    plan = compaction.plan(branch, fixed, _window(job), job.setup.compaction)
+    if plan is None:
+        return "there is too little to summarise"
+    request = SummaryRequest("compaction", plan.messages, branch.summary, instructions)
+    outcome = await _summary(job, request, plan.summary_tokens)
+    if isinstance(outcome, Block):
+        return outcome.reason
+    before = branch.tokens(fixed)
+    entry = job.session.add(Compaction, outcome[0], plan.first_kept_id, before, outcome[1])
+    event = Compacted(entry.id, reason, before, branch.tokens(fixed), run_id=job.run_id)
+    job.ledger.emit(event)
+    return event
+
+
+class CommandJob(Job):
+    """`compact` or `navigate`. The change and the reply are stored in one append."""
+
+    def __init__(self, setup: Setup, ledger: Ledger, command: Input) -> None:
+        run_id = new_id()
+        super().__init__(setup, ledger, run_id, [joined(run_id, command)])
+        self._command = command.body
+
+    async def perform(self) -> Ending:
+        await self.ledger.save()
+        if isinstance(self._command, Navigate):
+            return await self._navigate(self._command)
+        assert isinstance(self._command, Compact)
+        return await self._compact(self._command)
+
+    def finish(self, ending: Ending) -> None:
+        self.ledger.answer(self.inputs, ending, self.summary_usage)
+
+    async def _compact(self, command: Compact) -> Ending:
+        fixed = fixed_tokens(system_prompt(self.setup), offered_tools(self.setup, self.session.state.branch))
+        outcome = await compact(self, fixed, "command", command.instructions)
+        if isinstance(outcome, str):
+            return Ending(result={"compacted": False, "reason": outcome})
+        sizes = {"tokens_before": outcome.tokens_before, "tokens_after": outcome.tokens_after}
+        return Ending(result={"compacted": True, "entry_id": outcome.entry_id, **sizes})
+
+    async def _navigate(self, command: Navigate) -> Ending:
+        tree = await self.session.tree()
+        target, previous = tree.get(command.entry_id), self.session.state.leaf_id
+        shared = {entry.id for entry in tree.path(target.id)}
+        left = [message for entry in tree.path(previous) if entry.id not in shared and (message := message_in(entry))]
+        summary: tuple[str, Usage] | Block | None = None
+        if command.summarize and left:
+            max_tokens = min(_BRANCH_SUMMARY_TOKENS, _window(self) // 8)
+            summary = await _summary(self, SummaryRequest("branch", left), max_tokens)
+        if isinstance(summary, Block):
+            return Ending(result={"moved": False, "reason": summary.reason})
+        self.session.move_leaf(target.id, tree)
+        if summary:
+            self.session.close_open_calls()
+            self.session.add(BranchSummary, summary[0], previous, summary[1])
+        self.ledger.emit(SessionTree(self.session.state.leaf_id, previous))
+        return Ending(result={"moved": True, "leaf_id": self.session.state.leaf_id})
+
+
+async def _summary(job: Job, request: SummaryRequest, max_tokens: int) -> tuple[str, Usage] | Block:
+    supplied = await job.setup.hooks.first("before_summary", job.info, request, of=str | Block)
+    if supplied:
+        return supplied if isinstance(supplied, Block) else (well_formed(supplied), Usage())
+    check_day(job.session.state.totals, job.setup.budget)
+    model = job.setup.model_name(job.session.state.branch.model)
+
+    async def complete(call: ModelRequest) -> AssistantMessage:
+        attach_hooks(job.setup.hooks, job.info, call)
+        return await job.complete(model, call)
+
+    text, usage = await summarise(request, max_tokens, _window(job), complete)
+    job.summary_usage += usage
+    return text, usage
+
+
+def _window(job: Job) -> int:
+    return job.setup.models[job.setup.model_name(job.session.state.branch.model)].context_window

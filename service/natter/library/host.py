@@ -1,0 +1,176 @@
+"""Hosts a conversation in the caller's process: futures stand in for the inbox and the outbox."""
+
+import asyncio
+import collections
+import inspect
+from collections.abc import Callable, Sequence
+
+import structlog
+
+from natter.agent.errors import AgentError, NatterError
+from natter.agent.events import Event
+from natter.agent.messages import Message
+from natter.agent.reply import Reply
+from natter.agent.text import describe
+from natter.conversation.conversation import Conversation
+from natter.conversation.inputs import Input
+from natter.conversation.setup import Setup
+from natter.session.branch import Branch
+from natter.session.session import Session
+from natter.session.state import State
+from natter.session.store import Store
+
+log = structlog.get_logger()
+
+_MAX_UNSUBMITTED = 1000
+_MAX_LISTENER_TASKS = 10_000
+
+
+class Listeners:
+    def __init__(self) -> None:
+        self._listeners: dict[object, Callable[[Event], object]] = {}
+        self._tasks: set[asyncio.Future[object]] = set()
+
+    def add(self, listener: Callable[[Event], object]) -> Callable[[], None]:
+        handle = object()
+        self._listeners[handle] = listener
+
+        def unsubscribe() -> None:
+            self._listeners.pop(handle, None)
+
+        return unsubscribe
+
+    def tell(self, event: Event) -> None:
+        for listener in list(self._listeners.values()):
+            try:
+                if len(self._tasks) >= _MAX_LISTENER_TASKS:
+                    raise RuntimeError("async listeners are too far behind")
+                if inspect.isawaitable(result := listener(event)):
+                    self._tasks.add(task := asyncio.ensure_future(result))
+                    task.add_done_callback(self._finished)
+            except Exception as error:
+                log.warning("listener_failed", error=describe(error))
+
+    def _finished(self, task: asyncio.Future[object]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.warning("listener_failed", error=describe(error))
+
+
+class LocalHost:
+    def __init__(self, setup: Setup, store: Store, session_id: str, seed: Sequence[Message]) -> None:
+        self.conversation: Conversation | None = None
+        self.listeners = Listeners()
+        self._setup, self._store, self._session_id, self._seed = setup, store, session_id, seed
+        self._mailbox: collections.deque[Input] = collections.deque()
+        self._futures: dict[str, asyncio.Future[Reply]] = {}
+        self._reader: asyncio.Task[None] | None = None
+        self._opening = asyncio.Lock()
+        self._rested = asyncio.Event()
+        self._closed: NatterError | None = None
+
+    @property
+    def state(self) -> State:
+        return self.conversation.session.state if self.conversation else State(branch=Branch(list(self._seed)))
+
+    @property
+    def is_idle(self) -> bool:
+        return self._reader is None and not (self.conversation and self.conversation.is_working)
+
+    async def open(self) -> Conversation:
+        async with self._opening:
+            if self.conversation is None:
+                session = await Session.load(self._session_id, self._store.journal(self._session_id))
+                if self._seed and session.state.leaf_id is None and not session.state.totals.user_messages:
+                    for message in self._seed:
+                        session.add_message(message)
+                    await session.commit()
+                self._seed = ()
+                self.conversation = Conversation(self._setup, session, self)
+            return self.conversation
+
+    def send(self, new: Input) -> asyncio.Future[Reply]:
+        if self._closed:
+            raise self._closed
+        if len(self._mailbox) >= _MAX_UNSUBMITTED:
+            raise AgentError("busy", f"{_MAX_UNSUBMITTED} inputs are already waiting")
+        self._mailbox.append(new)
+        self._reader = self._reader or asyncio.create_task(self._read_mailbox())
+        return self._expect(new.id)
+
+    async def resume(self) -> asyncio.Future[Reply] | None:
+        """The reply of a stored run that nobody is working on, if there is one."""
+        conversation = await self.open()
+        if not (run := conversation.session.state.run) or conversation.is_working:
+            return None
+        reply = self._expect(run.inputs[0].input_id)
+        await conversation.resume()
+        return reply
+
+    async def wait_for_idle(self) -> None:
+        while not self.is_idle:
+            self._rested.clear()
+            await self._rested.wait()
+
+    async def close(self, reason: NatterError) -> None:
+        self._closed = reason
+        if self.conversation:
+            await self.conversation.close()
+        self._fail_all(reason)
+
+    def on_event(self, event: Event) -> None:
+        self.listeners.tell(event)
+
+    async def on_reply(self, reply: Reply) -> None:
+        for input_id in reply.in_reply_to:
+            if (future := self._futures.pop(input_id, None)) and not future.done():
+                if reply.error:
+                    _fail(future, AgentError(reply.error.code, reply.error.message))
+                else:
+                    future.set_result(reply)
+
+    def on_rest(self, error: Exception | None) -> None:
+        if error:
+            self._break(error)
+        self._rested.set()
+
+    async def wait_for_lease(self) -> bool:
+        return False
+
+    async def erase_traces(self) -> None:
+        """Nothing is kept outside the journal."""
+
+    def _expect(self, input_id: str) -> asyncio.Future[Reply]:
+        future = self._futures[input_id] = asyncio.get_running_loop().create_future()
+        return future
+
+    async def _read_mailbox(self) -> None:
+        try:
+            while self._mailbox:
+                conversation = await self.open()
+                await conversation.resume()
+                if self._mailbox:
+                    await conversation.submit(self._mailbox.popleft())
+        except Exception as error:
+            self._break(error)
+        finally:
+            self._reader = None
+            self._rested.set()
+
+    def _break(self, error: Exception) -> None:
+        """The store has failed. The next input loads the session again."""
+        if self.conversation:
+            self.conversation.abandon()
+        self.conversation = None
+        self._fail_all(error)
+
+    def _fail_all(self, error: Exception) -> None:
+        self._mailbox.clear()
+        while self._futures:
+            _fail(self._futures.popitem()[1], error)
+
+
+def _fail(future: asyncio.Future[Reply], error: Exception) -> None:
+    if not future.done():
+        future.set_exception(error)
+        future.exception()  # nobody has to await it

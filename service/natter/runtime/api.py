@@ -1,0 +1,169 @@
+"""The request/reply endpoints. Any replica answers for any sender: `ask` goes through the inbox, the rest read."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Annotated
+
+import msgspec
+import nats.micro
+import structlog
+from msgspec import Meta, Struct
+from nats.aio.msg import Msg
+from nats.micro.request import Request
+from nats.micro.service import Service
+
+from natter.agent.errors import AgentError, BusError, JetStreamError, NotSent, PayloadTooLarge, StorageError
+from natter.agent.events import Failure
+from natter.agent.stamps import new_id
+from natter.agent.text import decode_json
+from natter.bus.fit import fit
+from natter.bus.journal import JetStreamJournal
+from natter.bus.router import trace_headers
+from natter.bus.subjects import from_token, is_allowed, to_token
+from natter.bus.views import ApiError
+from natter.bus.wire import REPLY_TO_HEADER
+from natter.conversation.ledger import refusal
+from natter.runtime.replica import Replica
+from natter.runtime.views import history_view, state_view, stats_view
+from natter.session.session import Session, read_tree
+from natter.version import __version__
+
+log = structlog.get_logger()
+
+_MAX_ASKS = 4096
+_MAX_READS = 256
+_READS_AT_ONCE = 16
+_READ_TIMEOUT_S = 30
+_STATUS = {"invalid_message": "400", "not_found": "404", "too_large": "413", "busy": "503", "timeout": "504"}
+
+Endpoint = Callable[[str, Msg], Awaitable[object]]
+
+
+class _Page(Struct):
+    after: str | None = None
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
+
+
+_PAGE = msgspec.json.Decoder(_Page)
+
+
+class Api:
+    def __init__(self, replica: Replica, reply_subjects: list[str]) -> None:
+        self._replica, self._reply_subjects = replica, reply_subjects
+        self._connection = replica.js.connection
+        self._service: Service | None = None
+        self._asks: set[asyncio.Task[None]] = set()
+        self._reads: set[asyncio.Task[None]] = set()
+        self._read_slots = asyncio.Semaphore(_READS_AT_ONCE)
+
+    async def start(self) -> None:
+        names = self._replica.names
+        self._service = await nats.micro.add_service(
+            self._connection.client, name="natter", version=__version__, metadata={"prefix": names.prefix}
+        )
+        endpoints = {"ask": self._ask, "history": self._history, "state": self._state, "stats": self._stats}
+        for verb, endpoint in endpoints.items():
+            await self._service.add_endpoint(
+                name=verb, subject=names.api(verb, ">"), handler=self._handler(verb, endpoint)
+            )
+
+    async def stop(self) -> None:
+        if self._service and self._connection.is_connected:
+            await self._service.stop()
+        if under_way := self._asks | self._reads:
+            await asyncio.wait(under_way, timeout=1)
+
+    def close(self) -> None:
+        for task in self._asks | self._reads:
+            task.cancel()
+
+    def _handler(self, verb: str, endpoint: Endpoint) -> Callable[[Request], Awaitable[None]]:
+        """micro runs one handler at a time, so each request gets a task."""
+        tasks, limit = (self._asks, _MAX_ASKS) if verb == "ask" else (self._reads, _MAX_READS)
+        start = len(self._replica.names.api(verb, ""))
+
+        async def handle(request: Request) -> None:
+            message = request._msg  # micro does not show the reply subject, which has to be checked
+            if verb != "ask" and not is_allowed(message.reply, self._reply_subjects):
+                log.warning("api_reply_subject_refused", verb=verb)
+            elif len(tasks) >= limit:
+                self._fail(message, AgentError("busy", "too many requests are under way"))
+            else:
+                task = asyncio.create_task(self._answer(endpoint, message.subject[start:], message))
+                tasks.add(task)
+                task.add_done_callback(tasks.discard)
+
+        return handle
+
+    async def _answer(self, endpoint: Endpoint, typed: str, message: Msg) -> None:
+        try:
+            async with asyncio.timeout(_READ_TIMEOUT_S):
+                answer = await endpoint(_sender(typed), message)
+        except AgentError as error:
+            self._fail(message, error)
+        except TimeoutError:
+            self._fail(message, AgentError("timeout", f"no answer within {_READ_TIMEOUT_S} s"))
+        except (StorageError, BusError) as error:
+            self._fail(message, AgentError("internal", str(error)))
+        except Exception:
+            log.exception("api_failed")
+            self._fail(message, AgentError("internal", "an unexpected error; the service's log has the details"))
+        else:
+            if answer is not None:
+                self._respond(message, answer)
+
+    async def _ask(self, sender_id: str, message: Msg) -> object:
+        """The reply subject travels with the message, so the answer comes even if this replica dies."""
+        headers = trace_headers(message.headers or {}) | ({REPLY_TO_HEADER: message.reply} if message.reply else {})
+        try:
+            await self._replica.js.publish(self._replica.names.chat(to_token(sender_id)), message.data, headers)
+        except PayloadTooLarge:
+            error = AgentError("too_large", "the message and its headers are over the NATS limit")
+        except (JetStreamError, NotSent) as failure:
+            error = AgentError("busy", f"the inbox did not take the message: {failure}")
+        else:
+            return None
+        body = self._replica.reader.read(message.data, sender_id)
+        return refusal(sender_id, body.id or new_id(), new_id(), error, body.metadata)
+
+    async def _history(self, sender_id: str, message: Msg) -> object:
+        try:
+            page = decode_json(message.data.strip() or b"{}", _PAGE)
+        except msgspec.DecodeError as error:
+            raise AgentError("invalid_message", str(error)) from None
+        async with self._read_slots:
+            journal = self._journal(sender_id)
+            await journal.open()
+            tree = await read_tree(journal)
+        show_reasoning = self._replica.setup.agent.show_reasoning
+        return history_view(sender_id, tree, page.after, page.limit, show_reasoning, self._connection.max_payload // 2)
+
+    async def _state(self, sender_id: str, _: Msg) -> object:
+        return state_view(await self._load(sender_id), self._replica.setup)
+
+    async def _stats(self, sender_id: str, _: Msg) -> object:
+        return stats_view(await self._load(sender_id))
+
+    async def _load(self, sender_id: str) -> Session:
+        async with self._read_slots:
+            return await Session.load(sender_id, self._journal(sender_id))
+
+    def _journal(self, sender_id: str) -> JetStreamJournal:
+        return JetStreamJournal(self._replica.js, self._replica.names, to_token(sender_id))
+
+    def _fail(self, message: Msg, error: AgentError) -> None:
+        headers = {"Nats-Service-Error": error.code, "Nats-Service-Error-Code": _STATUS.get(error.code, "500")}
+        self._respond(message, ApiError(Failure(error.code, error.message)), headers)
+
+    def _respond(self, message: Msg, answer: object, headers: dict[str, str] | None = None) -> None:
+        if is_allowed(message.reply, self._reply_subjects):
+            self._connection.notify(message.reply, fit(answer, self._connection.max_payload), headers=headers)
+
+
+def _sender(typed: str) -> str:
+    try:
+        sender_id = from_token(typed)
+        to_token(sender_id)
+    except ValueError as error:
+        raise AgentError("invalid_message", f"the subject names no usable sender: {error}") from None
+    return sender_id

@@ -1,0 +1,41 @@
+"""Keeps the gauges that have to be sampled up to date."""
+
+import asyncio
+import contextlib
+import time
+
+from natter.agent.errors import BusError
+from natter.bus.backlog import read_backlog
+from natter.runtime.metrics import Metrics
+from natter.runtime.replica import Replica
+
+_LAG_EVERY_S = 0.25
+_BACKLOG_EVERY_S = 5.0
+
+
+async def watch_loop_lag(metrics: Metrics) -> None:
+    while True:
+        due = time.monotonic() + _LAG_EVERY_S
+        await asyncio.sleep(_LAG_EVERY_S)
+        metrics.loop_lag.observe(max(0.0, time.monotonic() - due))
+
+
+async def watch_backlog(replica: Replica) -> None:
+    """Every replica reports on all partitions, since one that nobody serves has no owner to report it."""
+    while True:
+        await asyncio.sleep(_BACKLOG_EVERY_S)
+        with contextlib.suppress(BusError):
+            await sample_backlog(replica)
+
+
+async def sample_backlog(replica: Replica) -> None:
+    js, names, metrics, ownership = replica.js, replica.names, replica.metrics, replica.ownership
+    partitions = range(replica.inbox.partitions + 1)
+    live = {claim.partition: claim for claim in ownership.claims if claim.replica in ownership.members.alive}
+    metrics.partitions.set(len(partitions))
+    metrics.unserved.set(len(partitions) - len(live))
+    unanswered = (await js.info(names.inbox_stream)).state.messages
+    backlogs = [await read_backlog(js, names, replica.inbox, one, live.get(one)) for one in partitions if unanswered]
+    metrics.unanswered.set(unanswered)
+    metrics.backlog.set(sum(backlog.waiting for backlog in backlogs))
+    metrics.backlog_age.set(max((backlog.oldest_s for backlog in backlogs), default=0))

@@ -1,0 +1,117 @@
+"""What Prometheus scrapes. Every label's values are fixed by the code or the configuration."""
+
+import time
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from natter.agent.errors import AgentError
+from natter.agent.messages import AssistantMessage
+from natter.agent.model import DeltaKind, Model, ModelRequest
+
+_SLOW = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+_FAST = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        counter, gauge, histogram = self._counter, self._gauge, self._histogram
+
+        self.sessions = gauge("agent_sessions_active", "Sessions in memory.")
+        self.latency = histogram("message_processing_latency_seconds", "From the inbox to the reply.", _SLOW)
+        self.tool_errors = counter("tool_execution_errors", "Tool calls that ended in an error result.", "tool")
+        self.recovery = histogram("session_recovery_time_seconds", "Restoring a session from its journal.", _FAST)
+
+        self.inputs = counter("natter_inputs", "Inputs by outcome: ok, aborted, dead or an error code.", "outcome")
+        self.dead_letters = counter("natter_dead_letters", "Inputs sent to the dead letters.")
+        self.queue_wait = histogram("natter_queue_wait_seconds", "From the inbox to joining a run.", _SLOW)
+        self.input_bytes = gauge("natter_input_bytes", "Unanswered input in memory.")
+        self.cache_bytes = gauge("natter_session_cache_bytes", "Estimated size of the sessions in memory.")
+        self.compactions = counter("natter_compactions", "Histories summarised.")
+        self.tool_latency = histogram("natter_tool_latency_seconds", "Tool calls.", _SLOW, "tool")
+
+        self.model_calls = counter("natter_model_calls", "Model calls, retries included in one.", "model", "outcome")
+        self.model_latency = histogram("natter_model_latency_seconds", "Model calls that answered.", _SLOW, "model")
+        self.first_token = histogram("natter_model_first_token_seconds", "Until the first piece.", _SLOW, "model")
+        self.retries = counter("natter_model_retries", "Failed attempts that were repeated.", "model")
+        self.tokens = counter("natter_model_tokens", "Input includes cache_read and cache_write.", "model", "kind")
+        self.cost = counter("natter_model_cost", "In the currency of the configured prices.", "model")
+
+        self.partitions = gauge("natter_partitions", "Partitions in all, the routing one included.")
+        self.owned = gauge("natter_partitions_owned", "Partitions that this replica serves.")
+        self.unserved = gauge("natter_partitions_unserved", "Partitions with no live owner.")
+        self.takeovers = counter("natter_takeovers", "Partitions taken from a dead replica.")
+        self.backlog = gauge("natter_backlog", "Inputs in the inbox that no replica has pulled yet.")
+        self.backlog_age = gauge("natter_backlog_age_seconds", "The age of the oldest of them.")
+        self.unanswered = gauge("natter_inbox_messages", "Inputs in the inbox, pulled or not.")
+        self.loop_lag = histogram("natter_event_loop_lag_seconds", "How late a timer fires.", _FAST)
+
+    def _counter(self, name: str, text: str, *labels: str) -> Counter:
+        return Counter(name, text, labels, registry=self.registry)
+
+    def _gauge(self, name: str, text: str) -> Gauge:
+        return Gauge(name, text, registry=self.registry)
+
+    def _histogram(self, name: str, text: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
+        return Histogram(name, text, labels, buckets=buckets, registry=self.registry)
+
+
+class MeteredModel:
+    def __init__(self, model: Model, metrics: Metrics) -> None:
+        self.name, self.context_window = model.name, model.context_window
+        self._model, self._calls = model, metrics.model_calls
+        self._answered = metrics.model_calls.labels(self.name, "ok")
+        self._latency, self._first_token = (
+            metrics.model_latency.labels(self.name),
+            metrics.first_token.labels(self.name),
+        )
+        self._retries, self._cost = metrics.retries.labels(self.name), metrics.cost.labels(self.name)
+        self._tokens = [
+            metrics.tokens.labels(self.name, kind) for kind in ("input", "output", "cache_read", "cache_write")
+        ]
+        for outcome in ("llm_unavailable", "llm_rejected", "context_overflow"):
+            self._calls.labels(self.name, outcome)  # a rate needs the zero before the first failure
+
+    async def complete(self, request: ModelRequest) -> AssistantMessage:
+        started, first_at = time.monotonic(), 0.0
+        pass_delta, pass_retry = request.on_delta, request.on_retry
+
+        def on_delta(kind: DeltaKind, piece: str) -> None:
+            nonlocal first_at
+            first_at = first_at or time.monotonic()
+            pass_delta(kind, piece)
+
+        def on_retry(attempt: int, delay_s: float, reason: str) -> None:
+            self._retries.inc()
+            pass_retry(attempt, delay_s, reason)
+
+        request.on_delta, request.on_retry = on_delta, on_retry
+        try:
+            message = await self._model.complete(request)
+        except AgentError as error:
+            self._calls.labels(self.name, error.code).inc()
+            raise
+        finally:
+            request.on_delta, request.on_retry = pass_delta, pass_retry
+        self._record(message, started, first_at)
+        return message
+
+    async def aclose(self) -> None:
+        await self._model.aclose()
+
+    def _record(self, message: AssistantMessage, started: float, first_at: float) -> None:
+        now, usage = time.monotonic(), message.usage
+        self._answered.inc()
+        self._latency.observe(now - started)
+        self._first_token.observe((first_at or now) - started)
+        amounts = (
+            usage.input_tokens,
+            usage.output_tokens,
+            usage.cache_read_tokens,
+            usage.cache_write_tokens,
+            usage.cost,
+        )
+        for counter, amount in zip((*self._tokens, self._cost), amounts, strict=True):
+            if amount > 0:
+                counter.inc(amount)

@@ -1,0 +1,44 @@
+"""Runs a replica as a process: the event loop, signals and limits."""
+
+import asyncio
+import contextlib
+import gc
+import signal
+from collections.abc import Callable
+
+from natter.runtime.config import Config
+from natter.runtime.logs import configure_logging
+from natter.runtime.service import Service
+
+
+def serve(config: Config) -> None:
+    configure_logging(config.log)
+    _allow_many_connections()
+    with asyncio.Runner(loop_factory=_loop_factory()) as runner:
+        runner.run(_serve(config))
+
+
+async def _serve(config: Config) -> None:
+    service = Service(config)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, service.stop)
+    # A turn makes many short-lived objects and few cycles; by default the collector would keep walking all sessions.
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 20)
+    await service.run()
+
+
+def _loop_factory() -> Callable[[], asyncio.AbstractEventLoop]:
+    try:
+        import uvloop
+    except ImportError:
+        return asyncio.new_event_loop
+    return uvloop.new_event_loop
+
+
+def _allow_many_connections() -> None:
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65536 if hard < 0 else min(hard, 65536)), hard))

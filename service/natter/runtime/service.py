@@ -1,0 +1,210 @@
+"""One replica, from start to stop. This is where the parts are wired together."""
+
+import asyncio
+import contextlib
+import re
+import socket
+import time
+from collections.abc import Coroutine, Iterable
+from typing import Any
+
+import nats.errors
+import structlog
+
+from natter.agent.errors import BusError, NatterError
+from natter.agent.stamps import new_id
+from natter.agent.tool import Tool
+from natter.bus.connection import Connection
+from natter.bus.delivery import InputBudget
+from natter.bus.files import Files
+from natter.bus.jetstream import JetStream
+from natter.bus.outbox import Outbox
+from natter.bus.ownership import Ownership
+from natter.bus.settings import connect_options
+from natter.bus.streams import Inbox, ensure_streams
+from natter.bus.subjects import Names
+from natter.bus.wire import Reader
+from natter.conversation.setup import Setup
+from natter.llm.models import build_models
+from natter.runtime.api import Api
+from natter.runtime.config import Config
+from natter.runtime.gauges import watch_backlog, watch_loop_lag
+from natter.runtime.http import start_http
+from natter.runtime.metrics import MeteredModel, Metrics
+from natter.runtime.replica import Replica
+from natter.runtime.sessions import Sessions
+from natter.runtime.telemetry import Telemetry
+from natter.runtime.toolbox import build_catalogue, build_hooks
+
+log = structlog.get_logger()
+
+_STUCK_S = 120
+_RECHECK_STREAMS_S = 2.0
+
+
+class Service:
+    """Constructing it checks the configuration; `run` serves until `stop`. Cancelling `run` is a crash."""
+
+    def __init__(self, config: Config, *, tools: Iterable[Tool] = (), hooks: Iterable[object] = ()) -> None:
+        self.config, self.metrics, self.connection = config, Metrics(), Connection()
+        self.catalogue = build_catalogue(config, self.connection, tools)
+        self.setup = Setup(
+            build_models(config.llm, config.models, self.connection, lambda model: MeteredModel(model, self.metrics)),
+            self.catalogue,
+            build_hooks(config, hooks),
+            config.agent,
+            config.tools,
+            config.budget,
+            config.compaction,
+            messages_per_minute=config.limits.messages_per_minute,
+            replica=_replica_name(),
+            model_slots=asyncio.Semaphore(config.limits.model_calls),
+        )
+        self.sessions: Sessions | None = None
+        self.http_port = 0
+        self._js, self._names = JetStream(self.connection), Names(config.nats.prefix)
+        self._connect_options = connect_options(config.nats)
+        self._budget = InputBudget(config.limits.input_bytes)
+        self.ownership = Ownership(self._js, self._names, self.setup.replica, self._budget)
+        self._stopping = asyncio.Event()
+        self._tasks: list[asyncio.Task[Any]] = []
+        self._ticked_at: float | None = None
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def why_not_ready(self) -> str | None:
+        if self._stopping.is_set():
+            return "draining"
+        if not self.connection.is_connected:
+            return "not connected to NATS"
+        return None if self.ownership.has_lease else "waiting for JetStream"
+
+    def why_not_healthy(self) -> str | None:
+        if self._ticked_at and time.monotonic() - self._ticked_at > _STUCK_S:
+            return "the partition loop is stuck"
+        return None
+
+    async def run(self) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            http = await start_http(self.config.http, self.metrics.registry, self.why_not_healthy, self.why_not_ready)
+            self.http_port = http.addresses[0][1]
+            stack.push_async_callback(http.cleanup)
+            stack.push_async_callback(self._close)
+            stopping = self._spawn(self._stopping.wait())
+            starting = self._spawn(self._start())
+            await asyncio.wait([stopping, starting], return_when=asyncio.FIRST_COMPLETED)
+            if starting.done():
+                self._tasks.remove(starting)
+                await self._serve(starting.result(), stack)
+
+    async def _start(self) -> Replica:
+        log.info("starting", replica=self.setup.replica, prefix=self._names.prefix)
+        await self.connection.connect(self.config.nats.urls, **self._connect_options)
+        inbox = await self._wait_for_streams()
+        await self.catalogue.start()
+        config, js, names = self.config, self._js, self._names
+        return Replica(
+            js,
+            names,
+            inbox,
+            Outbox(js, names, config.agent.name),
+            Reader(config.limits, config.agent, config.nats.reply_subjects),
+            Files(js, names, config.nats.file_servers, config.limits.file_bytes),
+            self.ownership,
+            self.setup,
+            self.metrics,
+            Telemetry(self.metrics, self.catalogue),
+        )
+
+    async def _wait_for_streams(self) -> Inbox:
+        while True:
+            self._check_open()
+            try:
+                return await ensure_streams(self._js, self.config.nats)
+            except BusError as error:
+                log.warning("waiting_for_jetstream", error=str(error))
+                await asyncio.sleep(0.5)
+
+    async def _serve(self, replica: Replica, stack: contextlib.AsyncExitStack) -> None:
+        sessions = self.sessions = Sessions(replica, self.config.session)
+        api = Api(replica, self.config.nats.reply_subjects)
+        stack.callback(sessions.close)
+        stack.callback(api.close)
+        self._export_gauges(sessions)
+        await api.start()
+        await self.ownership.membership.beat()
+        self._spawn(self.ownership.membership.keep_beating())
+        self._spawn(self._reconcile(replica, sessions))
+        self._spawn(watch_backlog(replica))
+        self._spawn(watch_loop_lag(self.metrics))
+        log.info("serving", tools=len(self.catalogue.tools), http_port=self.http_port)
+        done, _ = await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()  # a task that ends takes the process with it, so nothing stays half alive
+        await self._drain(sessions, api)
+
+    async def _reconcile(self, replica: Replica, sessions: Sessions) -> None:
+        checked_at = time.monotonic()
+        while True:
+            self._check_open()
+            try:
+                await self.ownership.tick(replica.inbox, sessions)
+            except BusError as error:
+                if self.connection.is_connected and time.monotonic() - checked_at > _RECHECK_STREAMS_S:
+                    # NATS may have come back with an empty store.
+                    log.warning("waiting_for_jetstream", error=str(error))
+                    with contextlib.suppress(NatterError):
+                        replica.inbox = await ensure_streams(self._js, self.config.nats)
+                    checked_at = time.monotonic()
+            self._ticked_at = time.monotonic()
+            sessions.drop_idle()
+            await self.ownership.settle()
+
+    async def _drain(self, sessions: Sessions, api: Api) -> None:
+        log.info("draining")
+        leaving = self.ownership.start_leaving()
+        await asyncio.gather(_briefly(leaving), _briefly(api.stop()), sessions.drain(self.config.agent.drain_timeout_s))
+        await self._cancel_tasks()
+        await _briefly(self.ownership.leave())
+        log.info("stopped")
+
+    def _export_gauges(self, sessions: Sessions) -> None:
+        self.metrics.sessions.set_function(lambda: len(sessions.actors))
+        self.metrics.cache_bytes.set_function(lambda: sessions.size_bytes)
+        self.metrics.input_bytes.set_function(lambda: self._budget.held_bytes)
+        self.metrics.owned.set_function(lambda: self.ownership.owned)
+
+    def _check_open(self) -> None:
+        if self.connection.client.is_closed:
+            raise BusError(f"NATS closed the connection: {self.connection.client.last_error}")
+
+    def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        self._tasks.append(asyncio.create_task(work))
+        return self._tasks[-1]
+
+    async def _cancel_tasks(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks, timeout=1)
+
+    async def _close(self) -> None:
+        await self._cancel_tasks()
+        await self.ownership.close()
+        await self.catalogue.aclose()
+        await self.setup.hooks.aclose()
+        for model in self.setup.models.values():
+            await model.aclose()
+        await self.connection.close()
+
+
+async def _briefly(work: Coroutine[Any, Any, None]) -> None:
+    """Courtesies on the way out, which an unreachable NATS must not hold up."""
+    with contextlib.suppress(TimeoutError, nats.errors.Error):
+        async with asyncio.timeout(2):
+            await work
+
+
+def _replica_name() -> str:
+    """New for each process, and fit for a consumer's name."""
+    return f"{re.sub(r'[^A-Za-z0-9]+', '-', socket.gethostname())[-40:]}-{new_id()[:8]}"

@@ -1,0 +1,154 @@
+"""The actors of this replica's partitions: made on first contact, dropped when idle or over the byte budget."""
+
+import asyncio
+import collections
+import contextlib
+import time
+from collections.abc import Iterable
+
+from natter.bus.delivery import Delivery
+from natter.bus.router import Router, channel_and_token
+from natter.bus.subjects import from_token, to_token
+from natter.runtime.actor import Actor
+from natter.runtime.replica import Replica
+from natter.runtime.settings import SessionSettings
+
+_GRACE_S = 0.5
+_WRITE_S = 3.0
+
+
+class Sessions:
+    """The `Tenant` of the partitions."""
+
+    def __init__(self, replica: Replica, settings: SessionSettings) -> None:
+        self.actors: dict[str, Actor] = {}
+        self.size_bytes = 0
+        self._replica, self._settings = replica, settings
+        self._sizes: dict[Actor, int] = {}
+        self._idle_since: collections.OrderedDict[Actor, float] = collections.OrderedDict()
+        self._routers: dict[int, Router] = {}
+        self._leaving: set[Actor] = set()
+        self._farewells: set[asyncio.Task[None]] = set()
+        self._someone_idle = asyncio.Event()
+        self._drain_deadline: float | None = None
+
+    def deliver(self, delivery: Delivery) -> None:
+        channel, token = channel_and_token(delivery.subject, self._replica.names)
+        actor = self.actors.get(token or "") or self._new_actor(token, delivery.partition)
+        if actor is None:
+            self._router(delivery.partition).deliver(delivery)
+            return
+        self._idle_since.pop(actor, None)
+        actor.deliver(delivery, from_operator=channel == "control")
+
+    def drop(self, partition: int) -> None:
+        for actor in self._take_out(partition):
+            actor.abandon()
+
+    async def vacate(self, partition: int) -> None:
+        """A slow step does not hold the partition back: its session lingers here, and only that sender waits."""
+        actors = self._take_out(partition)
+        self._leaving.update(actors)
+        for actor in actors:
+            actor.pause()
+        await self._until_idle(actors, _GRACE_S)
+        slow, seconds = [actor for actor in actors if not actor.is_idle], self._time_to_finish()
+        for actor in actors:
+            if actor.is_idle:
+                actor.leave_memory("moved")
+                self._leaving.remove(actor)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_WRITE_S):
+                await asyncio.gather(*(actor.linger(seconds + _WRITE_S) for actor in slow))
+        if slow:
+            farewell = asyncio.create_task(self._see_off(slow, seconds))
+            self._farewells.add(farewell)
+            farewell.add_done_callback(self._farewells.discard)
+
+    def took_over(self) -> None:
+        self._replica.metrics.takeovers.inc()
+
+    def drop_idle(self) -> None:
+        cutoff = time.monotonic() - self._settings.idle_timeout_s
+        while self._idle_since and next(iter(self._idle_since.values())) <= cutoff:
+            self._forget(next(iter(self._idle_since))).leave_memory("idle")
+
+    async def drain(self, seconds: float) -> None:
+        """Lets the steps under way finish, for at most so long."""
+        self._drain_deadline = time.monotonic() + seconds
+        actors = [*self.actors.values(), *self._leaving]
+        for actor in actors:
+            actor.pause()
+        await self._see_off(actors, seconds)
+        for actor in list(self.actors.values()):
+            self._forget(actor).leave_memory("moved")
+
+    def close(self) -> None:
+        for farewell in self._farewells:
+            farewell.cancel()
+        for router in self._routers.values():
+            router.close()
+        for actor in (*self.actors.values(), *self._leaving):
+            actor.abandon()
+
+    def _new_actor(self, token: str | None, partition: int) -> Actor | None:
+        """None unless the token is the one canonical way to write a sender's ID."""
+        try:
+            sender_id = from_token(token or "")
+            if to_token(sender_id) != token:
+                return None
+        except ValueError:
+            return None
+        actor = self.actors[token] = Actor(self._replica, sender_id, token, partition, self._on_idle)
+        return actor
+
+    def _router(self, partition: int) -> Router:
+        if partition not in self._routers:
+            parts = self._replica
+            router = Router(parts.js, parts.names, parts.inbox, parts.outbox, parts.reader, parts.telemetry.count)
+            self._routers[partition] = router
+        return self._routers[partition]
+
+    def _on_idle(self, actor: Actor) -> None:
+        self._someone_idle.set()
+        if self.actors.get(actor.token) is not actor:
+            return
+        size = actor.size_bytes
+        self.size_bytes += size - self._sizes.get(actor, 0)
+        self._sizes[actor] = size
+        self._idle_since[actor] = time.monotonic()
+        while self.size_bytes > self._settings.cache_bytes and self._idle_since:
+            self._forget(next(iter(self._idle_since))).leave_memory("memory")
+
+    def _forget(self, actor: Actor) -> Actor:
+        del self.actors[actor.token]
+        self._idle_since.pop(actor, None)
+        self.size_bytes -= self._sizes.pop(actor, 0)
+        return actor
+
+    def _take_out(self, partition: int) -> list[Actor]:
+        if router := self._routers.pop(partition, None):
+            router.close()
+        return [self._forget(actor) for actor in list(self.actors.values()) if actor.partition == partition]
+
+    def _time_to_finish(self) -> float:
+        if self._drain_deadline is not None:
+            return max(0.0, self._drain_deadline - time.monotonic())
+        # This process stays, so nothing need be cut short before its own timeout.
+        setup = self._replica.setup
+        return max([setup.agent.drain_timeout_s, *(tool.timeout_s + 1 for tool in setup.toolbox.tools)])
+
+    async def _see_off(self, actors: list[Actor], seconds: float) -> None:
+        await self._until_idle(actors, seconds)
+        await asyncio.gather(*(actor.release() for actor in actors if not actor.is_idle))
+        for actor in self._leaving.intersection(actors):
+            actor.abandon()
+        self._leaving.difference_update(actors)
+
+    async def _until_idle(self, actors: Iterable[Actor], seconds: float) -> None:
+        busy = list(actors)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while busy := [actor for actor in busy if not actor.is_idle]:
+                    self._someone_idle.clear()
+                    await self._someone_idle.wait()

@@ -1,0 +1,141 @@
+"""The context and settings at a leaf: a fold over the path that leads to it."""
+
+from collections.abc import Iterable
+from typing import Self
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from natter.agent.messages import AssistantMessage, CustomMessage, Image, Message, Text, ToolMessage
+from natter.agent.model import ThinkingLevel
+from natter.agent.tool import LIST_TOOLS
+from natter.session.entries import (
+    WITHHELD,
+    ActiveToolsChange,
+    BranchSummary,
+    Compaction,
+    Custom,
+    CustomMessageEntry,
+    Entry,
+    MessageEntry,
+    ModelChange,
+    ThinkingLevelChange,
+    Withheld,
+)
+from natter.session.tokens import message_tokens
+
+_COMPACTION_INTRO = "The conversation so far was shortened to this summary. Carry on from it."
+_BRANCH_INTRO = "The conversation went down another path and came back. This is what happened there."
+_RESULT_WITHHELD = Text("[The call finished, but the model's provider refused its result.]")
+_IMAGE_WITHHELD = Text("[An image was here. The model's provider refused it.]")
+
+
+class Branch(Struct):
+    """`entry_ids` runs parallel to `messages`. With a `summary`, the first message is that summary."""
+
+    messages: list[Message] = []
+    entry_ids: list[str] = []
+    summary: str | None = None
+    model: str | None = None
+    thinking_level: ThinkingLevel | None = None
+    active_tools: list[str] | None = None
+    tools_listed: bool = False
+    refused_last: bool = False
+    """The provider refused the latest request's content."""
+    size_bytes: int = 0
+    estimated_tokens: int = 0
+    reported_tokens: int = 0
+    """The provider's last count of the whole request, plus an estimate for what came since; or 0."""
+
+    @classmethod
+    def along(cls, path: Iterable[Entry]) -> Self:
+        branch = cls()
+        for entry in path:
+            branch.apply(entry)
+        return branch
+
+    def tokens(self, fixed: int) -> int:
+        """The size of a request whose system prompt and tools take `fixed` tokens."""
+        # A server that truncates silently reports too little, so the estimate is a floor.
+        return max(self.reported_tokens, self.estimated_tokens + fixed)
+
+    def apply(self, entry: Entry) -> None:
+        if message := message_in(entry):
+            self._add(entry.id, message)
+            return
+        match entry:
+            case ModelChange():
+                self.model = entry.model
+            case ThinkingLevelChange():
+                self.thinking_level = entry.thinking_level
+            case ActiveToolsChange():
+                self.active_tools = entry.tools
+            case Compaction():
+                self._compact(entry)
+            case Custom() if entry.custom_type == WITHHELD:
+                self._withhold(msgspec.convert(entry.data, Withheld))
+
+    def _add(self, entry_id: str, message: Message) -> None:
+        tokens = message_tokens(message)
+        self.messages.append(message)
+        self.entry_ids.append(entry_id)
+        self.size_bytes += len(msgspec.json.encode(message))
+        self.estimated_tokens += tokens
+        self.refused_last &= not isinstance(message, AssistantMessage)
+        if isinstance(message, AssistantMessage) and message.usage.input_tokens:
+            self.reported_tokens = message.usage.total_tokens
+        elif self.reported_tokens:
+            self.reported_tokens += tokens
+        if isinstance(message, ToolMessage) and message.tool_name == LIST_TOOLS:
+            self.tools_listed = True
+
+    def _compact(self, entry: Compaction) -> None:
+        ids = self.entry_ids
+        start = ids.index(entry.first_kept_id) if entry.first_kept_id in ids else len(ids)
+        self.summary = entry.summary
+        head = (entry.id, summary_message(entry.summary))
+        self._replace([head, *zip(ids[start:], self.messages[start:], strict=True)])
+
+    def _withhold(self, withheld: Withheld) -> None:
+        kept: list[tuple[str, Message]] = []
+        for entry_id, message in zip(self.entry_ids, self.messages, strict=True):
+            if entry_id not in withheld.entry_ids:
+                kept.append((entry_id, _without_images(message) if withheld.images else message))
+            elif isinstance(message, ToolMessage):
+                kept.append((entry_id, replace(message, content=[_RESULT_WITHHELD])))
+        self._replace(kept)
+        self.refused_last = True
+
+    def _replace(self, context: list[tuple[str, Message]]) -> None:
+        self.messages, self.entry_ids = [], []
+        self.size_bytes = self.estimated_tokens = 0
+        for entry_id, message in context:
+            self._add(entry_id, message)
+        self.reported_tokens = 0
+
+
+def message_in(entry: Entry) -> Message | None:
+    """What the entry adds to the context."""
+    match entry:
+        case MessageEntry():
+            return entry.message
+        case CustomMessageEntry():
+            return CustomMessage(entry.custom_type, entry.content, entry.details)
+        case BranchSummary():
+            return CustomMessage("branch_summary", [_framed(_BRANCH_INTRO, entry.summary)])
+    return None
+
+
+def summary_message(summary: str) -> CustomMessage:
+    return CustomMessage("compaction", [_framed(_COMPACTION_INTRO, summary)])
+
+
+def _framed(intro: str, summary: str) -> Text:
+    return Text(f"{intro}\n<summary>\n{summary}\n</summary>")
+
+
+def _without_images(message: Message) -> Message:
+    if not any(isinstance(part, Image) for part in message.content):
+        return message
+    return replace(message, content=[_IMAGE_WITHHELD if isinstance(part, Image) else part for part in message.content])

@@ -1,0 +1,134 @@
+"""A journal and the state folded from it, kept in step."""
+
+import contextlib
+from typing import Any, Self, TypeVar
+
+import msgspec
+
+from natter.agent.errors import UnreadableSession
+from natter.agent.history import open_calls
+from natter.agent.messages import CustomMessage, Message, Text, ToolMessage
+from natter.agent.reply import Reply
+from natter.agent.stamps import new_id, timestamp
+from natter.session.branch import Branch
+from natter.session.entries import FORMAT_VERSION, CustomMessageEntry, Entry, Leaf, MessageEntry
+from natter.session.notes import Deleted, Header, Item, Replied
+from natter.session.state import State
+from natter.session.store import Journal
+from natter.session.tree import Tree
+
+E = TypeVar("E", bound=Entry)
+
+_STATE = msgspec.json.Decoder(State)
+_BYTES_AN_ID = 100
+_LEFT_OPEN = Text("This branch of the conversation has no result for the call; outcome unknown.")
+
+
+class Session:
+    """`stage` changes the state at once; `commit` stores all that is staged in one append.
+
+    One commit runs at a time. After a `StorageError` the state is ahead of the journal: load the session again.
+    """
+
+    def __init__(self, session_id: str, journal: Journal, state: State) -> None:
+        self.id = session_id
+        self.state = state
+        self.is_dirty = False
+        self._journal = journal
+        self._staged: list[Item] = []
+        self._leaf_moved = False
+
+    @classmethod
+    async def load(cls, session_id: str, journal: Journal) -> Self:
+        await journal.open()
+        position, state = 0, State()
+        if snapshot := await journal.load_snapshot():
+            with contextlib.suppress(msgspec.DecodeError):
+                position, state = snapshot[0], _STATE.decode(snapshot[1])
+        async for end, items in journal.read(position):
+            for item in items:
+                state = state.apply(item, position)
+            position = end
+        session = cls(session_id, journal, state)
+        if state.branch_is_stale:
+            session._rebuild_branch(await session.tree())
+        return session
+
+    @property
+    def size_bytes(self) -> int:
+        """Roughly what the state takes as JSON."""
+        state = self.state
+        return state.branch.size_bytes + _BYTES_AN_ID * (len(state.answered) + len(state.refused))
+
+    def stage(self, item: Item) -> None:
+        if self.state.header is None and not isinstance(item, Header | Replied):
+            self.stage(Header(FORMAT_VERSION, self.id, timestamp(), None, {}))
+        self.state.apply(item, self._journal.position)
+        self._staged.append(item)
+        self.is_dirty = True
+
+    def add(self, kind: type[E], *fields: Any, entry_id: str | None = None) -> E:
+        """Stages an entry below the leaf."""
+        entry = kind(entry_id or new_id(), self.state.leaf_id, timestamp(), *fields)
+        self.stage(entry)
+        return entry
+
+    def add_message(self, message: Message, entry_id: str | None = None, message_id: str | None = None) -> Entry:
+        if isinstance(message, CustomMessage):
+            return self.add(
+                CustomMessageEntry, message.custom_type, message.content, message.details, entry_id=entry_id
+            )
+        return self.add(MessageEntry, message, message_id, entry_id=entry_id)
+
+    def close_open_calls(self) -> None:
+        """For calls that no run is working on, as after a navigation or a fork. They may have run elsewhere."""
+        for call in open_calls(self.state.branch.messages):
+            self.add_message(ToolMessage(call.id, call.name, [_LEFT_OPEN], is_error=True))
+
+    def move_leaf(self, target_id: str, tree: Tree) -> None:
+        self.add(Leaf, target_id)
+        self._rebuild_branch(tree)
+
+    async def commit(self) -> None:
+        items, self._staged = self._staged, []
+        await self._journal.append(items)
+        self.is_dirty = bool(self._staged)
+        if not self.is_dirty and self._journal.wants_snapshot(self.size_bytes, urgent=self._leaf_moved):
+            self._journal.save_snapshot(msgspec.json.encode(self.state))
+            self._leaf_moved = False
+
+    async def erase(self, marker: Deleted) -> None:
+        await self._journal.erase(marker)
+        self.state, self._staged, self.is_dirty = State(deleted=marker), [], False
+
+    async def tree(self) -> Tree:
+        """Reads all that is committed, at a cost that grows with the past."""
+        return await read_tree(self._journal)
+
+    def has_reply(self, input_id: str, refusal_id: str) -> bool:
+        return refusal_id in self.state.refused or input_id in self.state.answered
+
+    async def stored_reply(self, input_id: str, refusal_id: str) -> Reply:
+        """The refusal with this ID, or else the reply that answered this input."""
+        state = self.state
+        refused = refusal_id in state.refused
+        position = state.refused[refusal_id] if refused else state.answered[input_id][0]
+        async with contextlib.aclosing(self._journal.read(position)) as batches:
+            async for _, items in batches:
+                for reply in (item.reply for item in items if isinstance(item, Replied)):
+                    if reply.id == refusal_id if refused else reply.kind != "refusal" and input_id in reply.in_reply_to:
+                        return reply
+        raise UnreadableSession("the stored reply to this message is missing from the journal")
+
+    def _rebuild_branch(self, tree: Tree) -> None:
+        self.state.branch = Branch.along(tree.path(self.state.leaf_id))
+        self.state.branch_is_stale, self._leaf_moved = False, True
+
+
+async def read_tree(journal: Journal) -> Tree:
+    """The tree of a journal that has been opened."""
+    tree = Tree()
+    async for _, items in journal.read():
+        for item in items:
+            tree.apply(item)
+    return tree
