@@ -12,10 +12,10 @@ from msgspec import Raw, Struct
 from natter.agent.errors import BusError, Fenced, JetStreamError, NoAnswer, StorageError, UnreadableSession
 from natter.agent.stamps import new_id
 from natter.bus.jetstream import WRONG_LAST_SEQUENCE, JetStream, StoredMessage, patiently
-from natter.bus.subjects import Names, from_token, to_token
+from natter.bus.subjects import Names
 from natter.session.entries import FORMAT_VERSION
 from natter.session.notes import Deleted, Item
-from natter.session.store import Journal, Store
+from natter.session.store import Journal
 
 _OURS = b'{"natter":'
 _SNAPSHOT_VERSION = 1
@@ -191,23 +191,6 @@ class JetStreamJournal(Journal):
             messages.append(message)
             after = message.seq
         return messages
-
-
-class JetStreamStore(Store):
-    def __init__(self, js: JetStream, names: Names) -> None:
-        self._js, self._names = js, names
-
-    def journal(self, session_id: str) -> Journal:
-        return JetStreamJournal(self._js, self._names, to_token(session_id))
-
-    async def list(self) -> list[str]:
-        subjects = await self._js.subjects(self._names.journal_stream, self._names.journal("*"))
-        return sorted(from_token(subject.rpartition(".")[2]) for subject in subjects)
-
-    async def delete(self, session_id: str) -> None:
-        journal = self.journal(session_id)
-        await journal.open()
-        await journal.erase(Deleted(0, 0))
 
 
 def _encode_split(record: _Record) -> bytes:
