@@ -7,13 +7,19 @@ import typer
 
 from natter.agent.errors import ConfigError, NatterError
 from natter.cli.bridge import mcp_bridge
+from natter.cli.chat import chat
+from natter.cli.demo import demo
 from natter.cli.printable import one_line
 from natter.cli.serve import serve
 from natter.cli.tools import tools
+from natter.cli.watch import watch
 from natter.version import __version__
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, no_args_is_help=True, rich_markup_mode=None)
 app.command()(serve)
+app.command()(chat)
+app.command()(watch)
+app.add_typer(demo)
 app.command()(tools)
 app.command()(mcp_bridge)
 

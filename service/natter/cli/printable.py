@@ -17,3 +17,8 @@ def one_line(text: str) -> str:
 def shortened(text: str, limit: int = 200) -> str:
     line = one_line(text)
     return line if len(line) <= limit else f"{line[: limit - 3]}..."
+
+
+def escaped(json_line: str) -> str:
+    """The same JSON value, spelt without what a terminal would act on."""
+    return _UNSAFE.sub(lambda unsafe: f"\\u{ord(unsafe[0]):04x}", json_line)

@@ -1,0 +1,96 @@
+"""The chat's slash commands that only have a result to report."""
+
+import collections
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+
+from natter.agent.messages import text_of
+from natter.agent.reply import Reply
+from natter.cli.printable import shortened
+from natter.client.client import Client
+from natter.session.entries import MessageEntry
+
+_HELP = """\
+/image PATH [TEXT]   send a picture
+/abort               stop the answer, as Ctrl-C does
+/continue            try again after an error
+/reset               start a new conversation
+/history             the latest messages, with their IDs
+/navigate ID         go back to a message; the next one starts a branch
+/label ID TEXT       mark a message
+/name TEXT           name the conversation
+/compact [HOW]       summarise older messages
+/model NAME          choose a model
+/thinking LEVEL      choose a thinking level
+/tools NAME...       choose tools, or all, or none
+/state, /stats       the settings; the tokens used
+/delete yes          erase all that is stored about you
+/quit                leave, as Ctrl-D does"""
+_HISTORY_LINES = 30
+
+
+async def _help(client: Client, rest: str) -> str:
+    return _HELP
+
+
+async def _history(client: Client, rest: str) -> str:
+    lines: collections.deque[str] = collections.deque(maxlen=_HISTORY_LINES)
+    after = None
+    while True:
+        page = await client.history(after=after)
+        for entry in page.entries:
+            if isinstance(entry, MessageEntry) and (text := text_of(entry.message.content)):
+                label = f" [{page.labels[entry.id]}]" if entry.id in page.labels else ""
+                lines.append(f"{entry.id}{label} {entry.message.__struct_config__.tag}: {shortened(text, 80)}")
+        if not (page.has_more and page.entries):
+            return "\n".join(lines) or "no messages yet"
+        after = page.entries[-1].id
+
+
+def _label(client: Client, rest: str) -> Awaitable[Reply]:
+    entry_id, _, label = rest.partition(" ")
+    return client.label(entry_id, label)
+
+
+def _tools(client: Client, rest: str) -> Awaitable[Reply]:
+    return client.configure(tools="all" if rest == "all" else [] if rest == "none" else rest.split())
+
+
+def _thinking(client: Client, level: Any) -> Awaitable[Reply]:
+    """The service checks the level, and names those that it allows."""
+    return client.configure(thinking_level=level)
+
+
+COMMANDS: dict[str, Callable[[Client, str], Awaitable[str | msgspec.Struct]]] = {
+    "/help": _help,
+    "/abort": lambda client, _: client.abort(),
+    "/reset": lambda client, _: client.reset(),
+    "/history": _history,
+    "/navigate": lambda client, rest: client.navigate(rest),
+    "/label": _label,
+    "/name": lambda client, rest: client.name(rest),
+    "/compact": lambda client, rest: client.compact(rest or None),
+    "/model": lambda client, rest: client.configure(model=rest),
+    "/thinking": _thinking,
+    "/tools": _tools,
+    "/state": lambda client, _: client.state(),
+    "/stats": lambda client, _: client.stats(),
+    "/delete": lambda client, _: client.delete(),
+}
+_NEEDS_ARGUMENT = {"/navigate", "/label", "/name", "/model", "/thinking", "/tools"}
+
+
+async def run(client: Client, name: str, rest: str) -> str:
+    if (name in _NEEDS_ARGUMENT and not rest) or (name == "/delete" and rest != "yes"):
+        return "usage: " + next(line for line in _HELP.splitlines() if line.startswith(f"{name} "))
+    match outcome := await COMMANDS[name](client, rest):
+        case str():
+            return outcome
+        case Reply(status="aborted"):
+            return "stopped"
+        case Reply() if name in ("/abort", "/reset") or not outcome.result:
+            return "done"
+    fields = outcome.result if isinstance(outcome, Reply) else msgspec.to_builtins(outcome)
+    return ", ".join([f"{key}: {value}" for key, value in (fields or {}).items() if value not in (None, [])]) or "done"

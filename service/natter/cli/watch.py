@@ -1,0 +1,67 @@
+"""`natter watch`."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from natter.agent.errors import ConfigError
+from natter.cli.options import ConfigFile, NatsUrl, Prefix, command_config
+from natter.cli.printable import escaped, shortened
+from natter.cli.signals import run_until_signalled
+
+if TYPE_CHECKING:
+    from natter.bus.settings import NatsSettings
+    from natter.client.feed import Item
+
+_IDS = ("id", "run_id", "entry_id")
+
+
+def watch(
+    sender: Annotated[str | None, typer.Argument(help="Whose; by default everyone's.")] = None,
+    deltas: Annotated[bool, typer.Option("--deltas", help="Also streamed text and tool progress.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Each one whole, as a line of JSON.")] = False,
+    config: ConfigFile = None,
+    nats: NatsUrl = None,
+    prefix: Prefix = None,
+) -> None:
+    """Follow events and replies as they happen."""
+    from natter.bus.subjects import to_token
+
+    try:
+        token = "*" if sender is None else to_token(sender)
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+    run_until_signalled(_watch(command_config(config, nats, prefix).nats, token, deltas, as_json))
+
+
+async def _watch(settings: "NatsSettings", token: str, deltas: bool, as_json: bool) -> None:
+    from natter.bus.settings import connect
+    from natter.bus.subjects import Names
+    from natter.client.feed import Feed
+
+    names, connection = Names(settings.prefix), await connect(settings)
+    try:
+        feed = Feed(connection, names, token, events=True, deltas=deltas)
+        await feed.open()
+        print(f"watching {names.event(token, '*')}", file=sys.stderr, flush=True)
+        while True:
+            for item in await feed.read():
+                print(_json(item) if as_json else _summary(item), flush=True)
+    finally:
+        await connection.close()
+
+
+def _json(value: object) -> str:
+    import msgspec
+
+    return escaped(msgspec.json.encode(value).decode())
+
+
+def _summary(item: "Item") -> str:
+    import msgspec
+
+    fields = {"type": "reply"} | msgspec.to_builtins(item)
+    heading = [fields.pop(key, "") for key in ("timestamp", "sender_id", "type")]
+    details = [f"{key}={shortened(_json(value), 120)}" for key, value in fields.items() if key not in _IDS]
+    return " ".join([*map(shortened, heading), *details])

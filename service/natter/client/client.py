@@ -1,0 +1,217 @@
+"""One sender's side of the conversation."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Any, Literal, Self, TypedDict, Unpack
+
+import msgspec
+
+from natter.agent.errors import AgentError, BusError, ConfigError, NoAnswer, NotSent
+from natter.agent.events import AnyEvent
+from natter.agent.model import ThinkingLevel
+from natter.agent.reply import Reply
+from natter.agent.stamps import new_id
+from natter.agent.text import plain
+from natter.bus.connection import Connection
+from natter.bus.subjects import Names, is_allowed, to_token
+from natter.bus.views import History, SessionState, Stats
+from natter.client.content import ImageSource, build_content
+from natter.client.feed import Feed
+from natter.client.requests import query, store
+from natter.client.run_filter import RunFilter
+from natter.conversation.inputs import Mode
+
+_DELIVERY_S = 60
+_FIRST_REMINDER_S = 30
+
+
+class MessageOptions(TypedDict, total=False):
+    images: Sequence[ImageSource]
+    message_id: str
+    mode: Mode
+    metadata: Mapping[str, Any]
+
+
+class Client:
+    """Talks to natter as one sender. Use it with `async with`, or call `connect` and `close`.
+
+    `timeout_s` bounds the wait for a reply. `nats_options` are those of `nats.connect`, such as `inbox_prefix`.
+    An error reply raises `AgentError`, except in a stream; trouble with NATS raises a `BusError`.
+    """
+
+    def __init__(
+        self,
+        sender_id: str,
+        url: str | list[str] | Connection = "nats://127.0.0.1:4222",
+        *,
+        prefix: str = "natter",
+        timeout_s: float = 600,
+        **nats_options: Any,
+    ) -> None:
+        try:
+            self._token = to_token(sender_id)
+        except ValueError as error:
+            raise ConfigError(f"sender_id: {error}") from None
+        if not is_allowed(prefix, [">"]):
+            raise ConfigError(f"prefix: {prefix!r} is not a NATS subject")
+        self.sender_id = sender_id
+        self._names = Names(prefix)
+        self._timeout_s = timeout_s
+        self._url = url
+        self._nats_options = nats_options
+        self._open_connection: Connection | None = None
+
+    async def connect(self) -> None:
+        if isinstance(self._url, Connection):
+            self._open_connection = self._url
+        elif not self._open_connection:
+            self._open_connection = await Connection.open(self._url, **self._nats_options)
+
+    async def close(self) -> None:
+        connection, self._open_connection = self._open_connection, None
+        if connection and connection is not self._url:
+            await connection.close()
+
+    async def __aenter__(self) -> Self:
+        await self.connect()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def send(self, text: str, **options: Unpack[MessageOptions]) -> str:
+        """Returns the message's ID once NATS has stored it."""
+        message = await self._message(text, options)
+        await self._store(message, self._timeout_s)
+        return str(message["id"])
+
+    async def ask(self, text: str, **options: Unpack[MessageOptions]) -> Reply:
+        """The reply. With the `message_id` of an earlier message, that one's reply."""
+        return await self._reply_to(await self._message(text, options))
+
+    async def stream(self, text: str, **options: Unpack[MessageOptions]) -> AsyncGenerator[AnyEvent | Reply]:
+        """The events and deltas of the run that answers the message, then the reply, whatever its status."""
+        async with contextlib.aclosing(self._exchange(await self._message(text, options), events=True)) as items:
+            async for item in items:
+                yield item
+
+    def stream_resume(self) -> AsyncGenerator[AnyEvent | Reply]:
+        """`resume` as a stream."""
+        return self._exchange({"id": new_id(), "type": "continue"}, events=True)
+
+    async def resume(self) -> Reply:
+        """Runs again from where the history ends: the `continue` command."""
+        return await self._command("continue")
+
+    async def abort(self) -> Reply:
+        return await self._command("abort")
+
+    async def approve(self, call_id: str, approved: bool = True, *, reason: str | None = None) -> Reply:
+        return await self._command("approve", call_id=call_id, approved=approved, reason=reason)
+
+    async def reset(self) -> Reply:
+        return await self._command("reset")
+
+    async def compact(self, instructions: str | None = None) -> Reply:
+        return await self._command("compact", instructions=instructions)
+
+    async def configure(
+        self,
+        *,
+        model: str | None = None,
+        thinking_level: ThinkingLevel | None = None,
+        tools: Sequence[str] | Literal["all"] | None = None,
+    ) -> Reply:
+        """Changes only what is given. `result` holds what applies afterwards."""
+        chosen = {} if tools is None else {"tools": None if tools == "all" else tools}
+        return await self._command("configure", model=model, thinking_level=thinking_level, **chosen)
+
+    async def navigate(self, entry_id: str, *, summarize: bool = False) -> Reply:
+        return await self._command("navigate", entry_id=entry_id, summarize=summarize)
+
+    async def label(self, entry_id: str, label: str) -> Reply:
+        return await self._command("label", entry_id=entry_id, label=label)
+
+    async def name(self, name: str) -> Reply:
+        return await self._command("name", name=name)
+
+    async def delete(self) -> Reply:
+        """Erases all that is stored about the sender."""
+        return await self._command("delete")
+
+    async def history(self, *, after: str | None = None, limit: int | None = None) -> History:
+        request = _without_none({"after": after, "limit": limit})
+        return await query(self._connection, self._names.api("history", self._token), request, History)
+
+    async def state(self) -> SessionState:
+        return await query(self._connection, self._names.api("state", self._token), {}, SessionState)
+
+    async def stats(self) -> Stats:
+        return await query(self._connection, self._names.api("stats", self._token), {}, Stats)
+
+    @property
+    def _connection(self) -> Connection:
+        if not self._open_connection:
+            raise NotSent("the client is not connected: use `async with` or call `connect`")
+        return self._open_connection
+
+    async def _message(self, text: str, options: MessageOptions) -> dict[str, Any]:
+        if unknown := options.keys() - MessageOptions.__optional_keys__:
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        images, bucket = options.get("images", ()), self._names.files_bucket
+        message = {
+            "id": str(options.get("message_id") or new_id()),
+            "content": await build_content(self._connection, bucket, self._token, text, images),
+            "mode": options.get("mode"),
+            "metadata": dict(options.get("metadata") or {}) or None,
+        }
+        return _without_none(message)
+
+    async def _command(self, command: str, **fields: object) -> Reply:
+        return await self._reply_to({"id": new_id(), "type": command, **fields})
+
+    async def _reply_to(self, body: dict[str, Any]) -> Reply:
+        (reply,) = [item async for item in self._exchange(body, events=False) if isinstance(item, Reply)]
+        if reply.error:
+            raise AgentError(reply.error.code, reply.error.message)
+        return reply
+
+    async def _store(self, body: dict[str, Any], patience_s: float) -> None:
+        data = msgspec.json.encode(plain(body))
+        await store(self._connection, self._names.chat(self._token), data, min(patience_s, _DELIVERY_S))
+
+    async def _exchange(self, body: dict[str, Any], *, events: bool) -> AsyncGenerator[AnyEvent | Reply]:
+        """Sends the input, and again whenever its reply may have been missed: a copy only fetches that reply."""
+        feed, run = (
+            Feed(self._connection, self._names, self._token, events=events, deltas=events),
+            RunFilter(body["id"]),
+        )
+        deadline, gaps, silence_s = time.monotonic() + self._timeout_s, 0, _FIRST_REMINDER_S
+        async with contextlib.aclosing(feed):
+            await feed.open()
+            await self._store(body, self._timeout_s)
+            quiet_since = time.monotonic()
+            while not run.reply:
+                items = await feed.read()
+                for event in run.take(items):
+                    yield event
+                if (now := time.monotonic()) > deadline and not run.reply:
+                    raise NoAnswer(f"no reply to {body['id']} within {self._timeout_s:g} s; it may still be answered")
+                quiet_since = now if items else quiet_since
+                if not run.reply and (feed.gaps > gaps or now - quiet_since > silence_s):
+                    silence_s = _FIRST_REMINDER_S if feed.gaps > gaps else silence_s * 2
+                    gaps, quiet_since = feed.gaps, now
+                    with contextlib.suppress(BusError, AgentError, TimeoutError):
+                        await self._store(body, deadline - now)
+                        if events:
+                            async with asyncio.timeout(2):
+                                state = await self.state()
+                            for event in run.take_state(state):
+                                yield event
+        yield run.reply
+
+
+def _without_none(fields: Mapping[str, object]) -> dict[str, object]:
+    return {key: value for key, value in fields.items() if value is not None}

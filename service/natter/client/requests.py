@@ -1,0 +1,110 @@
+"""Requests that are safe to repeat, with errors that name the cause."""
+
+from typing import TypeVar
+
+import msgspec
+import tenacity
+from msgspec import Struct
+from nats.aio.msg import Msg
+
+from natter.agent.errors import AgentError, BusError, JetStreamError, NoAnswer, NoResponders, NotSent, PayloadTooLarge
+from natter.agent.events import Failure
+from natter.agent.text import decode_json
+from natter.bus.connection import Connection
+
+T = TypeVar("T")
+
+_RECEIPT_TIMEOUT_S = 1.0
+_QUERY_TIMEOUT_S = 10.0
+_ELECTION_S = 5.0
+"""A stream that exists has no responder for about this long when its leader is lost."""
+
+
+class _JetStreamFailure(Struct):
+    err_code: int = 0
+    description: str = ""
+
+
+class _Delivered(Struct, frozen=True):
+    consumer_seq: int = 0
+
+
+class Receipt(Struct):
+    """What JetStream says to a publish, or to the creation of a consumer."""
+
+    error: _JetStreamFailure | None = None
+    num_pending: int = 0
+    delivered: _Delivered = _Delivered()
+
+
+class _Outcome(Struct):
+    error: Failure | None = None
+
+
+_RECEIPT = msgspec.json.Decoder(Receipt)
+_OUTCOME = msgspec.json.Decoder(_Outcome)
+
+
+def check_permission(connection: Connection, subject: str) -> None:
+    """Raises `NotSent` if NATS has just refused this subject. It says so apart from any request."""
+    complaint = str(connection.last_error).lower()
+    if "permissions violation" in complaint and f'"{subject.lower()}"' in complaint:
+        connection.last_error = None
+        raise NotSent(f"this NATS user has no permission for {subject}")
+
+
+async def ask_jetstream(connection: Connection, subject: str, data: bytes, timeout_s: float) -> Receipt:
+    receipt = _decode(await _request(connection, subject, data, timeout_s), _RECEIPT)
+    if receipt.error:
+        raise JetStreamError(receipt.error.err_code, receipt.error.description)
+    return receipt
+
+
+async def store(connection: Connection, subject: str, data: bytes, patience_s: float) -> None:
+    """Publishes until JetStream has the message. The service knows copies by the ID in them."""
+    unsure = False
+
+    def worth_repeating(attempt: tenacity.RetryCallState) -> bool:
+        nonlocal unsure
+        error = attempt.outcome.exception() if attempt.outcome else None
+        if isinstance(error, NoAnswer):
+            unsure = True
+            return True
+        if isinstance(error, NoResponders):
+            return unsure or (attempt.seconds_since_start or 0) < _ELECTION_S or connection.reconnects > 0
+        return isinstance(error, NotSent) and not isinstance(error, PayloadTooLarge) and not connection.is_connected
+
+    stop, wait = tenacity.stop_after_delay(patience_s), tenacity.wait_exponential(0.05, max=1)
+    try:
+        async for attempt in tenacity.AsyncRetrying(retry=worth_repeating, stop=stop, wait=wait, reraise=True):
+            with attempt:
+                await ask_jetstream(connection, subject, data, _RECEIPT_TIMEOUT_S * attempt.retry_state.attempt_number)
+    except (NotSent, NoAnswer) as error:
+        if unsure:
+            raise NoAnswer(f"no receipt for {subject}, though the message may be stored: {error}") from None
+        if isinstance(error, NoResponders):
+            raise NoResponders(f"no stream takes {subject}: has natter run here, with this prefix?") from None
+        raise
+
+
+async def query(connection: Connection, subject: str, body: object, result: type[T]) -> T:
+    """Asks one of the service's `api` endpoints."""
+    answer = await _request(connection, subject, msgspec.json.encode(body), _QUERY_TIMEOUT_S)
+    if failure := _decode(answer, _OUTCOME).error:
+        raise AgentError(failure.code, failure.message)
+    return _decode(answer, msgspec.json.Decoder(result))
+
+
+async def _request(connection: Connection, subject: str, data: bytes, timeout_s: float) -> Msg:
+    try:
+        return await connection.request(subject, data, timeout_s=timeout_s)
+    except NoAnswer:
+        check_permission(connection, subject)
+        raise
+
+
+def _decode(answer: Msg, decoder: msgspec.json.Decoder[T]) -> T:
+    try:
+        return decode_json(answer.data, decoder)
+    except msgspec.DecodeError as error:
+        raise BusError(f"an answer from NATS is not readable: {error}") from None
