@@ -1,5 +1,6 @@
 """Requests that are safe to repeat, with errors that name the cause."""
 
+import asyncio
 from typing import TypeVar
 
 import msgspec
@@ -96,11 +97,14 @@ async def query(connection: Connection, subject: str, body: object, result: type
 
 
 async def _request(connection: Connection, subject: str, data: bytes, timeout_s: float) -> Msg:
+    asking = asyncio.create_task(connection.request(subject, data, timeout_s=timeout_s))
     try:
-        return await connection.request(subject, data, timeout_s=timeout_s)
-    except NoAnswer:
-        check_permission(connection, subject)
-        raise
+        while not asking.done():
+            check_permission(connection, subject)
+            await asyncio.wait([asking], timeout=0.1)
+        return asking.result()
+    finally:
+        asking.cancel()
 
 
 def _decode(answer: Msg, decoder: msgspec.json.Decoder[T]) -> T:

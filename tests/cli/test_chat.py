@@ -1,0 +1,103 @@
+import re
+import signal
+
+from natter import tool
+from natter.testing import call, fail, say
+from tests.cli.program import HOSTILE, natter
+from tests.client.test_client import waiting_inputs
+from tests.rig import until, user_texts
+
+
+def chat(rig, **options):
+    return natter("chat", "--sender", "ann", "--nats", rig.nats_url, "--prefix", rig.prefix, **options)
+
+
+async def piped(rig, *lines):
+    async with chat(rig) as program:
+        program.type("".join(f"{line}\n" for line in lines))
+        return await program.finish(), program.output
+
+
+@tool
+def buy(value: str) -> str:
+    return f"bought {value}"
+
+
+async def test_piped_lines_are_answered_in_turn_and_questions_take_the_next_line(rig):
+    server = await rig.serve_tools(buy)
+    await rig.start(tools={"approval": ["buy"]})
+    lines = ["hello", "", "call buy a", "y", "call buy b", "no", "call buy c", "wait!", "call buy d"]
+    status, output = await piped(rig, *lines)
+    assert output.startswith(
+        "you> hello\nagent> heard hello\n"
+        'you> call buy a\n  allow buy {"value": "a"}? [y/N]\nyou> y\n  tool: buy {"value": "a"}\n'
+        "agent> tool said bought a\n"
+    )
+    assert output.count("agent> heard hello|call buy a|call buy b|call buy c|wait!\n") == 1
+    assert "nobody is there to say yes" in output
+    assert (status, [made.arguments for made in server.calls]) == (0, [{"value": "a"}])
+
+
+async def test_slash_commands_reach_the_service_and_an_error_sets_the_exit_status(rig, tmp_path):
+    (tmp_path / "a label.png").write_bytes(b"\x89PNG\r\n\x1a\n")
+    rig.model.script = [fail(503), "second try", "a label", "no template"]
+    await rig.start(llm={"attempts": 1})
+    status, output = await piped(
+        rig,
+        *["hello", "/continue", f'/image "{tmp_path}/a label.png" what is it?', "/thinking low", "/model other"],
+        *["/history", "/stats", "/delete", "/reset", "/unknown word", "/quit", "never sent"],
+    )
+    for expected in (
+        r"error: .*\(llm_unavailable\)\nyou> /continue\nagent> second try\n",
+        r"thinking_level: low",
+        r"error: `model`: 'other' is not among",
+        r"\w+ user: what is it\?\n +\w+ assistant: a label\n",
+        r"user_messages: 2",
+        r"usage: /delete yes",
+    ):
+        assert re.search(expected, output), output
+    assert rig.model.requests[2]["messages"][-1]["content"][1]["type"] == "image_url"
+    assert (status, user_texts(rig.model.requests[-1])) == (1, ["/unknown word"])
+
+
+async def test_sigint_stops_the_answer_and_control_sequences_stay_out_of_the_transcript(rig):
+    rig.model.script = [say("on and " * 5000, pace_s=0.02), HOSTILE]
+    await rig.start()
+    async with chat(rig) as program:
+        program.type("talk\n")
+        await program.shows("on and")
+        program.process.send_signal(signal.SIGINT)
+        await program.shows("stopped")
+        program.type("next\n")
+        assert await program.finish() == 0
+    assert "[red]a[/red] <b>b</b>" in program.output
+    assert not re.search("[\x1b\x07\x9b\u202e]", program.output)
+
+
+async def test_in_a_terminal_markdown_is_styled_and_one_can_approve_steer_and_stop(rig):
+    endless = say("on and " * 5000, pace_s=0.02)
+    rig.model.script = [call("buy", {"value": HOSTILE}), f"**bold** {HOSTILE}", endless]
+    await rig.start(python_tools=[buy], tools={"approval": ["buy"]})
+    async with chat(rig, terminal=True) as program:
+        await program.shows(">")
+        program.type("one\r")
+        await program.shows("[y/N]")
+        program.type("y\r")
+        await until(lambda: len(rig.replies) == 2)
+        program.type("two\r")
+        await program.shows("on and")
+        program.type("three\r")
+        await until(lambda: waiting_inputs(rig, 2))
+        program.type("\x03")
+        await program.shows("stopped")
+        program.type("\x04")
+        assert await program.finish() == 0
+    assert re.search(r"\x1b\[0;1mbold\x1b\[0m \[red\]a\[/red\] <b>b</b>", program.output)
+    assert not re.search("\x1b]|[\x07\x9b\u202e]", program.output)
+    await until(lambda: [reply["status"] for reply in rig.replies].count("aborted") == 2)
+
+
+async def test_a_wrong_option_is_one_line_and_status_2():
+    async with natter("chat", "--nats", "http://127.0.0.1:1") as program:
+        assert await program.finish() == 2
+    assert re.fullmatch(r"natter: .*url.*\n", program.output)
