@@ -2,12 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Annotated
 
 import msgspec
 import nats.micro
 import structlog
-from msgspec import Meta, Struct
 from nats.aio.msg import Msg
 from nats.micro.request import Request
 from nats.micro.service import Service
@@ -24,8 +22,9 @@ from natter.bus.views import ApiError
 from natter.bus.wire import REPLY_TO_HEADER
 from natter.conversation.ledger import refusal
 from natter.runtime.replica import Replica
-from natter.runtime.views import history_view, state_view, stats_view
-from natter.session.session import Session, read_tree
+from natter.runtime.views import Page, history_view, state_view, stats_view
+from natter.session.session import Session
+from natter.session.tree import read_recent
 from natter.version import __version__
 
 log = structlog.get_logger()
@@ -38,13 +37,7 @@ _STATUS = {"invalid_message": "400", "not_found": "404", "too_large": "413", "bu
 
 Endpoint = Callable[[str, Msg], Awaitable[object]]
 
-
-class _Page(Struct):
-    after: str | None = None
-    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
-
-
-_PAGE = msgspec.json.Decoder(_Page)
+_PAGE = msgspec.json.Decoder(Page)
 
 
 class Api:
@@ -134,9 +127,9 @@ class Api:
         async with self._read_slots:
             journal = self._journal(sender_id)
             await journal.open()
-            tree = await read_tree(journal)
+            tree = await read_recent(journal, page.lies_within)
         show_reasoning = self._replica.setup.agent.show_reasoning
-        return history_view(sender_id, tree, page.after, page.limit, show_reasoning, self._connection.max_payload // 2)
+        return history_view(sender_id, tree, page, show_reasoning, self._connection.max_payload // 2)
 
     async def _state(self, sender_id: str, _: Msg) -> object:
         return state_view(await self._load(sender_id), self._replica.setup)

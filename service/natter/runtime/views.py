@@ -1,6 +1,9 @@
 """Builds the answers of `api.history`, `api.state` and `api.stats`."""
 
+from typing import Annotated
+
 import msgspec
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from natter.agent.errors import AgentError
@@ -16,26 +19,53 @@ from natter.session.tokens import fixed_tokens
 from natter.session.tree import Tree
 
 
-def history_view(
-    sender_id: str, tree: Tree, after: str | None, limit: int, show_reasoning: bool, max_bytes: int
-) -> History:
-    path = tree.path(tree.leaf_id)
-    if after:
-        ids = [entry.id for entry in path]
-        if after not in ids:
-            raise AgentError("not_found", f"the current branch has no entry {cut(after, 100)!r}")
-        path = path[ids.index(after) + 1 :]
-    page: list[Entry] = []
-    for entry in path[:limit]:
+class Page(Struct):
+    """Pages go forwards from the start or from `after`, and backwards from the `latest` entry or from `before`."""
+
+    after: str | None = None
+    before: str | None = None
+    latest: bool = False
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
+
+    def __post_init__(self) -> None:
+        if bool(self.after) + bool(self.before) + self.latest > 1:
+            raise ValueError("give only one of `after`, `before` and `latest`")
+
+    @property
+    def goes_backwards(self) -> bool:
+        return self.latest or bool(self.before)
+
+    def lies_within(self, recent: Tree) -> bool:
+        """Whether this much of the journal's end gives the same answer as all of it."""
+        path = recent.path(recent.leaf_id)
+        if recent.entries and (recent.leaf_id is None or (path and path[0].parent_id is None)):
+            return True
+        if self.after:
+            return self.after in recent.entries
+        if self.before:
+            return any(entry.id == self.before for entry in path[self.limit + 1 :])
+        return self.latest and len(path) > self.limit
+
+
+def history_view(sender_id: str, tree: Tree, page: Page, show_reasoning: bool, max_bytes: int) -> History:
+    step = -1 if page.goes_backwards else 1
+    ahead = tree.path(tree.leaf_id)[::step]
+    if start := page.after or page.before:
+        ids = [entry.id for entry in ahead]
+        if start not in ids:
+            raise AgentError("not_found", f"the current branch has no entry {cut(start, 100)!r}")
+        ahead = ahead[ids.index(start) + 1 :]
+    entries: list[Entry] = []
+    for entry in ahead[: page.limit]:
         shown = (
             replace(entry, message=visible(entry.message, show_reasoning)) if isinstance(entry, MessageEntry) else entry
         )
         max_bytes -= len(msgspec.json.encode(shown))
-        if page and max_bytes < 0:
+        if entries and max_bytes < 0:
             break
-        page.append(shown)
-    labels = {entry.id: tree.labels[entry.id] for entry in page if entry.id in tree.labels}
-    return History(sender_id, page, len(page) < len(path), labels)
+        entries.append(shown)
+    labels = {entry.id: tree.labels[entry.id] for entry in entries if entry.id in tree.labels}
+    return History(sender_id, entries[::step], len(entries) < len(ahead), labels)
 
 
 def state_view(session: Session, setup: Setup) -> SessionState:

@@ -12,10 +12,10 @@ from natter.agent.reply import Reply
 from natter.agent.stamps import new_id, timestamp
 from natter.session.branch import Branch
 from natter.session.entries import FORMAT_VERSION, CustomMessageEntry, Entry, Leaf, MessageEntry
+from natter.session.journal import Journal
 from natter.session.notes import Deleted, Header, Item, Replied
 from natter.session.state import State
-from natter.session.store import Journal
-from natter.session.tree import Tree
+from natter.session.tree import Tree, read_tree
 
 E = TypeVar("E", bound=Entry)
 
@@ -123,12 +123,3 @@ class Session:
     def _rebuild_branch(self, tree: Tree) -> None:
         self.state.branch = Branch.along(tree.path(self.state.leaf_id))
         self.state.branch_is_stale, self._leaf_moved = False, True
-
-
-async def read_tree(journal: Journal) -> Tree:
-    """The tree of a journal that has been opened."""
-    tree = Tree()
-    async for _, items in journal.read():
-        for item in items:
-            tree.apply(item)
-    return tree

@@ -124,6 +124,7 @@ class State(Struct):
             self.leaf_id, self.branch = entry.target_id, Branch()
             self.branch_is_stale = entry.target_id is not None
             return
+        self.branch_is_stale |= entry.parent_id != self.leaf_id  # an imported file may branch without a `leaf`
         self.leaf_id = entry.id
         self.branch.apply(entry)
         if isinstance(entry, SessionInfo):
