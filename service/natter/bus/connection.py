@@ -18,6 +18,7 @@ from nats.aio.subscription import Subscription
 
 from natter.agent.errors import NoAnswer, NoResponders, NotSent, PayloadTooLarge
 from natter.agent.text import describe
+from natter.bus.advice import advice_on
 from natter.bus.client import HardyClient
 
 log = structlog.get_logger()
@@ -192,7 +193,7 @@ class Connection:
 
     async def _on_error(self, error: Exception) -> None:
         if repr(error) != repr(self.last_error):
-            log.warning("nats_error", error=describe(error))
+            log.warning("nats_error", error=describe(error), advice=advice_on(describe(error)))
         self.last_error = error
 
 

@@ -1,14 +1,20 @@
 """The `[nats]` and `[limits]` sections."""
 
+import re
 import urllib.parse
 from typing import Annotated, Any
 
 from msgspec import Meta, field
 
+from natter.agent.secrets import HIDDEN, masked_repr
 from natter.agent.settings import Count, Name, Section, Subject
 from natter.bus.connection import Connection
+from natter.bus.credentials import login_options, tls_options
 
 Pattern = Annotated[str, Meta(pattern=r"\A(([^\s.*>]+|\*)\.)*([^\s.*>]+|\*|>)\Z")]
+
+_SECRETS = ("nkey_seed", "token", "password")
+_LOGINS = ("credentials_file", "nkey_seed", "nkey_seed_file", "token", "token_file", "password", "password_file")
 
 
 class NatsSettings(Section, frozen=True):
@@ -21,16 +27,49 @@ class NatsSettings(Section, frozen=True):
     inbox_subjects: list[Subject] = field(default_factory=list)
     file_servers: list[Annotated[str, Meta(pattern=r"\Ahttps?://[^/@]+")]] = field(default_factory=list)
 
+    credentials_file: Name | None = None
+    nkey_seed: Name | None = None
+    nkey_seed_file: Name | None = None
+    token: Name | None = None
+    token_file: Name | None = None
+    user: Name | None = None
+    password: Name | None = None
+    password_file: Name | None = None
+    inbox_prefix: Subject = "_INBOX"
+
+    tls_ca_file: Name | None = None
+    tls_cert_file: Name | None = None
+    tls_key_file: Name | None = None
+    tls_server_name: Name | None = None
+    tls_first: bool = False
+
     def __post_init__(self) -> None:
         if not all(map(_is_nats_url, self.urls)):
             raise ValueError("`url` must look like nats://host:4222 or tls://host:4222")
         if any(subject.startswith(f"{self.prefix}.") for subject in self.inbox_subjects):
             raise ValueError("`inbox_subjects` must lie outside the prefix")
+        if len({url.startswith("ws") for url in self.urls}) > 1:
+            raise ValueError("`url` cannot mix WebSocket servers with others")
+        if self.tls_key_file and not self.tls_cert_file:
+            raise ValueError("`tls_key_file` needs `tls_cert_file`")
+        self._check_login()
+
+    def __repr__(self) -> str:
+        return masked_repr(self, *_SECRETS, url=[without_login(url) for url in self.urls])
 
     @property
     def urls(self) -> list[str]:
         listed = self.url.split(",") if isinstance(self.url, str) else self.url
         return [url.strip() if "://" in url else f"nats://{url.strip()}" for url in listed]
+
+    def _check_login(self) -> None:
+        given = [key for key in _LOGINS if getattr(self, key)]
+        if len(given) > 1:
+            raise ValueError(f"`{given[0]}` and `{given[1]}` cannot both be set")
+        if given and any("@" in url for url in self.urls):
+            raise ValueError(f"`{given[0]}` and a login in `url` cannot both be set")
+        if bool(self.user) != bool(self.password or self.password_file):
+            raise ValueError("`user` goes together with `password` or `password_file`")
 
 
 class Limits(Section, frozen=True):
@@ -43,7 +82,12 @@ class Limits(Section, frozen=True):
 
 
 def connect_options(settings: NatsSettings) -> dict[str, Any]:
-    return {"name": "natter"}
+    """Raises `ConfigError` for a file that cannot be used."""
+    return {"name": "natter", "inbox_prefix": settings.inbox_prefix} | login_options(settings) | tls_options(settings)
+
+
+def without_login(url: str) -> str:
+    return re.sub(r"(?<=://).*@", f"{HIDDEN}@", url)
 
 
 async def connect(settings: NatsSettings) -> Connection:
@@ -54,6 +98,8 @@ async def connect(settings: NatsSettings) -> Connection:
 def _is_nats_url(url: str) -> bool:
     try:
         parts = urllib.parse.urlsplit(url)
+        if url.count("@") > parts.netloc.count("@"):  # a password with a bare `/`, part of which would be the host
+            return False
         return parts.scheme in ("nats", "tls", "ws", "wss") and bool(parts.hostname) and parts.port != 0
     except ValueError:
         return False

@@ -5,9 +5,9 @@ import os
 import re
 import time
 from collections.abc import Iterable
-from pathlib import Path
 
 from natter.agent.errors import ConfigError
+from natter.agent.secrets import read_secret
 from natter.agent.text import cut
 
 _REREAD_S = 5
@@ -31,13 +31,7 @@ class ApiKey:
         return self._key
 
     def _read(self, file: str) -> str:
-        try:
-            key = self._checked(Path(file).expanduser().read_text("utf-8-sig", "replace"), "api_key_file")
-        except OSError as error:
-            raise ConfigError(f"{self._section}.api_key_file: cannot read the file: {error.strerror}") from None
-        if not key:
-            raise ConfigError(f"{self._section}.api_key_file: the file is empty")
-        return key
+        return self._checked(read_secret(file, f"{self._section}.api_key_file"), "api_key_file")
 
     def _checked(self, key: str, setting: str) -> str:
         key = key.strip()
