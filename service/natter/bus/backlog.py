@@ -5,7 +5,7 @@ import datetime
 from msgspec import Struct, field
 
 from natter.agent.errors import JetStreamError
-from natter.bus.consumers import Claim, partition_filters
+from natter.bus.consumers import Claim
 from natter.bus.jetstream import CONSUMER_NOT_FOUND, JetStream, Response
 from natter.bus.streams import Inbox
 from natter.bus.subjects import Names
@@ -31,16 +31,14 @@ class _Consumer(Response):
 
 async def read_backlog(js: JetStream, names: Names, inbox: Inbox, partition: int, claim: Claim | None) -> Backlog:
     """`claim` is that of a live owner. What a dead one had pulled is waiting again."""
-    filters, stream = partition_filters(names, inbox, partition), names.inbox_stream
+    subject, stream = inbox.subject_of(partition, names), names.inbox_stream
     consumer = await _consumer(js, stream, claim.consumer) if claim else None
     if consumer is None:
-        counts = [sum((await js.subjects(stream, pattern)).values()) for pattern in filters]
-        consumer = _Consumer(num_pending=sum(counts))
+        consumer = _Consumer(num_pending=sum((await js.subjects(stream, subject)).values()))
     if not consumer.num_pending:
         return Backlog(0, consumer.num_ack_pending)
-    firsts = [await js.next(stream, pattern, consumer.delivered.stream_seq) for pattern in filters]
-    now = datetime.datetime.now(datetime.UTC)
-    oldest_s = max([0.0, *((now - first.time).total_seconds() for first in firsts if first)])
+    first = await js.next(stream, subject, consumer.delivered.stream_seq)
+    oldest_s = max(0.0, (datetime.datetime.now(datetime.UTC) - first.time).total_seconds()) if first else 0.0
     return Backlog(consumer.num_pending, consumer.num_ack_pending, oldest_s)
 
 

@@ -7,7 +7,6 @@ from msgspec import Struct
 
 from natter.agent.errors import JetStreamError
 from natter.bus.jetstream import CONSUMER_NOT_FOUND, JetStream, Response
-from natter.bus.streams import Inbox
 from natter.bus.subjects import Names
 
 _NAME = re.compile(r"(\d+)_([A-Za-z0-9-]+)_\d+")
@@ -29,21 +28,16 @@ def consumer_name(partition: int, replica: str, serial: int) -> str:
     return f"{partition}_{replica}_{serial}"
 
 
-def partition_filters(names: Names, inbox: Inbox, partition: int) -> list[str]:
-    return inbox.routed_subjects if partition == inbox.partitions else [names.partition(partition)]
-
-
 async def read_claims(js: JetStream, names: Names) -> list[Claim]:
     listed = await js.call(f"CONSUMER.NAMES.{names.inbox_stream}", {}, _Names)
     matches = (_NAME.fullmatch(name) for name in listed.consumers or ())
     return sorted(Claim(match[0], int(match[1]), match[2]) for match in matches if match)
 
 
-async def create_consumer(js: JetStream, names: Names, name: str, filters: list[str]) -> None:
+async def create_consumer(js: JetStream, names: Names, name: str, subject: str) -> None:
     # Input that is still being worked on comes again after `ack_wait` and is recognised, so it needs no heartbeats.
     config: dict[str, Any] = {"durable_name": name, "ack_policy": "explicit", "ack_wait": _ACK_WAIT_NS}
-    config |= {"max_ack_pending": -1, "deliver_policy": "all"}
-    config |= {"filter_subject": filters[0]} if len(filters) == 1 else {"filter_subjects": filters}
+    config |= {"max_ack_pending": -1, "deliver_policy": "all", "filter_subject": subject}
     stream = names.inbox_stream
     await js.call(f"CONSUMER.CREATE.{stream}.{name}", {"stream_name": stream, "config": config}, Response)
 

@@ -16,7 +16,6 @@ from natter.bus.consumers import (
     consumer_name,
     create_consumer,
     delete_consumer,
-    partition_filters,
     read_claims,
 )
 from natter.bus.delivery import Delivery, InputBudget
@@ -88,8 +87,10 @@ class Ownership:
         self._note_sightings(started_at)
         owners = {claim.partition: claim.replica for claim in reversed(self.claims) if not self._is_dead(claim.replica)}
         serving = self.members.serving - ({self._replica} if self._is_leaving else set())
-        target = assign(inbox.partitions + 1, serving, owners)
-        for number in range(inbox.partitions + 1):
+        # The routing partitions carry less, so they are shared out apart from the senders'.
+        senders, routing = inbox.numbers[: inbox.partitions], inbox.numbers[inbox.partitions :]
+        target = assign(senders, serving, owners) | assign(routing, serving, owners)
+        for number in inbox.numbers:
             if number not in self._moves and (move := self._plan(number, target.get(number), inbox, tenant)):
                 self._moves[number] = asyncio.create_task(self._carry_out(number, move))
         self.surveyed_at = started_at
@@ -165,7 +166,7 @@ class Ownership:
             self._feeds[number] = None
         await self._discard(old, stale)
         name = consumer_name(number, self._replica, next(self._serials))
-        await create_consumer(self._js, self._names, name, partition_filters(self._names, inbox, number))
+        await create_consumer(self._js, self._names, name, inbox.subject_of(number, self._names))
         feed = self._feeds[number] = Feed(self._js.connection, self._names, number, name, self._budget, tenant.deliver)
         if dead := [claim.replica for claim in stale if claim.replica != self._replica]:
             log.info("partition_taken_over", partition=number, previous_owner=dead[0])

@@ -26,11 +26,23 @@ _NEVER_WORKS = {
 
 
 class Inbox(Struct, frozen=True):
-    """What every replica reads from the inbox stream, and so agrees on. Partition number `partitions` routes."""
+    """What every replica reads from the inbox stream, and so agrees on.
+
+    After the senders' partitions comes a routing partition for each routed subject. They cannot share a consumer:
+    on NATS 2.10, one with several filters skips messages.
+    """
 
     partitions: int
     routed_subjects: list[str]
     salt: bytes
+
+    @property
+    def numbers(self) -> range:
+        return range(self.partitions + len(self.routed_subjects))
+
+    def subject_of(self, partition: int, names: Names) -> str:
+        routing = partition - self.partitions
+        return names.partition(partition) if routing < 0 else self.routed_subjects[routing]
 
     def digest(self, *facts: object) -> str:
         """The same on every replica, and not to be guessed by a sender."""

@@ -30,7 +30,7 @@ async def watch_backlog(replica: Replica) -> None:
 
 async def sample_backlog(replica: Replica) -> None:
     js, names, metrics, ownership = replica.js, replica.names, replica.metrics, replica.ownership
-    partitions = range(replica.inbox.partitions + 1)
+    partitions = replica.inbox.numbers
     live = {claim.partition: claim for claim in ownership.claims if claim.replica in ownership.members.alive}
     metrics.partitions.set(len(partitions))
     metrics.unserved.set(len(partitions) - len(live))

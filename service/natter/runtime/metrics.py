@@ -38,7 +38,7 @@ class Metrics:
         self.tokens = counter("natter_model_tokens", "Input includes cache_read and cache_write.", "model", "kind")
         self.cost = counter("natter_model_cost", "In the currency of the configured prices.", "model")
 
-        self.partitions = gauge("natter_partitions", "Partitions in all, the routing one included.")
+        self.partitions = gauge("natter_partitions", "Partitions in all, the routing ones included.")
         self.owned = gauge("natter_partitions_owned", "Partitions that this replica serves.")
         self.unserved = gauge("natter_partitions_unserved", "Partitions with no live owner.")
         self.takeovers = counter("natter_takeovers", "Partitions taken from a dead replica.")
