@@ -3,9 +3,10 @@ import uuid
 import hypothesis
 import pytest
 
+from natter import Agent, ChatModel
 from natter.bus.connection import Connection
-from natter.testing import NatsServer
-from tests.rig import Rig
+from natter.testing import NatsServer, ScriptedModel
+from tests.rig import Rig, echo
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -34,3 +35,24 @@ async def connection(nats_url):
 async def rig(nats_url, prefix):
     async with Rig(nats_url, prefix) as rig:
         yield rig
+
+
+@pytest.fixture
+async def scripted():
+    """Fails the test if it was sent a request that a real provider would refuse."""
+    async with ScriptedModel(echo) as model:
+        yield model
+    assert not model.refusals
+
+
+@pytest.fixture
+async def new_agent(scripted):
+    agents = []
+
+    def new_agent(llm=(), **options):
+        agents.append(Agent(ChatModel("scripted", base_url=scripted.url, api_key_env="", **dict(llm)), **options))
+        return agents[-1]
+
+    yield new_agent
+    for agent in agents:
+        await agent.aclose()

@@ -10,7 +10,7 @@ from natter.agent.deltas import Deltas
 from natter.agent.errors import ContextOverflow
 from natter.agent.events import LlmRetry, MessageEnd, MessageStart
 from natter.agent.history import for_model, paired
-from natter.agent.hooks import HookChain, Request, RunInfo
+from natter.agent.hooks import HookChain, Request, RunInfo, checked_request
 from natter.agent.messages import AssistantMessage, Text, ToolCall, Usage
 from natter.agent.model import ModelRequest
 from natter.agent.run import Run
@@ -52,7 +52,7 @@ async def _request(run: Run) -> Request:
     if "before_request" not in run.hooks:
         return request
     request = dataclasses.replace(request, messages=list(request.messages))  # a hook must not reach the session's list
-    request = await run.hooks.pass_along("before_request", run.info, value=request)
+    request = await run.hooks.pass_along("before_request", run.info, value=request, check=checked_request)
     return dataclasses.replace(request, messages=paired(request.messages))
 
 

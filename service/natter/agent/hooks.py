@@ -2,8 +2,8 @@
 
 import asyncio
 import collections
-from collections.abc import Awaitable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import structlog
@@ -11,9 +11,10 @@ import structlog
 from natter.agent.callbacks import Callback, within
 from natter.agent.errors import ConfigError
 from natter.agent.events import Event
+from natter.agent.history import storable
 from natter.agent.messages import AssistantMessage, CustomMessage, Message, ToolCall, ToolMessage, UserMessage
 from natter.agent.model import ThinkingLevel
-from natter.agent.text import describe
+from natter.agent.text import describe, well_formed
 from natter.agent.tool import Tool, ToolResult
 
 log = structlog.get_logger()
@@ -73,6 +74,23 @@ class SummaryRequest:
 @dataclass(frozen=True, slots=True)
 class Block:
     reason: str
+
+
+def checked_start(start: RunStart) -> RunStart:
+    _check_all(start.messages, UserMessage | CustomMessage, "messages")
+    return RunStart(well_formed(start.system_prompt), start.prompt, [storable(one) for one in start.messages])
+
+
+def checked_request(request: Request) -> Request:
+    _check_all(request.messages, Message, "messages")
+    _check_all(request.tools, Tool, "tools")
+    return replace(request, system_prompt=well_formed(request.system_prompt))
+
+
+def _check_all(items: Sequence[object], kind: Any, name: str) -> None:
+    for index in range(len(items)):
+        if not isinstance(items[index], kind):
+            raise TypeError(f"`{name}` cannot hold a {type(items[index]).__name__}")
 
 
 class Hooks:
@@ -139,11 +157,14 @@ class HookChain:
     def __contains__(self, point: str) -> bool:
         return point in self._callbacks
 
-    async def pass_along(self, point: str, *args: Any, value: T) -> T:
-        """Each hook gets the value last, as the one before left it."""
+    async def pass_along(self, point: str, *args: Any, value: T, check: Callable[[T], T] = lambda value: value) -> T:
+        """Each hook gets the value last, as the one before left it. `check` mends a changed value, or raises."""
         for callback in self._callbacks.get(point, ()):
             changed = await self._call(point, callback, (*args, value), type(value), None)
-            value = value if changed is None else changed
+            try:
+                value = value if changed is None else check(changed)
+            except (AttributeError, TypeError, ValueError) as error:
+                log.warning("hook_failed", hook=point, error=describe(error))
         return value
 
     async def first(self, point: str, *args: Any, of: Any, on_failure: Any = None) -> Any:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 import msgspec
 from msgspec import Meta, Struct
@@ -16,8 +16,7 @@ Seconds = Annotated[float, Meta(gt=0, le=366 * 86400)]
 Name = Annotated[str, Meta(min_length=1)]
 Subject = Annotated[str, Meta(pattern=r"\A[^\s.*>]+(\.[^\s.*>]+)*\Z")]
 
-_LOCATED = re.compile(r"(?P<problem>.*?)(?: - at (?:`key` in )?`\$\.?(?P<path>.*)`)?", re.DOTALL)
-_FIELD = re.compile(r"Object (?P<what>contains unknown|missing required) field `(?P<name>.*)`")
+_FIELD = re.compile(r"Object (?:(contains unknown)|missing required) field `(.*)`")
 
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -28,17 +27,42 @@ def to_section(tables: Mapping[str, Any], kind: type[S]) -> S:
     """Raises a `ConfigError` that names the key."""
     try:
         return msgspec.convert(tables, kind)
-    except msgspec.ValidationError as error:
-        raise ConfigError(_naming_the_key(str(error))) from None
+    except msgspec.ValidationError:
+        raise ConfigError(_explain(tables, kind, "")) from None
 
 
-def _naming_the_key(message: str) -> str:
-    located = _LOCATED.fullmatch(message)
-    assert located
-    problem, path = located["problem"], (located["path"] or "").replace("[...]", ".<name>")
+def _explain(value: Any, kind: Any, key: str) -> str:
+    """Goes down to the value at fault, since msgspec names neither a table's key nor the valid choices."""
+    for child_key, child, child_kind in _children(value, kind, key):
+        if _problem(child, child_kind):
+            return _explain(child, child_kind, child_key)
+    problem = _problem(value, kind)
+    if get_origin(kind) is Literal:
+        return f"{key}: must be one of {', '.join(get_args(kind))}"
     if about := _FIELD.fullmatch(problem):
-        key = f"{path}.{about['name']}".lstrip(".")
-        return f"{key}: {'unknown key' if about['what'].startswith('contains') else 'this key is required'}"
-    if about := re.match(r"`(\w+)` (.*)", problem):
-        return f"{path}.{about[1]}: {about[2]}"
-    return f"{path}: {problem}"
+        return f"{key}.{about[2]}: {'unknown key' if about[1] else 'this key is required'}".lstrip(".")
+    if about := re.fullmatch(r"`(\w+)` (.*)", problem):
+        return f"{key}.{about[1]}: {about[2]}"
+    return f"{key}: {problem}"
+
+
+def _children(value: Any, kind: Any, key: str) -> list[tuple[str, Any, Any]]:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if isinstance(value, dict) and isinstance(kind, type) and issubclass(kind, Struct):
+        fields = [field for field in msgspec.structs.fields(kind) if field.name in value]
+        return [(f"{key}.{field.name}".lstrip("."), value[field.name], field.type) for field in fields]
+    if isinstance(value, dict) and origin is dict:
+        return [(f"{key}.{name}", item, arguments[1]) for name, item in value.items()]
+    if isinstance(value, list) and origin in (list, tuple):
+        return [(f"{key}[{index}]", item, arguments[0]) for index, item in enumerate(value)]
+    if origin is Union and len(arguments) == 2 and arguments[1] is type(None):
+        return [(key, value, arguments[0])]
+    return []
+
+
+def _problem(value: Any, kind: Any) -> str:
+    try:
+        msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        return str(error)
+    return ""

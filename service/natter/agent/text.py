@@ -36,18 +36,19 @@ def well_formed(text: str) -> str:
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def plain(value: Any, depth: int = _MAX_DEPTH) -> Any:
+def plain(value: Any, _parents: tuple[int, ...] = ()) -> Any:
     """A copy that is JSON and reads back the same. What JSON cannot hold becomes its `repr`."""
     if isinstance(value, str):
         return well_formed(str.__str__(value))
     if value is None or type(value) in (bool, int):
         return value
-    if depth == 0:
+    if len(_parents) == _MAX_DEPTH or id(value) in _parents:
         return "[nested too deeply]"
+    parents = (*_parents, id(value))
     if isinstance(value, dict):
-        return {well_formed(str(key)): plain(item, depth - 1) for key, item in value.items()}
+        return {well_formed(str(key)): plain(item, parents) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
-        return [plain(item, depth - 1) for item in value]
+        return [plain(item, parents) for item in value]
     try:
         return _ANY.decode(msgspec.json.encode(value))
     except (TypeError, ValueError, RecursionError):

@@ -70,8 +70,10 @@ class Reader:
     def read(self, data: bytes, sender_id: str, *, from_operator: bool = False, reply_to: str | None = None) -> Body:
         body = Body()
         try:
-            self._add_reply_to(body, reply_to)
-            self._read(body, data, sender_id)
+            try:
+                self._read(body, data, sender_id)
+            finally:
+                self._add_reply_to(body, reply_to)
             self._check_channel(body, from_operator)
         except AgentError as error:
             body.error = error

@@ -9,13 +9,12 @@ from msgspec.structs import replace
 from natter.agent.deltas import Deltas
 from natter.agent.errors import AgentError
 from natter.agent.events import AgentEnd, AgentStart, Event, MessageEnd, MessageStart
-from natter.agent.history import storable, visible
-from natter.agent.hooks import Request, RunStart
+from natter.agent.history import visible
+from natter.agent.hooks import Request, RunStart, checked_start
 from natter.agent.loop import run_loop, wind_up
 from natter.agent.messages import CustomMessage, Message, Text, ToolCall, ToolMessage, UserMessage
 from natter.agent.run import CallRules, Ending
 from natter.agent.stamps import new_id
-from natter.agent.text import well_formed
 from natter.agent.tool import Tool
 from natter.conversation.approvals import Approvals, decide
 from natter.conversation.budgets import Clock, check_day, check_run
@@ -190,18 +189,10 @@ class AgentRun(Job):
     async def _before_run(self) -> None:
         prompts = sum(not one.is_command for one in self.inputs)
         offered = RunStart(self._system_prompt(), self.messages[len(self.messages) - prompts :])
-        start = await self.hooks.pass_along("before_run", self.info, value=offered)
-        try:
-            prompt = None if start.system_prompt == offered.system_prompt else well_formed(start.system_prompt)
-            added = [storable(message) for message in start.messages]
-            if not all(isinstance(message, UserMessage | CustomMessage) for message in added):
-                raise ValueError("only user and custom messages can be added")
-        except (AttributeError, TypeError, ValueError) as error:
-            log.warning("hook_failed", hook="before_run", error=str(error))
-            prompt, added = None, []
-        for message in added:
+        start = await self.hooks.pass_along("before_run", self.info, value=offered, check=checked_start)
+        for message in start.messages:
             self.add(message)
-        self.session.stage(Prepared(prompt))
+        self.session.stage(Prepared(None if start.system_prompt == offered.system_prompt else start.system_prompt))
         await self.save()
 
     async def _compact_in_time(self, fixed: int) -> None:

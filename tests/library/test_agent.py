@@ -1,0 +1,129 @@
+import asyncio
+import subprocess
+import sys
+
+import pytest
+
+import natter
+from natter import Agent, AgentError, ConfigError, MemoryStore, NatterError, StorageError
+from natter.agent.messages import text_of
+from natter.testing import call
+from tests.agents import Gate, look, result_texts
+from tests.rig import until
+
+
+async def parrot(request):
+    return f"{request.system_prompt} {len(request.messages)} {text_of(request.messages[-1].content)}"
+
+
+async def test_any_async_callable_is_a_model_and_messages_begin_the_history():
+    messages = [{"role": "user", "content": "earlier"}, {"role": "assistant", "content": "noted"}]
+
+    async with Agent(parrot, system_prompt="Polly:", messages=messages) as agent:
+        assert (await agent.prompt("cracker")).text == "Polly: 3 cracker"
+
+
+async def test_a_stored_session_goes_on_and_is_not_seeded_twice():
+    options = {"store": MemoryStore(), "system_prompt": "", "messages": [{"role": "user", "content": "seed"}]}
+    async with Agent(parrot, **options) as agent:
+        await agent.prompt("one")
+
+    async with Agent(parrot, **options) as agent:
+        assert len(agent.state.messages) == 3
+        assert (await agent.prompt("two")).text == " 4 two"
+
+
+async def test_resume_finishes_a_stored_run_and_repeats_only_what_is_safe(new_agent, scripted):
+    scripted.script = [
+        call("write", {"value": "a"}) + call("read", {"value": "b"}) + call("look", {"value": "c"}),
+        "ok",
+    ]
+    write, read = Gate(), Gate("read", read_only=True)
+    options = {"store": MemoryStore(), "tools": [write.tool, read.tool, look]}
+    crashed = new_agent(settings={"tools": {"execution": "parallel"}}, **options)
+    crashed.steer("go")
+    await until(lambda: write.started and read.started)
+    await crashed._host.close(NatterError("crash"))
+    read.open.set()
+
+    agent = new_agent(**options)
+    assert (await agent.resume()).text == "ok"
+
+    assert (write.started, read.started) == (["a"], ["b", "b"])
+    assert "outcome unknown" in result_texts(agent)[0]
+    assert result_texts(agent)[1:] == ["read(b)", "look(c)"]
+
+
+async def test_a_second_writer_is_fenced_and_then_sees_what_the_first_wrote():
+    store = MemoryStore()
+    async with Agent(parrot, store=store) as first, Agent(parrot, store=store) as second:
+        await first.prompt("one")
+
+        with pytest.raises(StorageError):
+            await second.prompt("two")
+        assert (await second.prompt("two")).text.endswith("3 two")
+
+
+async def test_listeners_unsubscribe_and_cannot_break_the_run():
+    heard, awaited = [], []
+
+    async def later(event):
+        awaited.append(event)
+
+    async with Agent(parrot) as agent:
+        agent.subscribe(lambda event: 1 / 0)
+        agent.subscribe(later)
+        unsubscribe = agent.subscribe(heard.append)
+        await agent.prompt("one")
+        unsubscribe()
+        await agent.prompt("two")
+
+    assert [event.type for event in heard].count("agent_end") == 1
+    await until(lambda: len(awaited) == 2 * len(heard))
+
+
+async def test_wait_for_idle_waits_for_what_nobody_awaits():
+    async with Agent(parrot) as agent:
+        agent.follow_up("one"), agent.follow_up("two")
+        assert agent.state.is_running
+
+        await agent.wait_for_idle()
+
+        assert (len(agent.state.messages), agent.state.is_running) == (4, False)
+
+
+async def test_closing_aborts_and_refuses_more(new_agent):
+    gate = Gate()
+    agent = new_agent(tools=[gate.tool])
+    reply = asyncio.create_task(agent.prompt("call write x"))
+    await until(lambda: gate.started)
+
+    await agent.aclose()
+
+    assert (await reply).status == "aborted"
+    with pytest.raises(NatterError, match="closed"):
+        await agent.prompt("more")
+
+
+@pytest.mark.parametrize("content", ["", "  ", [], [42], None])
+async def test_an_empty_or_malformed_prompt_is_refused(content):
+    async with Agent(parrot) as agent:
+        with pytest.raises(AgentError) as refusal:
+            await agent.prompt(content)
+
+    assert refusal.value.code == "invalid_message"
+
+
+def test_a_wrong_setting_is_named():
+    with pytest.raises(ConfigError, match=r"agent\.max_turn: unknown key"):
+        Agent(parrot, settings={"agent": {"max_turn": 3}})
+
+
+def test_every_export_exists():
+    assert all(getattr(natter, name) for name in natter.__all__)
+
+
+def test_the_library_loads_no_nats():
+    code = "import sys, natter; natter.Agent, natter.ChatModel, natter.tool; assert 'nats' not in sys.modules"
+
+    subprocess.run([sys.executable, "-c", code], check=True)
