@@ -51,9 +51,10 @@ async def until(condition, seconds=20):
 
 
 class Rig:
-    """`replies`, `events`, `deltas` and `dead` collect what is published, as dictionaries."""
+    """With `watch`, `replies`, `events`, `deltas` and `dead` collect what is published, as dictionaries."""
 
-    def __init__(self, nats_url, prefix):
+    def __init__(self, nats_url, prefix, watch=True):
+        self._watch = watch
         self.nats_url, self.prefix, self.names = nats_url, prefix, Names(prefix)
         self.model = ScriptedModel(echo)
         self.replies, self.events, self.deltas, self.dead = [], [], [], []
@@ -66,7 +67,8 @@ class Rig:
         self.js = JetStream(self.connection)
         watched = {"reply.*": self.replies, "event.>": self.events, "delta.*": self.deltas}
         for subject, seen in (watched | {"dead": self.dead, "dead.*": self.dead}).items():
-            await self.collect(f"{self.prefix}.{subject}", seen)
+            if self._watch:
+                await self.collect(f"{self.prefix}.{subject}", seen)
         return self
 
     async def __aexit__(self, *_):
