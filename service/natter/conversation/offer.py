@@ -5,6 +5,7 @@ import functools
 from natter.agent.tool import LIST_TOOLS, Tool
 from natter.conversation.setup import Setup
 from natter.session.branch import Branch
+from natter.tools.catalogue import LOAD_SKILL
 
 
 def system_prompt(setup: Setup) -> str:
@@ -23,4 +24,4 @@ def offered_tools(setup: Setup, branch: Branch) -> tuple[Tool, ...]:
 
 @functools.lru_cache(maxsize=64)  # providers encode a tuple of tools once, and know it by its identity
 def _subset(tools: tuple[Tool, ...], names: frozenset[str]) -> tuple[Tool, ...]:
-    return tuple(tool for tool in tools if tool.name in names or tool.name == LIST_TOOLS)
+    return tuple(tool for tool in tools if tool.name in names or tool.name in (LIST_TOOLS, LOAD_SKILL))

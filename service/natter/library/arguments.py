@@ -19,16 +19,22 @@ from natter.agent.tool import Tool
 from natter.conversation.settings import AgentSettings, Budget
 from natter.conversation.setup import DEFAULT_MODEL, Setup
 from natter.llm.callable import FunctionModel
+from natter.resources.loading import load_shelf
+from natter.resources.settings import ResourceSettings
 from natter.session.compaction import CompactionSettings
 from natter.tools.catalogue import Catalogue
 from natter.tools.loading import load_tools
 from natter.tools.python import as_tool
 from natter.tools.settings import ToolSettings
+from natter.tools.workspace.loading import load_workspace
+from natter.tools.workspace.settings import WorkspaceSettings
 
 
 class _Settings(Section, frozen=True):
     agent: AgentSettings = field(default_factory=AgentSettings)
     tools: ToolSettings = field(default_factory=ToolSettings)
+    resources: ResourceSettings = field(default_factory=ResourceSettings)
+    workspace: WorkspaceSettings = field(default_factory=WorkspaceSettings)
     budget: Budget = field(default_factory=Budget)
     compaction: CompactionSettings = field(default_factory=CompactionSettings)
 
@@ -47,14 +53,17 @@ def build_setup(
     )
     all_tools = [*load_tools(settings.tools), *map(as_tool, tools)]
     named_hooks = [import_object(path, "agent.hooks") for path in agent.hooks]
+    workspace = load_workspace(settings.workspace, settings.tools.max_result_chars)
+    catalogue = Catalogue(settings.tools, all_tools, list_tools=settings.tools.discovery == "lazy", workspace=workspace)
     return Setup(
         {name: _as_model(one) for name, one in {**models, DEFAULT_MODEL: model}.items()},
-        Catalogue(settings.tools, all_tools, list_tools=settings.tools.discovery == "lazy"),
+        catalogue,
         HookChain([*named_hooks, *hooks], agent.hook_timeout_s),
         agent,
         settings.tools,
         settings.budget,
         settings.compaction,
+        load_shelf(settings.resources, catalogue, settings.tools.max_result_chars),
     )
 
 

@@ -22,6 +22,7 @@ from natter.conversation.inputs import Delete
 from natter.runtime.replica import Replica
 from natter.runtime.unanswered import Received, Unanswered
 from natter.session.session import Session
+from natter.tools.catalogue import erase_files
 
 log = structlog.get_logger()
 
@@ -58,6 +59,11 @@ class Actor:
         if received := self._unanswered.add(delivery, from_operator):
             self._mailbox.append(received)
         self._wake()
+
+    def tell(self, event: Event) -> None:
+        """News from outside the session. One that was deleted stays silent."""
+        if self._announced and self.conversation:
+            self.conversation.ledger.emit(event)
 
     def pause(self) -> None:
         self._paused = True
@@ -126,6 +132,7 @@ class Actor:
         self._announced = False
         await self._replica.files.erase(self.token)
         await self._replica.outbox.erase(self.token)
+        await erase_files(self._replica.setup.toolbox, self.sender_id)
 
     def _wake(self) -> None:
         if self._reader is None and not self._paused:

@@ -15,10 +15,12 @@ from natter.bus.settings import Limits, NatsSettings
 from natter.conversation.settings import AgentSettings, Budget
 from natter.llm.settings import ModelSettings
 from natter.mcp.settings import McpSettings
+from natter.resources.settings import ResourceSettings
 from natter.runtime.environment import apply_environment
 from natter.runtime.settings import HttpSettings, LogSettings, SessionSettings
 from natter.session.compaction import CompactionSettings
 from natter.tools.settings import ToolSettings
+from natter.tools.workspace.settings import WorkspaceSettings
 
 
 class Config(Section, frozen=True):
@@ -28,6 +30,8 @@ class Config(Section, frozen=True):
     agent: AgentSettings = field(default_factory=AgentSettings)
     mcp: list[McpSettings] = field(default_factory=list)
     tools: ToolSettings = field(default_factory=ToolSettings)
+    resources: ResourceSettings = field(default_factory=ResourceSettings)
+    workspace: WorkspaceSettings = field(default_factory=WorkspaceSettings)
     budget: Budget = field(default_factory=Budget)
     limits: Limits = field(default_factory=Limits)
     session: SessionSettings = field(default_factory=SessionSettings)

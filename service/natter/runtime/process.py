@@ -12,6 +12,7 @@ from natter.runtime.service import Service
 
 
 def serve(config: Config) -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     configure_logging(config.log)
     _allow_many_connections()
     with asyncio.Runner(loop_factory=_loop_factory()) as runner:
@@ -22,6 +23,7 @@ async def _serve(config: Config) -> None:
     service = Service(config)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, service.stop)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, service.reload)
     # A turn makes many short-lived objects and few cycles; by default the collector would keep walking all sessions.
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)

@@ -12,7 +12,9 @@ import nats.errors
 import structlog
 
 from natter.agent.errors import BusError, NatterError
+from natter.agent.events import ResourcesUpdate
 from natter.agent.stamps import new_id
+from natter.agent.text import describe
 from natter.agent.tool import Tool
 from natter.bus.connection import Connection
 from natter.bus.delivery import InputBudget
@@ -26,6 +28,7 @@ from natter.bus.subjects import Names
 from natter.bus.wire import Reader
 from natter.conversation.setup import Setup
 from natter.llm.models import build_models
+from natter.resources.loading import load_shelf
 from natter.runtime.api import Api
 from natter.runtime.config import Config
 from natter.runtime.gauges import watch_backlog, watch_loop_lag
@@ -48,6 +51,7 @@ class Service:
     def __init__(self, config: Config, *, tools: Iterable[Tool] = (), hooks: Iterable[object] = ()) -> None:
         self.config, self.metrics, self.connection = config, Metrics(), Connection()
         self.catalogue = build_catalogue(config, self.connection, tools)
+        self._shelf = load_shelf(config.resources, self.catalogue, config.tools.max_result_chars)
         self.setup = Setup(
             build_models(config.llm, config.models, self.connection, lambda model: MeteredModel(model, self.metrics)),
             self.catalogue,
@@ -56,6 +60,7 @@ class Service:
             config.tools,
             config.budget,
             config.compaction,
+            resources=self._shelf,
             messages_per_minute=config.limits.messages_per_minute,
             replica=_replica_name(),
             model_slots=asyncio.Semaphore(config.limits.model_calls),
@@ -66,12 +71,16 @@ class Service:
         self._connect_options = connect_options(config.nats)
         self._budget = InputBudget(config.limits.input_bytes)
         self.ownership = Ownership(self._js, self._names, self.setup.replica, self._budget)
-        self._stopping = asyncio.Event()
+        self._stopping, self._reload_wanted = asyncio.Event(), asyncio.Event()
         self._tasks: list[asyncio.Task[Any]] = []
         self._ticked_at: float | None = None
 
     def stop(self) -> None:
         self._stopping.set()
+
+    def reload(self) -> None:
+        """Has the skills and templates read again."""
+        self._reload_wanted.set()
 
     def why_not_ready(self) -> str | None:
         if self._stopping.is_set():
@@ -136,6 +145,7 @@ class Service:
         await self.ownership.membership.beat()
         self._spawn(self.ownership.membership.keep_beating())
         self._spawn(self._reconcile(replica, sessions))
+        self._spawn(self._reload_on_request(sessions))
         self._spawn(watch_backlog(replica))
         self._spawn(watch_loop_lag(self.metrics))
         log.info("serving", tools=len(self.catalogue.tools), http_port=self.http_port)
@@ -160,6 +170,22 @@ class Service:
             self._ticked_at = time.monotonic()
             sessions.drop_idle()
             await self.ownership.settle()
+
+    async def _reload_on_request(self, sessions: Sessions) -> None:
+        while await self._reload_wanted.wait():
+            self._reload_wanted.clear()
+            if not (shelf := self._shelf):
+                log.info("nothing_to_reload")
+                continue
+            try:
+                await shelf.reload()
+            except Exception as error:
+                log.error("resources_not_reloaded", error=describe(error))
+                continue
+            skills, templates = list(shelf.skills), list(shelf.templates)
+            for actor in list(sessions.actors.values()):
+                actor.tell(ResourcesUpdate(skills, templates))
+                await asyncio.sleep(0)
 
     async def _drain(self, sessions: Sessions, api: Api) -> None:
         log.info("draining")

@@ -12,13 +12,15 @@ from natter.mcp.client import McpServer
 from natter.runtime.config import Config
 from natter.tools.catalogue import Catalogue
 from natter.tools.loading import load_tools
+from natter.tools.workspace.loading import load_workspace
 
 
 def build_catalogue(config: Config, connection: Connection, tools: Iterable[Tool] = ()) -> Catalogue:
     if config.tools.python:
         _import_from_working_directory()
     servers = [McpServer(connection, settings) for settings in config.mcp]
-    return Catalogue(config.tools, [*load_tools(config.tools), *tools], servers)
+    workspace = load_workspace(config.workspace, config.tools.max_result_chars)
+    return Catalogue(config.tools, [*load_tools(config.tools), *tools], servers, workspace=workspace)
 
 
 def build_hooks(config: Config, hooks: Iterable[object] = ()) -> HookChain:

@@ -4,17 +4,28 @@ import asyncio
 import dataclasses
 import fnmatch
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from natter.agent.errors import ConfigError
-from natter.agent.tool import LIST_TOOLS, Tool, ToolContext, ToolResult
+from natter.agent.tool import LIST_TOOLS, Tool, Toolbox, ToolContext, ToolResult
 from natter.tools.naming import Candidate, assign_names
 from natter.tools.schema import ArgumentSchema
 from natter.tools.settings import ToolSettings
 from natter.tools.source import Feed, RemoteTool, ToolSource
 
+LOAD_SKILL = "loadSkill"
+
 _WAIT_S = 3  # a slower source goes on in the background
 _SUMMARY_CHARS = 200
+
+
+class Workspace(Protocol):
+    """Tools that keep files for each sender."""
+
+    @property
+    def tools(self) -> Sequence[Tool]: ...
+
+    async def erase(self, sender_id: str) -> None: ...
 
 
 class Catalogue:
@@ -27,6 +38,7 @@ class Catalogue:
         sources: Sequence[ToolSource] = (),
         *,
         list_tools: bool = True,
+        workspace: Workspace | None = None,
     ) -> None:
         names = [source.name for source in sources]
         if twice := [name for name in names if names.count(name) > 1]:
@@ -34,7 +46,9 @@ class Catalogue:
         self.on_change: Callable[[], None] | None = None
         self.tools: tuple[Tool, ...] = ()
         self._settings = settings
-        self._fixed = list(dict.fromkeys(tools))
+        self.workspace = workspace
+        self._fixed = list(dict.fromkeys([*tools, *(workspace.tools if workspace else ())]))
+        self._for_skills: tuple[Tool, ...] = ()
         self._feeds = [Feed(source, self._rebuild) for source in sources]
         self._offered: dict[tuple[Tool, str], Tool] = {}
         lists = list_tools and not _matches(settings.deny, LIST_TOOLS)
@@ -59,6 +73,13 @@ class Catalogue:
         if self._feeds:
             await asyncio.wait([feed.refresh() for feed in self._feeds], timeout=_WAIT_S)
 
+    def offer_skills(self, tool: Tool | None) -> bool:
+        """Adds the tool that loads skills, or takes it away. False if the operator denies it."""
+        allowed = not _matches(self._settings.deny, LOAD_SKILL)
+        self._for_skills = (tool,) if tool and allowed else ()
+        self._rebuild()
+        return allowed
+
     async def aclose(self) -> None:
         await asyncio.gather(*[feed.aclose() for feed in self._feeds])
 
@@ -66,13 +87,14 @@ class Catalogue:
         allow, deny = self._settings.allow, self._settings.deny
         candidates = [Candidate("", tool) for tool in self._fixed]
         candidates += [Candidate(feed.source.name, tool) for feed in self._feeds for tool in feed.tools]
-        names = assign_names(candidates, reserved=[LIST_TOOLS])
+        names = assign_names(candidates, reserved=[LIST_TOOLS, LOAD_SKILL])
         self._offered = {
             (candidate.tool, name): self._offered.get((candidate.tool, name)) or self._configure(candidate, name)
             for candidate, name in zip(candidates, names, strict=True)
             if _matches(allow, name, candidate.own()) and not _matches(deny, *_aliases(candidate, name))
         }
         tools = (*self._offered.values(), *self._built_in) if self._offered or self._feeds else ()
+        tools += self._for_skills
         if tools != self.tools:
             self.tools = tools
             if self.on_change:
@@ -106,6 +128,12 @@ class Catalogue:
         lines = [f"- {tool.name}: {summary(tool)}" for tool in tools] or ["No tools are available."]
         lines += [f"The tool server {name} cannot be reached at the moment." for name in self.problems]
         return ToolResult.text("\n".join(lines), details={"tools": [tool.name for tool in tools]})
+
+
+async def erase_files(toolbox: Toolbox, sender_id: str) -> None:
+    """Erases the sender's workspace, if there is one."""
+    if isinstance(toolbox, Catalogue) and toolbox.workspace:
+        await toolbox.workspace.erase(sender_id)
 
 
 def summary(tool: Tool) -> str:

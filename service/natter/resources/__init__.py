@@ -1,0 +1,1 @@
+"""Skills and prompt templates, read from the operator's folders."""

@@ -1,0 +1,1 @@
+"""`read`, `write`, `edit` and `bash`, on a folder for each sender."""
