@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from natter.library.agent import Agent as Agent
     from natter.library.agent import AgentState as AgentState
     from natter.llm.models import ChatModel as ChatModel
+    from natter.session.jsonl import JsonlStore as JsonlStore
     from natter.session.memory import MemoryStore as MemoryStore
     from natter.tools.python import tool as tool
 
@@ -53,6 +54,7 @@ _EXPORTS = {
     "client.client": "Client",
     "library.agent": "Agent AgentState",
     "llm.models": "ChatModel",
+    "session.jsonl": "JsonlStore",
     "session.memory": "MemoryStore",
     "tools.python": "tool",
 }

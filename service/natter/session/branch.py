@@ -108,11 +108,11 @@ class Branch(Struct):
         self.refused_last = True
 
     def _replace(self, context: list[tuple[str, Message]]) -> None:
-        self.messages, self.entry_ids = [], []
+        refused_last, self.messages, self.entry_ids = self.refused_last, [], []
         self.size_bytes = self.estimated_tokens = 0
         for entry_id, message in context:
             self._add(entry_id, message)
-        self.reported_tokens = 0
+        self.reported_tokens, self.refused_last = 0, refused_last
 
 
 def message_in(entry: Entry) -> Message | None:

@@ -3,15 +3,20 @@
 from collections.abc import AsyncGenerator, Sequence
 
 from natter.agent.errors import Fenced
+from natter.session.journal import Journal
 from natter.session.notes import Deleted, Header, Item
-from natter.session.store import Journal, Store
+from natter.session.store import Store, checked_id
+
+_Sessions = dict[str, list[Sequence[Item]]]
 
 
 class MemoryJournal(Journal):
-    def __init__(self, batches: list[Sequence[Item]]) -> None:
-        self._batches = batches
+    def __init__(self, sessions: _Sessions, session_id: str) -> None:
+        self._sessions, self._id = sessions, session_id
+        self._batches: list[Sequence[Item]] = []
 
     async def open(self) -> None:
+        self._batches = self._sessions.get(self._id, [])
         self.position = len(self._batches)
 
     async def read(self, after: int = 0) -> AsyncGenerator[tuple[int, Sequence[Item]]]:
@@ -19,7 +24,9 @@ class MemoryJournal(Journal):
             yield index + 1, self._batches[index]
 
     async def append(self, items: Sequence[Item]) -> None:
-        if self.position != len(self._batches):
+        if not self.position:
+            self._batches = self._sessions.setdefault(self._id, [])
+        if self._sessions.get(self._id) is not self._batches or self.position != len(self._batches):
             raise Fenced("another writer has changed this session")
         self._batches.append(items)
         self.position += 1
@@ -31,10 +38,10 @@ class MemoryJournal(Journal):
 
 class MemoryStore(Store):
     def __init__(self) -> None:
-        self._sessions: dict[str, list[Sequence[Item]]] = {}
+        self._sessions: _Sessions = {}
 
     def journal(self, session_id: str) -> Journal:
-        return MemoryJournal(self._sessions.setdefault(session_id, []))
+        return MemoryJournal(self._sessions, checked_id(session_id))
 
     async def list(self) -> list[str]:
         return sorted(
@@ -44,5 +51,4 @@ class MemoryStore(Store):
         )
 
     async def delete(self, session_id: str) -> None:
-        # The empty batch fences whoever still has the session open.
-        self._sessions.pop(session_id, []).append(())
+        self._sessions.pop(checked_id(session_id), None)

@@ -67,6 +67,14 @@ class Session:
         self._staged.append(item)
         self.is_dirty = True
 
+    def stage_tree(self, tree: Tree) -> None:
+        """Begins an empty session with a tree from elsewhere."""
+        assert tree.header
+        self.stage(tree.header)
+        for entry in tree.entries.values():
+            self.stage(entry)
+        self._rebuild_branch(tree)
+
     def add(self, kind: type[E], *fields: Any, entry_id: str | None = None) -> E:
         """Stages an entry below the leaf."""
         entry = kind(entry_id or new_id(), self.state.leaf_id, timestamp(), *fields)

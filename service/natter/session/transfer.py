@@ -1,0 +1,116 @@
+"""A session as a file to take elsewhere: its header and entries, without the notes of its runs."""
+
+import codecs
+
+import msgspec
+
+from natter.agent.errors import UnreadableSession
+from natter.agent.messages import AssistantMessage, ToolMessage
+from natter.session.branch import message_in
+from natter.session.entries import WITHHELD, Compaction, Custom, Entry, Label, Leaf, Withheld
+from natter.session.lines import decode_lines, encode_lines, whole_length
+from natter.session.tree import Tree
+
+
+def export_tree(tree: Tree) -> bytes:
+    assert tree.header
+    return encode_lines([tree.header, *tree.entries.values()])
+
+
+def import_tree(data: bytes) -> Tree:
+    """Raises `UnreadableSession`, naming the line, for anything that would make a provider refuse the history."""
+    data = _as_utf8(data)
+    if whole_length(data) < len(data.rstrip()):
+        last = data.count(b"\n") + 1
+        raise UnreadableSession(f"line {last} is cut off, so the file is incomplete; remove it to import the rest")
+    numbered = [(number, item) for number, _, item in decode_lines(data)]
+    if not numbered:
+        raise UnreadableSession("the file is empty")
+    checked = _Checked({item.id for _, item in numbered if isinstance(item, Entry)})
+    for number, item in numbered:
+        if isinstance(item, Entry):
+            try:
+                checked.add(item)
+            except ValueError as error:
+                raise UnreadableSession(f"line {number}: {error}") from None
+    return Tree([numbered[0][1], *checked.tree.entries.values()])
+
+
+def _as_utf8(data: bytes) -> bytes:
+    """PowerShell writes what is redirected to a file in UTF-16."""
+    if not data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data
+    try:
+        return data.decode("utf-16").encode()
+    except UnicodeDecodeError:
+        raise UnreadableSession("the file starts as UTF-16, but is cut off or damaged") from None
+
+
+class _Checked:
+    """Entries may refer only to earlier ones, which also rules out cycles."""
+
+    def __init__(self, all_ids: set[str]) -> None:
+        self.tree = Tree()
+        self._all_ids = all_ids
+        self._open_calls: dict[str | None, frozenset[str]] = {None: frozenset()}
+
+    def add(self, entry: Entry) -> None:
+        if not entry.id:
+            raise ValueError("the ID is empty")
+        if entry.id in self.tree.entries:
+            raise ValueError(f"the ID {entry.id!r:.100} is used twice")
+        if entry.parent_id is not None:
+            self._earlier("parent_id", entry.parent_id)
+        match entry:
+            case Leaf() | Label() if entry.target_id is not None:
+                self._earlier("target_id", entry.target_id)
+            case Compaction() if entry.first_kept_id is not None:
+                self._check_first_kept(self._earlier("first_kept_id", entry.first_kept_id), entry)
+            case Custom() if entry.custom_type == WITHHELD:
+                self._check_withheld(entry)
+        self._open_calls[entry.id] = _still_open(self._open_calls[entry.parent_id], entry)
+        self.tree.apply(entry)
+
+    def _earlier(self, field: str, entry_id: str) -> Entry:
+        entry, named = self.tree.entries.get(entry_id), f"`{field}` {entry_id!r:.100}"
+        if entry_id not in self._all_ids:
+            raise ValueError(f"{named} is missing from the file")
+        if entry is None:
+            raise ValueError(f"{named} is not an earlier entry: the lines are out of order, or form a cycle")
+        if isinstance(entry, Leaf):
+            raise ValueError(f"{named} is a `leaf` entry, which is on no branch")
+        return entry
+
+    def _check_first_kept(self, kept: Entry, compaction: Compaction) -> None:
+        if isinstance(message := message_in(kept), ToolMessage) or message is None:
+            raise ValueError("`first_kept_id` must be a message other than a tool's result")
+        above = compaction.parent_id
+        while above != kept.id:
+            if above is None:
+                raise ValueError("`first_kept_id` is on another branch")
+            above = self.tree.entries[above].parent_id
+
+    def _check_withheld(self, entry: Custom) -> None:
+        try:
+            withheld = msgspec.convert(entry.data, Withheld)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"the data of {WITHHELD} is damaged: {error}") from None
+        for entry_id in withheld.entry_ids:
+            if isinstance(message_in(self._earlier("entry_ids", entry_id)), AssistantMessage):
+                raise ValueError("an assistant message cannot be withheld")
+
+
+def _still_open(calls: frozenset[str], entry: Entry) -> frozenset[str]:
+    """Calls may be open at the tip of a branch: the session was exported in the middle of a run."""
+    message = message_in(entry)
+    if isinstance(message, ToolMessage):
+        if message.call_id not in calls:
+            raise ValueError(f"the result for {message.call_id!r:.100} follows no such call")
+        return calls - {message.call_id}
+    if calls and (message or isinstance(entry, Compaction)):
+        raise ValueError(f"the call {min(calls)!r:.100} has no result before this entry")
+    if isinstance(message, AssistantMessage):
+        calls = frozenset(call.id for call in message.calls)
+        if len(calls) < len(message.calls):
+            raise ValueError("two calls have the same ID")
+    return calls
