@@ -12,6 +12,7 @@ from natter.agent.errors import AgentError, BusError, JetStreamError, NoAnswer, 
 from natter.agent.events import Failure
 from natter.agent.text import decode_json
 from natter.bus.connection import Connection
+from natter.bus.jetstream import Response
 
 T = TypeVar("T")
 
@@ -21,19 +22,14 @@ _ELECTION_S = 5.0
 """A stream that exists has no responder for about this long when its leader is lost."""
 
 
-class _JetStreamFailure(Struct):
-    err_code: int = 0
-    description: str = ""
-
-
 class _Delivered(Struct, frozen=True):
     consumer_seq: int = 0
 
 
-class Receipt(Struct):
+class Receipt(Response):
     """What JetStream says to a publish, or to the creation of a consumer."""
 
-    error: _JetStreamFailure | None = None
+    seq: int = 0
     num_pending: int = 0
     delivered: _Delivered = _Delivered()
 
@@ -79,7 +75,9 @@ async def store(connection: Connection, subject: str, data: bytes, patience_s: f
     try:
         async for attempt in tenacity.AsyncRetrying(retry=worth_repeating, stop=stop, wait=wait, reraise=True):
             with attempt:
-                await ask_jetstream(connection, subject, data, _RECEIPT_TIMEOUT_S * attempt.retry_state.attempt_number)
+                timeout_s = _RECEIPT_TIMEOUT_S * attempt.retry_state.attempt_number
+                if not (await ask_jetstream(connection, subject, data, timeout_s)).seq:
+                    raise NoAnswer("something other than JetStream answered")
     except (NotSent, NoAnswer) as error:
         if unsure:
             raise NoAnswer(f"no receipt for {subject}, though the message may be stored: {error}") from None
