@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from natter.agent.model import ThinkingLevel
+from natter.agent.secrets import masked_repr
 from natter.agent.settings import Count, Name, Seconds, Section, Subject
 
 Price = Annotated[float, Meta(ge=0, le=1e9)]
@@ -73,6 +74,9 @@ class ModelSettings(Section, frozen=True, kw_only=True):
         unfit = ("effort", "openrouter", "template", "switch") if self.api == "anthropic" else ("adaptive", "budget")
         if self.thinking_format in unfit:
             raise ValueError(f'`thinking_format` cannot be "{self.thinking_format}" with api = "{self.api}"')
+
+    def __repr__(self) -> str:
+        return masked_repr(self, "headers", "query", "body", base_url=self.base_url and self.base_url.partition("?")[0])
 
 
 def _check_url(base_url: str) -> None:
