@@ -1,5 +1,6 @@
 """A run of the loop over a stored session, be it new or picked up after a crash."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,6 +34,8 @@ from natter.session.tokens import fixed_tokens
 
 log = structlog.get_logger()
 
+_UNWATCHED = contextlib.nullcontext()
+
 
 class AgentRun(Job):
     """The loop's `Run`. With no `fresh` input, it is the run that the journal shows as unfinished."""
@@ -55,11 +58,12 @@ class AgentRun(Job):
         self._approvals: Approvals | None = None
         self._compaction_failed = False
         self.emit(AgentStart(self.input_ids, resumed=not fresh))
+        self._watch = setup.watch_run(self.session.id, run_id, next(iter(fresh), None)) if setup.watch_run else None
 
     async def perform(self) -> Ending:
         if self._fresh:
             self.session.close_open_calls()
-        with self.setup.run_scope(self.session.id, self.run_id, self._fresh[0] if self._fresh else None):
+        with self._watch.running() if self._watch else _UNWATCHED:
             if not self.setup.budget.run_seconds:
                 return await run_loop(self)
             async with self._clock.limit(self.setup.budget.run_seconds):
@@ -74,6 +78,8 @@ class AgentRun(Job):
                 withhold_cause(self.session, self.error)
         self.emit(AgentEnd(self.input_ids, ending.status, self._state.usage, ending.error))
         self.ledger.answer(self.inputs, ending, self._state.usage)
+        if self._watch:
+            self._watch.finish(self.input_ids, ending, self._state.usage)
 
     def pause(self) -> bool:
         self.wake()
@@ -130,6 +136,8 @@ class AgentRun(Job):
             if isinstance(one.body, Prompt):
                 self.add(self._expanded(one.body.message), message_id=one.id)
             self.session.stage(joined(self.run_id, one))
+            if self._watch:
+                self._watch.join(one)
         assert self.session.state.run
         self._fresh, self._state = (), self.session.state.run
         self.inputs = self._state.inputs

@@ -8,8 +8,10 @@ from typing import Protocol
 
 from natter.agent.events import Event
 from natter.agent.hooks import HookChain
+from natter.agent.messages import Usage
 from natter.agent.model import Model
 from natter.agent.reply import Reply
+from natter.agent.run import Ending
 from natter.agent.stamps import new_id
 from natter.agent.tool import Toolbox
 from natter.conversation.inputs import Input
@@ -29,8 +31,19 @@ class Resources(Protocol):
         """The text with a leading `/command` replaced by what it stands for."""
 
 
-RunScope = Callable[[str, str, Input | None], contextlib.AbstractContextManager[object]]
-"""Encloses a run, given the sender's ID, the run's ID and its first input if that is at hand."""
+class RunWatch(Protocol):
+    """Follows one run, for tracing."""
+
+    def running(self) -> contextlib.AbstractContextManager[None]: ...
+
+    def join(self, one: Input) -> None: ...
+
+    def finish(self, input_ids: list[str], ending: Ending, usage: Usage) -> None:
+        """Not called for a run that is left to another process."""
+
+
+WatchRun = Callable[[str, str, Input | None], RunWatch]
+"""Takes the sender's ID, the run's ID and, unless the run is resumed, its first input."""
 
 
 @dataclass(slots=True)
@@ -43,7 +56,7 @@ class Setup:
     budget: Budget = field(default_factory=Budget)
     compaction: CompactionSettings = field(default_factory=CompactionSettings)
     resources: Resources | None = None
-    run_scope: RunScope = lambda *_: contextlib.nullcontext()
+    watch_run: WatchRun | None = None
     messages_per_minute: int | None = None
     replica: str = field(default_factory=new_id)
     model_slots: contextlib.AbstractAsyncContextManager[None] = field(default_factory=contextlib.nullcontext)

@@ -2,7 +2,8 @@
 
 import asyncio
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import msgspec
@@ -22,9 +23,12 @@ from natter.tools.source import RemoteTool
 
 log = structlog.get_logger()
 
-_ABSENCE_PAUSES_S = (0.05, 0.1, 0.2, 0.4, 0.5)  # while a server reconnects; short, as the replica's lease is
+_ABSENCE_PAUSES_S = (0.05, 0.1, 0.2, 0.4, 0.5)  # while a server reconnects
 _MAX_RESENDS = 3
 _OUTAGE_S = 30
+
+trace_context: ContextVar[Mapping[str, str] | None] = ContextVar("trace_context", default=None)
+"""The trace headers of the tool call under way, when tracing is on."""
 
 
 class McpServer:
@@ -97,6 +101,8 @@ class McpServer:
     async def _send(self, params: dict[str, Any], context: ToolContext, repeatable: bool = False) -> bytes:
         """Delivers the call at most once. Nothing is awaited before the first try: the lease was checked just now."""
         meta = {wire.SENDER_ID: context.sender_id, wire.IDEMPOTENCY_KEY: context.idempotency_key}
+        if trace := trace_context.get():
+            meta |= {key: trace[key] for key in ("traceparent", "tracestate") if key in trace}
         pauses = iter(_ABSENCE_PAUSES_S)
         while True:
             try:
@@ -107,6 +113,7 @@ class McpServer:
                 if (pause_s := next(pauses, None)) is None:
                     raise
                 await asyncio.sleep(pause_s)
+                await context.go_ahead()
 
     async def _send_through_outages(self, params: dict[str, Any], context: ToolContext) -> bytes:
         lost: NoAnswer | None = None
@@ -120,6 +127,7 @@ class McpServer:
                 if final or not resends or not await wire.reconnected(self._connection, _OUTAGE_S):
                     raise lost or error from None
                 resends -= 1
+                await context.go_ahead()
 
     def _explain(self, error: wire.RpcError) -> str:
         if error.code in (wire.MISSING_CAPABILITY, wire.URL_ELICITATION_REQUIRED):

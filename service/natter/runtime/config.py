@@ -18,6 +18,7 @@ from natter.mcp.settings import McpSettings
 from natter.resources.settings import ResourceSettings
 from natter.runtime.environment import apply_environment
 from natter.runtime.settings import HttpSettings, LogSettings, SessionSettings
+from natter.runtime.tracing import TracingSettings
 from natter.session.compaction import CompactionSettings
 from natter.tools.settings import ToolSettings
 from natter.tools.workspace.settings import WorkspaceSettings
@@ -38,6 +39,7 @@ class Config(Section, frozen=True):
     compaction: CompactionSettings = field(default_factory=CompactionSettings)
     http: HttpSettings = field(default_factory=HttpSettings)
     log: LogSettings = field(default_factory=LogSettings)
+    tracing: TracingSettings = field(default_factory=TracingSettings)
 
 
 def load_config(path: Path | str | None = None, environment: Mapping[str, str] | None = None) -> Config:

@@ -16,7 +16,6 @@ from natter.agent.events import ResourcesUpdate
 from natter.agent.stamps import new_id
 from natter.agent.text import describe
 from natter.agent.tool import Tool
-from natter.bus.connection import Connection
 from natter.bus.delivery import InputBudget
 from natter.bus.files import Files
 from natter.bus.jetstream import JetStream
@@ -36,8 +35,8 @@ from natter.runtime.http import start_http
 from natter.runtime.metrics import MeteredModel, Metrics
 from natter.runtime.replica import Replica
 from natter.runtime.sessions import Sessions
-from natter.runtime.telemetry import Telemetry
 from natter.runtime.toolbox import build_catalogue, build_hooks
+from natter.runtime.tracing import load_tracing
 
 log = structlog.get_logger()
 
@@ -49,18 +48,25 @@ class Service:
     """Constructing it checks the configuration; `run` serves until `stop`. Cancelling `run` is a crash."""
 
     def __init__(self, config: Config, *, tools: Iterable[Tool] = (), hooks: Iterable[object] = ()) -> None:
-        self.config, self.metrics, self.connection = config, Metrics(), Connection()
+        tracing = self._tracing = load_tracing(config)
+        self.config, self.metrics, self.connection = config, Metrics(), tracing.connection()
         self.catalogue = build_catalogue(config, self.connection, tools)
         self._shelf = load_shelf(config.resources, self.catalogue, config.tools.max_result_chars)
         self.setup = Setup(
-            build_models(config.llm, config.models, self.connection, lambda model: MeteredModel(model, self.metrics)),
-            self.catalogue,
+            build_models(
+                config.llm,
+                config.models,
+                self.connection,
+                lambda model: MeteredModel(tracing.model(model), self.metrics),
+            ),
+            tracing.toolbox(self.catalogue),
             build_hooks(config, hooks),
             config.agent,
             config.tools,
             config.budget,
             config.compaction,
             resources=self._shelf,
+            watch_run=tracing.watch_run,
             messages_per_minute=config.limits.messages_per_minute,
             replica=_replica_name(),
             model_slots=asyncio.Semaphore(config.limits.model_calls),
@@ -99,6 +105,7 @@ class Service:
             http = await start_http(self.config.http, self.metrics.registry, self.why_not_healthy, self.why_not_ready)
             self.http_port = http.addresses[0][1]
             stack.push_async_callback(http.cleanup)
+            stack.push_async_callback(self._tracing.aclose)
             stack.push_async_callback(self._close)
             stopping = self._spawn(self._stopping.wait())
             starting = self._spawn(self._start())
@@ -123,7 +130,7 @@ class Service:
             self.ownership,
             self.setup,
             self.metrics,
-            Telemetry(self.metrics, self.catalogue),
+            self._tracing.telemetry(self.metrics, self.catalogue),
         )
 
     async def _wait_for_streams(self) -> Inbox:
