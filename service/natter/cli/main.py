@@ -9,6 +9,7 @@ from natter.agent.errors import ConfigError, NatterError
 from natter.cli.bridge import mcp_bridge
 from natter.cli.chat import chat
 from natter.cli.demo import demo
+from natter.cli.doctor import doctor
 from natter.cli.printable import one_line
 from natter.cli.serve import serve
 from natter.cli.tools import tools
@@ -20,6 +21,7 @@ app.command()(serve)
 app.command()(chat)
 app.command()(watch)
 app.add_typer(demo)
+app.command()(doctor)
 app.command()(tools)
 app.command()(mcp_bridge)
 

@@ -1,0 +1,234 @@
+"""The checks of `natter doctor`. They change nothing in NATS, and none keeps another from running."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from natter.agent.answer import attach_hooks
+from natter.agent.callbacks import within
+from natter.agent.errors import AgentError, ConfigError, NatterError, NoResponders, Overdue
+from natter.agent.hooks import HookChain, RunInfo
+from natter.agent.messages import Text, UserMessage
+from natter.agent.model import ModelRequest
+from natter.agent.stamps import new_id
+from natter.agent.text import describe
+from natter.bus.advice import advice_on
+from natter.bus.connection import Connection
+from natter.bus.settings import connect_options, without_login
+from natter.llm.models import DEFAULT, build_models
+from natter.llm.settings import ModelSettings
+from natter.mcp.client import McpServer
+from natter.mcp.settings import McpSettings
+from natter.runtime.config import Config
+from natter.runtime.rehearsal import rehearse_streams
+from natter.runtime.service import Service
+from natter.runtime.toolbox import build_catalogue, build_hooks
+from natter.runtime.tracing import load_tracing
+
+CONFIGURATION = "configuration"
+FIX_THE_KEY = "correct that key in the file, or in its NATTER_<SECTION>__<KEY> variable"
+
+_CONNECT_S = 3
+_IMPORT_S = 30
+_PROBE_TOKENS = 16
+_NEEDS_NATS = "not checked without NATS"
+_ADVICE_BY_STATUS = {
+    401: "check the key that `api_key_env` or `api_key_file` names",
+    402: "check the account's credit",
+    403: "check that the key in `api_key_env` or `api_key_file` may use this model",
+    404: "check `model`, `base_url` and `api`",
+    429: "check the account's rate limits and credit",
+}
+
+
+class Finding(Struct, frozen=True):
+    """A failure is a finding with `advice`."""
+
+    about: str
+    detail: str
+    advice: str | None = None
+    skipped: bool = False
+
+
+def check_configuration(config: Config) -> list[Finding]:
+    """Builds what `serve` builds: the parts apart first, so that one mistake does not hide the next."""
+    parts: list[Callable[[], object]] = [
+        lambda: connect_options(config.nats),
+        lambda: build_models(config.llm, config.models, Connection()),
+        lambda: build_catalogue(config, Connection()),
+        lambda: build_hooks(config),
+        lambda: load_tracing(config),
+    ]
+    problems = list(filter(None, map(_problem_in, parts))) or list(filter(None, [_problem_in(lambda: Service(config))]))
+    return problems or [Finding(CONFIGURATION, "valid; its hooks and Python tools load")]
+
+
+async def check_surroundings(config: Config, timeout_s: float) -> AsyncIterator[Finding]:
+    """Tries every NATS server at once, and then everything else at once."""
+    async with contextlib.AsyncExitStack() as stack:
+        servers = [stack.enter_async_context(_connected(config, url, timeout_s)) for url in config.nats.urls]
+        connection = None
+        for finding, opened in await asyncio.gather(*servers):
+            connection = connection or opened
+            yield finding
+        models = {"llm": config.llm} | {f"models.{name}": each for name, each in config.models.items()}
+        checks = {"jetstream": _check_streams(config, connection)}
+        checks |= {section: _check_model(config, section, each, connection) for section, each in models.items()}
+        checks |= {f"mcp {each.name}": _check_tool_server(each, connection) for each in config.mcp}
+        tasks = [asyncio.create_task(_bounded(about, check, timeout_s)) for about, check in checks.items()]
+        for task in tasks:
+            stack.callback(task.cancel)
+        for task in tasks:
+            yield await task
+
+
+class _Failed(NatterError):
+    def __init__(self, problem: object, advice: str) -> None:
+        super().__init__(str(problem))
+        self.advice = advice
+
+
+class _Skipped(NatterError):
+    pass
+
+
+def _problem_in(build: Callable[[], object]) -> Finding | None:
+    try:
+        with _alarm(_IMPORT_S):
+            build()
+    except ConfigError as error:
+        imports = "install that module or run from its folder, and mend what it raises"
+        return Finding(CONFIGURATION, str(error), imports if "cannot import" in str(error) else FIX_THE_KEY)
+    except (Exception, SystemExit) as error:
+        return Finding(CONFIGURATION, describe(error), "mend the module in agent.hooks or tools.python that raises it")
+    return None
+
+
+@contextlib.contextmanager
+def _alarm(seconds: int) -> Iterator[None]:
+    """Bounds the import of users' modules, which may need the main thread."""
+
+    def ring(*_: object) -> None:
+        raise Overdue(f"still loading after {seconds} s")
+
+    previous = signal.signal(signal.SIGALRM, ring)
+    signal.alarm(seconds)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+async def _bounded(about: str, check: Coroutine[Any, Any, str], timeout_s: float) -> Finding:
+    try:
+        return Finding(about, await within(timeout_s, check))
+    except _Skipped as reason:
+        return Finding(about, str(reason), skipped=True)
+    except _Failed as failure:
+        return Finding(about, str(failure), failure.advice)
+    except Overdue as error:
+        return Finding(about, str(error), "check that it is up and within reach; if it is only slow, raise --timeout")
+    except Exception as error:
+        return Finding(about, describe(error), "check its section of the configuration")
+
+
+@contextlib.asynccontextmanager
+async def _connected(config: Config, url: str, timeout_s: float) -> AsyncIterator[tuple[Finding, Connection | None]]:
+    about = f"nats {without_login(url)}"
+    try:
+        options = connect_options(config.nats)
+    except ConfigError:
+        yield Finding(about, "not checked until its files can be read", skipped=True), None
+        return
+    connection = Connection()
+    try:
+        with contextlib.suppress(Exception):  # the cause is in `last_error`
+            await within(min(timeout_s, _CONNECT_S), connection.connect(url, allow_reconnect=False, **options))
+        await connection.flush()
+        refusal = describe(connection.last_error) if connection.last_error else "TimeoutError"
+        if connection.is_connected and "permissions violation" not in refusal:
+            version = connection.client.connected_server_version
+            yield Finding(about, f"connected; server {version.major}.{version.minor}.{version.patch}"), connection
+        else:
+            yield Finding(about, refusal, advice_on(refusal) or "check nats.url and the nats.tls_* keys"), None
+    finally:
+        await connection.close()
+
+
+async def _check_streams(config: Config, connection: Connection | None) -> str:
+    if not connection:
+        raise _Skipped(_NEEDS_NATS)
+    try:
+        return await rehearse_streams(connection, config.nats)
+    except ConfigError as error:
+        raise _Failed(error, "change the server or [nats] to match; `serve` stops on this") from None
+    except NatterError as error:
+        _check_permission(connection, "$JS.API")
+        raise _Failed(error, "check that most of the cluster's servers are up, and read their logs") from None
+
+
+async def _check_model(config: Config, section: str, settings: ModelSettings, connection: Connection | None) -> str:
+    if settings.api == "nats" and not connection:
+        raise _Skipped(_NEEDS_NATS)
+    try:
+        model = build_models(replace(settings, fallback=(), attempts=1), {}, connection)[DEFAULT]
+    except ConfigError:
+        raise _Skipped("not checked until its keys are right") from None
+    statuses: list[int] = []
+
+    async def note_status(status: int, _: Mapping[str, str]) -> None:
+        statuses.append(status)
+
+    request = ModelRequest("", [UserMessage([Text("Say OK.")])], max_tokens=_PROBE_TOKENS)
+    attach_hooks(_hooks(config), RunInfo("doctor", new_id(), [], {}), request)  # one of them may supply the key
+    request.on_response = note_status
+    try:
+        await model.complete(request)
+    except AgentError as error:
+        raise _Failed(error, f"in [{section}], {_model_advice(settings, statuses)}") from None
+    finally:
+        await model.aclose()
+    return f"{settings.model} answers"
+
+
+def _model_advice(settings: ModelSettings, statuses: list[int]) -> str:
+    if not statuses:
+        return f"check `{'subject' if settings.api == 'nats' else 'base_url'}`, and that the model's server is up"
+    if statuses[-1] >= 500:
+        return "nothing may be wrong: read the log or the status page of the model's server"
+    return _ADVICE_BY_STATUS.get(statuses[-1], "check `api`, `base_url`, `model` and any option that the error names")
+
+
+def _hooks(config: Config) -> HookChain:
+    try:
+        return build_hooks(config)
+    except (Exception, SystemExit):  # reported with the configuration
+        return HookChain()
+
+
+async def _check_tool_server(settings: McpSettings, connection: Connection | None) -> str:
+    if not connection:
+        raise _Skipped(_NEEDS_NATS)
+    async with contextlib.aclosing(McpServer(connection, settings)) as server:
+        try:
+            tools = await server.list_tools()
+        except NoResponders as error:
+            start = f"start the server, or `natter mcp-bridge --subject {settings.subject}`, in this NATS account"
+            raise _Failed(error, start) from None
+        except NatterError as error:
+            _check_permission(connection, settings.subject)
+            raise _Failed(error, "read the server's log, and check `subject` and `envelope` in [[mcp]]") from None
+    return f"{len(tools)} tool{'' if len(tools) == 1 else 's'} on {settings.subject}"
+
+
+def _check_permission(connection: Connection, subject: str) -> None:
+    """NATS refuses apart from the request, which only times out."""
+    complaint = str(connection.last_error)
+    if f'"{subject}'.lower() in complaint.lower() and (advice := advice_on(complaint)):
+        raise _Failed(complaint, advice)
