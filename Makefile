@@ -9,7 +9,7 @@ SLOW_TESTS := tests/real_model tests/bench tests/deploy
 # Without a nats-server of its own, a machine with Docker runs the official image.
 DEMO_EXTRAS = $(if $(NATS_SERVER)$(shell command -v nats-server),,$(if $(shell command -v docker),[docker]))
 
-.PHONY: demo install test check test-real-model constraints
+.PHONY: demo install test check test-real-model chaos constraints
 
 demo: .venv/installed-demo
 	@$(BIN)/natter demo $(ARGS)
@@ -23,11 +23,15 @@ check: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-cache
 
 # Downloads a model of 270 MB. llama-server comes from LLAMA_SERVER, PATH or micromamba.
 test-real-model: .venv/installed-real-model
 	$(BIN)/pytest --capture no tests/real_model $(ARGS)
+
+# Kills, freezes and drains replicas and restarts NATS under load, in four setups. Takes about 20 minutes.
+chaos: install
+	$(BIN)/python -m tests.faults.chaos $(ARGS)
 
 # Keeps the pins that still fit. ARGS=--upgrade moves them all.
 constraints: | $(BIN)/python

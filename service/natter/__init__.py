@@ -11,8 +11,11 @@ from natter.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from natter.agent.errors import AgentError as AgentError
+    from natter.agent.errors import BusError as BusError
     from natter.agent.errors import ConfigError as ConfigError
     from natter.agent.errors import NatterError as NatterError
+    from natter.agent.errors import NoAnswer as NoAnswer
+    from natter.agent.errors import NotSent as NotSent
     from natter.agent.errors import StorageError as StorageError
     from natter.agent.errors import ToolError as ToolError
     from natter.agent.hooks import Block as Block
@@ -45,7 +48,7 @@ if TYPE_CHECKING:
     from natter.tools.python import tool as tool
 
 _EXPORTS = {
-    "agent.errors": "AgentError ConfigError NatterError StorageError ToolError",
+    "agent.errors": "AgentError BusError ConfigError NatterError NoAnswer NotSent StorageError ToolError",
     "agent.hooks": "Block Hooks Request RunInfo RunStart SummaryRequest Turn",
     "agent.messages": "AssistantMessage CustomMessage Image Reasoning Text ToolCall ToolMessage Usage UserMessage",
     "agent.model": "ModelRequest",
