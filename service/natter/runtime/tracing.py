@@ -47,8 +47,8 @@ def load_tracing(config: "Config") -> Tracing:
         return Tracing()
     try:
         from natter.runtime.otel.tracing import OtelTracing
-    except ImportError as error:
+    except ImportError:
         raise ConfigError(
-            f"tracing.enabled: {error.name} is missing; install natter with its extra `otel`: pip install '.[otel]'"
+            "tracing.enabled: OpenTelemetry is missing; install natter with its extra `otel`: pip install '.[otel]'"
         ) from None
     return OtelTracing(config.agent.name)
