@@ -33,7 +33,6 @@ from natter.runtime.tracing import load_tracing
 CONFIGURATION = "configuration"
 FIX_THE_KEY = "correct that key in the file, or in its NATTER_<SECTION>__<KEY> variable"
 
-_CONNECT_S = 3
 _IMPORT_S = 30
 _PROBE_TOKENS = 16
 _NEEDS_NATS = "not checked without NATS"
@@ -148,8 +147,7 @@ async def _connected(config: Config, url: str, timeout_s: float) -> AsyncIterato
         return
     connection = Connection()
     try:
-        with contextlib.suppress(Exception):  # the cause is in `last_error`
-            await within(min(timeout_s, _CONNECT_S), connection.connect(url, allow_reconnect=False, **options))
+        await _try_once(connection, url, options, timeout_s)
         await connection.flush()
         refusal = describe(connection.last_error) if connection.last_error else "TimeoutError"
         if connection.is_connected and "permissions violation" not in refusal:
@@ -159,6 +157,17 @@ async def _connected(config: Config, url: str, timeout_s: float) -> AsyncIterato
             yield Finding(about, refusal, advice_on(refusal) or "check nats.url and the nats.tls_* keys"), None
     finally:
         await connection.close()
+
+
+async def _try_once(connection: Connection, url: str, options: dict[str, Any], timeout_s: float) -> None:
+    """`connect` would go on trying. The cause of a failure is left in `last_error`."""
+    attempt = asyncio.create_task(within(timeout_s, connection.connect(url, **options)))
+    try:
+        while not (attempt.done() or connection.last_error):
+            await asyncio.wait([attempt], timeout=0.02)
+    finally:
+        attempt.cancel()
+        await asyncio.gather(attempt, return_exceptions=True)
 
 
 async def _check_streams(config: Config, connection: Connection | None) -> str:

@@ -12,6 +12,7 @@ from natter.bus.settings import NatsSettings
 from natter.bus.streams import ensure_streams
 
 _READS = ("INFO", "STREAM.INFO.")
+_SERVER_DEFAULTS = {"max_bytes": -1}
 
 
 class _Limits(Struct, frozen=True):
@@ -34,7 +35,7 @@ class _ReadOnly(JetStream):
             return await super().call(verb, body, kind, *args, **options)
         action, stream = verb.split(".")[-2:]
         self.left_out.setdefault(action.lower(), []).append(stream)
-        return msgspec.convert({"config": body}, kind)
+        return msgspec.convert({"config": _SERVER_DEFAULTS | msgspec.to_builtins(body)}, kind)
 
 
 async def rehearse_streams(connection: Connection, settings: NatsSettings) -> str:
