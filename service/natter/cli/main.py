@@ -8,10 +8,13 @@ import typer
 from natter.agent.errors import ConfigError, NatterError
 from natter.cli.bridge import mcp_bridge
 from natter.cli.chat import chat
+from natter.cli.dead import dead
 from natter.cli.demo import demo
 from natter.cli.doctor import doctor
 from natter.cli.printable import one_line
 from natter.cli.serve import serve
+from natter.cli.sessions import sessions
+from natter.cli.status import status
 from natter.cli.tools import tools
 from natter.cli.watch import watch
 from natter.version import __version__
@@ -20,8 +23,11 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, no_args_
 app.command()(serve)
 app.command()(chat)
 app.command()(watch)
+app.command()(status)
+app.add_typer(dead)
 app.add_typer(demo)
 app.command()(doctor)
+app.add_typer(sessions)
 app.command()(tools)
 app.command()(mcp_bridge)
 
