@@ -74,7 +74,8 @@ async def test_it_goes_on_after_each_failure_with_advice_and_exits_1(rig, closed
     status, output = await run_doctor(sections, KEY="hunter2-key")
 
     assert status == 1
-    assert [line.split()[0] for line in output.splitlines()] == [
+    verdicts = [line.split()[0] for line in output.splitlines()]
+    assert verdicts == [
         "ok",
         "FAIL",
         "->",

@@ -10,6 +10,7 @@ from natter import Client
 from natter.agent.errors import NotSent
 from natter.agent.events import ToolExecutionUpdate
 from natter.runtime.doctor import check_surroundings
+from tests.cli.program import natter
 from tests.rig import until
 from tests.security.support import INBOXES, Cellar, connected, replica, shipped_server
 
@@ -94,6 +95,13 @@ async def test_the_whole_service_works_without_one_refusal(site):
         backend.publish("natter.control.eve@example.com", b'{"type": "name", "name": "Eve"}')
         backend.publish("natter.chat", b"from nobody")
         await until(lambda: dead and len([one for one in replies if "eve" in one.subject]) == 2)
+
+        login = {f"NATTER_NATS__{key.upper()}": value for key, value in site.login("natter").items()}
+        async with (
+            natter("status", **login) as status,
+            natter("dead", "replay", "1", "--sender=eve", **login) as replay,
+        ):
+            assert (await status.finish(), await replay.finish()) == (0, 0), status.output + replay.output
 
         await bob.delete()
         assert (await bob.stats()).messages == 0

@@ -17,7 +17,7 @@ _ADVICE = {
         "the server does not offer TLS in this way: check its `tls` block, nats.url and nats.tls_first"
     ),
     "alert|connectionreset|connection lost|brokenpipe|nats: $|unexpected eof": (
-        "the server hung up: if it verifies clients, set nats.tls_cert_file to a certificate that it trusts"
+        "the server hung up: see its log; if it verifies clients, it must trust nats.tls_cert_file"
     ),
     "timeouterror": "check nats.url and the network; a server with `handshake_first` needs nats.tls_first",
     "connectionrefused|connect call failed|gaierror": "check nats.url, and that nats-server is running",

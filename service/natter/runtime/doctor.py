@@ -163,7 +163,8 @@ async def _try_once(connection: Connection, url: str, options: dict[str, Any], t
     """`connect` would go on trying. The cause of a failure is left in `last_error`."""
     attempt = asyncio.create_task(within(timeout_s, connection.connect(url, **options)))
     try:
-        while not (attempt.done() or connection.last_error):
+        # A reset names no cause; the next try may get to hear it.
+        while not attempt.done() and isinstance(connection.last_error, ConnectionResetError | None):
             await asyncio.wait([attempt], timeout=0.02)
     finally:
         attempt.cancel()
