@@ -9,7 +9,7 @@ SLOW_TESTS := tests/real_model tests/bench tests/deploy
 # Without a nats-server of its own, a machine with Docker runs the official image.
 DEMO_EXTRAS = $(if $(NATS_SERVER)$(shell command -v nats-server),,$(if $(shell command -v docker),[docker]))
 
-.PHONY: demo install test check test-real-model chaos constraints
+.PHONY: demo install test check test-real-model test-sommelier chaos constraints vendor
 
 demo: .venv/installed-demo
 	@$(BIN)/natter demo $(ARGS)
@@ -29,6 +29,10 @@ check: install
 test-real-model: .venv/installed-real-model
 	$(BIN)/pytest --capture no tests/real_model $(ARGS)
 
+# The wine shop on PostgreSQL. Downloads an embedding model of 90 MB. The server comes from POSTGRES_BIN or micromamba.
+test-sommelier: .venv/installed-sommelier
+	$(BIN)/pytest tests/real_model/test_sommelier.py $(ARGS)
+
 # Kills, freezes and drains replicas and restarts NATS under load, in four setups. Takes about 20 minutes.
 chaos: install
 	$(BIN)/python -m tests.faults.chaos $(ARGS)
@@ -37,7 +41,18 @@ chaos: install
 constraints: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header --no-annotate \
-		--output-file constraints.txt pyproject.toml tests/real_model/requirements.txt $(ARGS)
+		--output-file constraints.txt pyproject.toml $(wildcard tests/real_model/requirements*.txt) $(ARGS)
+
+# Rebuilds the browser chat's NATS client and its licences. Nothing else needs Node.js.
+VENDOR := $(CURDIR)/service/natter/demo/web/page/vendor
+VENDORED := @nats-io/nats-core@3.5.0 @nats-io/nkeys@2.1.0 @nats-io/nuid@3.1.0 tweetnacl@1.0.3
+vendor:
+	rm -rf build/vendor && mkdir -p build/vendor $(VENDOR)
+	npm install --prefix build/vendor --silent --no-save --ignore-scripts $(VENDORED) esbuild@0.28.2
+	cd build/vendor && echo 'export * from "@nats-io/nats-core";' | node_modules/.bin/esbuild --bundle --minify \
+		--format=esm --legal-comments=none --banner:js='// $(VENDORED). See LICENSES.txt.' > $(VENDOR)/nats-core.js
+	cd build/vendor/node_modules && for pin in $(VENDORED); do \
+		printf '===== %s\n\n' $$pin && cat $${pin%@*}/LICENSE && echo || exit 1; done > $(VENDOR)/LICENSES.txt
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("natter needs Python 3.11 or newer: set PYTHON")'
@@ -52,5 +67,9 @@ $(BIN)/python:
 	@touch $@ .venv/installed-demo
 
 .venv/installed-real-model: tests/real_model/requirements.txt .venv/installed-dev
+	$(INSTALL) --requirement $<
+	@touch $@
+
+.venv/installed-sommelier: tests/real_model/requirements-sommelier.txt .venv/installed-dev
 	$(INSTALL) --requirement $<
 	@touch $@
