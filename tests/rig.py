@@ -124,11 +124,14 @@ class Rig:
         task.cancel()
         await asyncio.wait([task])
         if forget:
-            for claim in await read_claims(self.js, self.names):
-                if claim.replica == service.setup.replica:
-                    await delete_consumer(self.js, self.names, claim.consumer)
-            bucket = self.names.members_bucket
-            await self.js.purge(f"KV_{bucket}", f"$KV.{bucket}.*.{service.setup.replica}")
+            await self.forget(service.setup.replica)
+
+    async def forget(self, replica):
+        for claim in await read_claims(self.js, self.names):
+            if claim.replica == replica:
+                await delete_consumer(self.js, self.names, claim.consumer)
+        bucket = self.names.members_bucket
+        await self.js.purge(f"KV_{bucket}", f"$KV.{bucket}.*.{replica}")
 
     def publish(self, subject, body, headers=None):
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
