@@ -22,8 +22,10 @@ def withhold_cause(session: Session, error: AgentError) -> None:
     # Images accepted earlier can become the cause, after a change of model.
     suspicious = rejected and (branch.refused_last or bool(_ABOUT_IMAGES.search(error.message)))
     images = suspicious and any(map(_has_image, branch.messages))
+    # A summary is spared, unless it is all there is: then it has taken in the refused message.
+    spared = branch.summary is not None and not (rejected and len(branch.messages) == 1)
     entry_ids = []
-    for index in reversed(range(0 if branch.summary is None else 1, len(branch.messages))):
+    for index in reversed(range(spared, len(branch.messages))):
         message = branch.messages[index]
         if isinstance(message, AssistantMessage):
             break

@@ -3,9 +3,10 @@
 from typing import Literal
 
 from natter.agent.answer import attach_hooks
+from natter.agent.errors import ModelRejected
 from natter.agent.events import Compacted, SessionTree
 from natter.agent.hooks import Block, SummaryRequest
-from natter.agent.messages import AssistantMessage, Usage
+from natter.agent.messages import AssistantMessage, Message, Usage
 from natter.agent.model import ModelRequest
 from natter.agent.run import Ending
 from natter.agent.stamps import new_id
@@ -17,9 +18,9 @@ from natter.conversation.ledger import Ledger
 from natter.conversation.offer import offered_tools, system_prompt
 from natter.conversation.setup import Setup
 from natter.session import compaction
-from natter.session.branch import message_in
+from natter.session.branch import Branch
 from natter.session.entries import BranchSummary, Compaction
-from natter.session.summary import summarise
+from natter.session.summary import shortened, summarise
 from natter.session.tokens import fixed_tokens
 
 _BRANCH_SUMMARY_TOKENS = 2000
@@ -34,7 +35,12 @@ async def compact(
     if plan is None:
         return "there is too little to summarise"
     request = SummaryRequest("compaction", plan.messages, branch.summary, instructions)
-    outcome = await _summary(job, request, plan.summary_tokens)
+    try:
+        outcome = await _summary(job, request, plan.summary_tokens)
+    except ModelRejected as error:
+        # The latest messages would be withheld for this, which is wrong unless the summariser was sent them.
+        error.blames_content &= _holds_unanswered(plan.messages, branch)
+        raise
     if isinstance(outcome, Block):
         return outcome.reason
     before = branch.tokens(fixed)
@@ -63,8 +69,8 @@ class CommandJob(Job):
         self.ledger.answer(self.inputs, ending, self.summary_usage)
 
     async def _compact(self, command: Compact) -> Ending:
-        fixed = fixed_tokens(system_prompt(self.setup), offered_tools(self.setup, self.session.state.branch))
-        outcome = await compact(self, fixed, "command", command.instructions)
+        self.session.close_open_calls()
+        outcome = await compact(self, _fixed_tokens(self), "command", command.instructions)
         if isinstance(outcome, str):
             return Ending(result={"compacted": False, "reason": outcome})
         sizes = {"tokens_before": outcome.tokens_before, "tokens_after": outcome.tokens_after}
@@ -72,15 +78,16 @@ class CommandJob(Job):
 
     async def _navigate(self, command: Navigate) -> Ending:
         tree = await self.session.tree()
-        target, previous = tree.get(command.entry_id), self.session.state.leaf_id
+        target, branch = tree.get(command.entry_id), self.session.state.branch
         shared = {entry.id for entry in tree.path(target.id)}
-        left = [message for entry in tree.path(previous) if entry.id not in shared and (message := message_in(entry))]
+        left = [one for entry_id, one in zip(branch.entry_ids, branch.messages, strict=True) if entry_id not in shared]
         summary: tuple[str, Usage] | Block | None = None
         if command.summarize and left:
             max_tokens = min(_BRANCH_SUMMARY_TOKENS, _window(self) // 8)
             summary = await _summary(self, SummaryRequest("branch", left), max_tokens)
         if isinstance(summary, Block):
             return Ending(result={"moved": False, "reason": summary.reason})
+        previous = self.session.state.leaf_id
         self.session.move_leaf(target.id, tree)
         if summary:
             self.session.close_open_calls()
@@ -91,8 +98,10 @@ class CommandJob(Job):
 
 async def _summary(job: Job, request: SummaryRequest, max_tokens: int) -> tuple[str, Usage] | Block:
     supplied = await job.setup.hooks.first("before_summary", job.info, request, of=str | Block)
-    if supplied:
-        return supplied if isinstance(supplied, Block) else (well_formed(supplied), Usage())
+    if isinstance(supplied, Block):
+        return supplied
+    if supplied and supplied.strip():
+        return shortened(well_formed(supplied).strip(), max_tokens), Usage()
     check_day(job.session.state.totals, job.setup.budget)
     model = job.setup.model_name(job.session.state.branch.model)
 
@@ -100,9 +109,20 @@ async def _summary(job: Job, request: SummaryRequest, max_tokens: int) -> tuple[
         attach_hooks(job.setup.hooks, job.info, call)
         return await job.complete(model, call)
 
-    text, usage = await summarise(request, max_tokens, _window(job), complete)
+    window = int(_window(job) / job.session.state.branch.scale(_fixed_tokens(job)))
+    text, usage = await summarise(request, max_tokens, window, complete)
     job.summary_usage += usage
     return text, usage
+
+
+def _holds_unanswered(summarised: list[Message], branch: Branch) -> bool:
+    """Whether any of these, the first of the branch, came after the model's last answer."""
+    end = len(summarised) + (branch.summary is not None)
+    return bool(summarised) and not any(isinstance(one, AssistantMessage) for one in branch.messages[end - 1 :])
+
+
+def _fixed_tokens(job: Job) -> int:
+    return fixed_tokens(system_prompt(job.setup), offered_tools(job.setup, job.session.state.branch))
 
 
 def _window(job: Job) -> int:

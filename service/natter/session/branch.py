@@ -29,6 +29,8 @@ _COMPACTION_INTRO = "The conversation so far was shortened to this summary. Carr
 _BRANCH_INTRO = "The conversation went down another path and came back. This is what happened there."
 _RESULT_WITHHELD = Text("[The call finished, but the model's provider refused its result.]")
 _IMAGE_WITHHELD = Text("[An image was here. The model's provider refused it.]")
+_SLACK_TOKENS = 250  # a short request is mostly the provider's framing, and says little about the text
+_MAX_SCALE = 3.0
 
 
 class Branch(Struct):
@@ -47,6 +49,8 @@ class Branch(Struct):
     estimated_tokens: int = 0
     reported_tokens: int = 0
     """The provider's last count of the whole request, plus an estimate for what came since; or 0."""
+    last_count: tuple[int, int] = (0, 0)
+    """The provider's count of the latest request, and the estimate for its messages."""
 
     @classmethod
     def along(cls, path: Iterable[Entry]) -> Self:
@@ -58,7 +62,12 @@ class Branch(Struct):
     def tokens(self, fixed: int) -> int:
         """The size of a request whose system prompt and tools take `fixed` tokens."""
         # A server that truncates silently reports too little, so the estimate is a floor.
-        return max(self.reported_tokens, self.estimated_tokens + fixed)
+        return max(self.reported_tokens, int((self.estimated_tokens + fixed) * self.scale(fixed)))
+
+    def scale(self, fixed: int) -> float:
+        """How many of the provider's tokens make an estimated one, for this sender's text."""
+        reported, estimated = self.last_count
+        return min(max(1.0, (reported + _SLACK_TOKENS) / (estimated + fixed + _SLACK_TOKENS)), _MAX_SCALE)
 
     def apply(self, entry: Entry) -> None:
         if message := message_in(entry):
@@ -85,6 +94,7 @@ class Branch(Struct):
         self.refused_last &= not isinstance(message, AssistantMessage)
         if isinstance(message, AssistantMessage) and message.usage.input_tokens:
             self.reported_tokens = message.usage.total_tokens
+            self.last_count = (message.usage.input_tokens, self.estimated_tokens - tokens)
         elif self.reported_tokens:
             self.reported_tokens += tokens
         if isinstance(message, ToolMessage) and message.tool_name == LIST_TOOLS:
@@ -98,6 +108,8 @@ class Branch(Struct):
         self._replace([head, *zip(ids[start:], self.messages[start:], strict=True)])
 
     def _withhold(self, withheld: Withheld) -> None:
+        if self.entry_ids and self.entry_ids[0] in withheld.entry_ids:
+            self.summary = None
         kept: list[tuple[str, Message]] = []
         for entry_id, message in zip(self.entry_ids, self.messages, strict=True):
             if entry_id not in withheld.entry_ids:
@@ -108,11 +120,12 @@ class Branch(Struct):
         self.refused_last = True
 
     def _replace(self, context: list[tuple[str, Message]]) -> None:
-        refused_last, self.messages, self.entry_ids = self.refused_last, [], []
+        refused_last, last_count = self.refused_last, self.last_count
+        self.messages, self.entry_ids = [], []
         self.size_bytes = self.estimated_tokens = 0
         for entry_id, message in context:
             self._add(entry_id, message)
-        self.reported_tokens, self.refused_last = 0, refused_last
+        self.reported_tokens, self.refused_last, self.last_count = 0, refused_last, last_count
 
 
 def message_in(entry: Entry) -> Message | None:

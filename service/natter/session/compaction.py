@@ -7,7 +7,7 @@ from natter.agent.settings import Count, Section
 from natter.session.branch import Branch, summary_message
 from natter.session.tokens import message_tokens
 
-_FRAME_TOKENS = message_tokens(summary_message(""))
+_FRAME_TOKENS = message_tokens(summary_message("é"))  # one character beyond ASCII raises the estimate for it all
 _SMALLEST_SUMMARY = 32
 
 
@@ -40,17 +40,18 @@ def is_due(branch: Branch, fixed: int, window: int, settings: CompactionSettings
 def plan(branch: Branch, fixed: int, window: int, settings: CompactionSettings) -> Plan | None:
     """A plan that at least halves the messages and fits the window, or None if there is too little to summarise."""
     sizes = [message_tokens(message) for message in branch.messages]
-    # The provider's count shows by how much the estimates fall short for this text.
-    scale = max(1.0, (branch.reported_tokens - fixed) / max(1, branch.estimated_tokens))
-    space = int((window - settings.reserve(window) - fixed) / scale)
+    scale = branch.scale(fixed)
+    space = int((window - settings.reserve(window)) / scale) - fixed
     room = min(sum(sizes) // 2, max(space * 3 // 4, window // 16)) - _FRAME_TOKENS
     if room < _SMALLEST_SUMMARY:
         return None
     summary_tokens = max(_SMALLEST_SUMMARY, min(settings.reserve(window) // 2, room // 3))
     first = 0 if branch.summary is None else 1
-    start = _first_kept(branch.messages, sizes, first, int(settings.keep(window) / scale), room - summary_tokens)
+    wanted = min(int(settings.keep(window) / scale), room - summary_tokens)
+    # The summary gives up to half of its share to what the model has yet to see.
+    start = _first_kept(branch.messages, sizes, first, wanted, room - summary_tokens // 2)
     first_kept_id = branch.entry_ids[start] if start < len(sizes) else None
-    return Plan(branch.messages[first:start], first_kept_id, summary_tokens)
+    return Plan(branch.messages[first:start], first_kept_id, min(summary_tokens, room - sum(sizes[start:])))
 
 
 def _first_kept(messages: list[Message], sizes: list[int], first: int, wanted: int, at_most: int) -> int:

@@ -40,8 +40,11 @@ async def summarise(
     complete: Callable[[ModelRequest], Awaitable[AssistantMessage]],
 ) -> tuple[str, Usage]:
     """Each piece updates the summary of those before it."""
-    transcript = "\n".join(map(_render, request.messages)).encode()
-    summary, usage, offset, share = request.previous_summary, Usage(), 0, 1.0
+    lines, summary = list(map(_render, request.messages)), request.previous_summary
+    if summary and text_tokens(summary) > window // 3:  # it was written for a larger window
+        lines, summary = [f"Summary of what came before: {summary}", *lines], None
+    transcript, usage, offset, share = "\n".join(lines).encode(), Usage(), 0, 1.0
+    max_tokens = min(max_tokens, window // 4)
     while True:
         fixed = text_tokens(SYSTEM_PROMPT + _prompt(request, summary, "", max_tokens)) * 4 // 3
         size = max(_SMALLEST_PIECE, int((window - max_tokens - fixed) * _BYTES_A_TOKEN * share))
@@ -64,7 +67,7 @@ async def summarise(
 def shortened(text: str, max_tokens: int) -> str:
     """A model may ignore the length it was asked for. A token limit would cut a reasoning model's thinking instead."""
     while text_tokens(text) > max_tokens:
-        text = text[: len(text) * max_tokens // text_tokens(text) - 1].rstrip()
+        text = text[: len(text) * max_tokens // text_tokens(text)].rstrip()
     return text
 
 
