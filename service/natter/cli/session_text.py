@@ -40,7 +40,7 @@ def transcript(tree: Tree) -> Iterator[str]:
 
 def outline(tree: Tree) -> Iterator[str]:
     """Only a fork in the road is indented, so that a long conversation stays on the screen."""
-    children = collections.defaultdict(list)
+    children: dict[str | None, list[Entry]] = collections.defaultdict(list)
     for entry in tree.entries.values():
         if not isinstance(entry, Leaf):
             children[entry.parent_id].append(entry)
