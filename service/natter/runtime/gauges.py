@@ -1,16 +1,23 @@
 """Keeps the gauges that have to be sampled up to date."""
 
 import asyncio
-import contextlib
 import time
 
 from natter.agent.errors import BusError
 from natter.bus.backlog import read_backlog
 from natter.runtime.metrics import Metrics
 from natter.runtime.replica import Replica
+from natter.runtime.sessions import Sessions
 
 _LAG_EVERY_S = 0.25
 _BACKLOG_EVERY_S = 5.0
+
+
+def count_busy(sessions: Sessions) -> int:
+    """More replicas would not help a session that waits for a person."""
+    working = (actor.conversation for actor in sessions.actors.values() if not actor.is_idle)
+    runs = (conversation.session.state.run if conversation else None for conversation in working)
+    return sum(not (run and run.asked) for run in runs)
 
 
 async def watch_loop_lag(metrics: Metrics) -> None:
@@ -24,8 +31,10 @@ async def watch_backlog(replica: Replica) -> None:
     """Every replica reports on all partitions, since one that nobody serves has no owner to report it."""
     while True:
         await asyncio.sleep(_BACKLOG_EVERY_S)
-        with contextlib.suppress(BusError):
+        try:
             await sample_backlog(replica)
+        except BusError:
+            replica.metrics.forget_backlog()
 
 
 async def sample_backlog(replica: Replica) -> None:

@@ -1,10 +1,12 @@
 """What Prometheus scrapes. Every label's values are fixed by the code or the configuration."""
 
+import math
 import time
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from natter.agent.errors import AgentError
+from natter.agent.errors import AgentError, ErrorCode
 from natter.agent.messages import AssistantMessage
 from natter.agent.model import DeltaKind, Model, ModelRequest
 
@@ -23,6 +25,8 @@ class Metrics:
         self.tool_errors = counter("tool_execution_errors", "Tool calls that ended in an error result.", "tool")
         self.recovery = histogram("session_recovery_time_seconds", "Restoring a session from its journal.", _FAST)
 
+        self.ready = gauge("natter_ready", "1 while /readyz answers 200.")
+        self.busy = gauge("natter_sessions_busy", "Sessions at work, without those that wait for an approval.")
         self.inputs = counter("natter_inputs", "Inputs by outcome: ok, aborted, dead or an error code.", "outcome")
         self.dead_letters = counter("natter_dead_letters", "Inputs sent to the dead letters.")
         self.queue_wait = histogram("natter_queue_wait_seconds", "From the inbox to joining a run.", _SLOW)
@@ -46,6 +50,15 @@ class Metrics:
         self.backlog_age = gauge("natter_backlog_age_seconds", "The age of the oldest of them.")
         self.unanswered = gauge("natter_inbox_messages", "Inputs in the inbox, pulled or not.")
         self.loop_lag = histogram("natter_event_loop_lag_seconds", "How late a timer fires.", _FAST)
+
+        self.forget_backlog()
+        for outcome in ("ok", "aborted", "dead", *get_args(ErrorCode)):
+            self.inputs.labels(outcome)  # a rate needs the zero before the first one
+
+    def forget_backlog(self) -> None:
+        """Prometheus's `max` passes over NaN, where a stale number would outvote the replicas that know."""
+        for gauge in (self.partitions, self.unserved, self.backlog, self.backlog_age, self.unanswered):
+            gauge.set(math.nan)
 
     def _counter(self, name: str, text: str, *labels: str) -> Counter:
         return Counter(name, text, labels, registry=self.registry)
@@ -71,7 +84,7 @@ class MeteredModel:
             metrics.tokens.labels(self.name, kind) for kind in ("input", "output", "cache_read", "cache_write")
         ]
         for outcome in ("llm_unavailable", "llm_rejected", "context_overflow"):
-            self._calls.labels(self.name, outcome)  # a rate needs the zero before the first failure
+            self._calls.labels(self.name, outcome)
 
     async def complete(self, request: ModelRequest) -> AssistantMessage:
         started, first_at = time.monotonic(), 0.0
