@@ -9,7 +9,7 @@ SLOW_TESTS := tests/real_model tests/bench tests/deploy
 # Without a nats-server of its own, a machine with Docker runs the official image.
 DEMO_EXTRAS = $(if $(NATS_SERVER)$(shell command -v nats-server),,$(if $(shell command -v docker),[docker]))
 
-.PHONY: demo install test check test-real-model test-sommelier chaos constraints vendor
+.PHONY: demo install test check check-deploy test-real-model test-sommelier chaos constraints vendor
 
 demo: .venv/installed-demo
 	@$(BIN)/natter demo $(ARGS)
@@ -36,6 +36,12 @@ test-sommelier: .venv/installed-sommelier
 # Kills, freezes and drains replicas and restarts NATS under load, in four setups. Takes about 20 minutes.
 chaos: install
 	$(BIN)/python -m tests.faults.chaos $(ARGS)
+
+# Builds and runs the image, installs the chart on a real kube-apiserver, and has Prometheus scrape. Needs Debian and root.
+check-deploy: export DEPLOY_TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/natter/deploy
+check-deploy: install
+	tests/deploy/install.sh "$$DEPLOY_TOOLS"
+	$(BIN)/pytest --timeout 900 tests/deploy $(ARGS)
 
 # Keeps the pins that still fit. ARGS=--upgrade moves them all.
 constraints: | $(BIN)/python
