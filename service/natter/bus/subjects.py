@@ -4,6 +4,8 @@ import re
 import urllib.parse
 
 MAX_SENDER_BYTES = 256
+RESERVED_PREFIX = "synadia:"
+"""Starts the IDs of Synadia callers, whose sessions take input on the control subject alone."""
 
 _UNSAFE = re.compile(rb"[^A-Za-z0-9_-]")
 _LITERAL_SUBJECT = re.compile(r"[^\s.*>\x00-\x1f\x7f]+(\.[^\s.*>\x00-\x1f\x7f]+)*")
@@ -15,6 +17,12 @@ def to_token(sender_id: str) -> str:
     if not 1 <= len(raw) <= MAX_SENDER_BYTES:
         raise ValueError(f"a sender ID has 1 to {MAX_SENDER_BYTES} bytes, not {len(raw)}")
     return _UNSAFE.sub(lambda byte: b"%%%02X" % byte[0][0], raw).decode()
+
+
+def check_native(sender_id: str) -> None:
+    """Raises `ValueError` for an ID that no frontend may speak as."""
+    if sender_id.startswith(RESERVED_PREFIX):
+        raise ValueError(f"IDs that start with {RESERVED_PREFIX!r} are reserved")
 
 
 def from_token(token: str) -> str:

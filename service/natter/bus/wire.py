@@ -19,6 +19,8 @@ from natter.conversation.inputs import Command, CommandName, Mode, Open, Reset
 from natter.conversation.settings import AgentSettings
 
 REPLY_TO_HEADER = "Natter-Reply-To"
+RELAYED_HEADER = "Natter-Relayed"
+"""On the control subject: this is the sender's own input, and has none of an operator's rights."""
 
 _MAX_ID_CHARS = 256
 _MAX_METADATA_BYTES = 16 << 10

@@ -1,30 +1,28 @@
 """One sender's side of the conversation."""
 
-import asyncio
 import contextlib
-import time
+import functools
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, Literal, Self, TypedDict, Unpack
 
 import msgspec
 
-from natter.agent.errors import AgentError, BusError, ConfigError, NoAnswer, NotSent
+from natter.agent.errors import AgentError, ConfigError, NotSent
 from natter.agent.events import AnyEvent
 from natter.agent.model import ThinkingLevel
 from natter.agent.reply import Reply
 from natter.agent.stamps import new_id
 from natter.agent.text import plain
 from natter.bus.connection import Connection
-from natter.bus.subjects import Names, is_allowed, to_token
+from natter.bus.subjects import Names, check_native, is_allowed, to_token
 from natter.bus.views import History, SessionState, Stats
 from natter.client.content import ImageSource, build_content
+from natter.client.exchange import exchange
 from natter.client.feed import Feed
 from natter.client.requests import query, store
-from natter.client.run_filter import RunFilter
 from natter.conversation.inputs import Mode
 
 _DELIVERY_S = 60
-_FIRST_REMINDER_S = 30
 
 
 class MessageOptions(TypedDict, total=False):
@@ -52,6 +50,7 @@ class Client:
     ) -> None:
         try:
             self._token = to_token(sender_id)
+            check_native(sender_id)
         except ValueError as error:
             raise ConfigError(f"sender_id: {error}") from None
         if not is_allowed(prefix, [">"]):
@@ -183,34 +182,11 @@ class Client:
         await store(self._connection, self._names.chat(self._token), data, min(patience_s, _DELIVERY_S))
 
     async def _exchange(self, body: dict[str, Any], *, events: bool) -> AsyncGenerator[AnyEvent | Reply]:
-        """Sends the input, and again whenever its reply may have been missed: a copy only fetches that reply."""
-        feed, run = (
-            Feed(self._connection, self._names, self._token, events=events, deltas=events),
-            RunFilter(body["id"]),
-        )
-        deadline, gaps, silence_s = time.monotonic() + self._timeout_s, 0, _FIRST_REMINDER_S
-        async with contextlib.aclosing(feed):
-            await feed.open()
-            await self._store(body, self._timeout_s)
-            quiet_since = time.monotonic()
-            while not run.reply:
-                items = await feed.read()
-                for event in run.take(items):
-                    yield event
-                if (now := time.monotonic()) > deadline and not run.reply:
-                    raise NoAnswer(f"no reply to {body['id']} within {self._timeout_s:g} s; it may still be answered")
-                quiet_since = now if items else quiet_since
-                if not run.reply and (feed.gaps > gaps or now - quiet_since > silence_s):
-                    silence_s = _FIRST_REMINDER_S if feed.gaps > gaps else silence_s * 2
-                    gaps, quiet_since = feed.gaps, now
-                    with contextlib.suppress(BusError, AgentError, TimeoutError):
-                        await self._store(body, deadline - now)
-                        if events:
-                            async with asyncio.timeout(2):
-                                state = await self.state()
-                            for event in run.take_state(state):
-                                yield event
-        yield run.reply
+        feed = Feed(self._connection, self._names, self._token, events=events, deltas=events)
+        send, read_state = functools.partial(self._store, body), self.state if events else None
+        async with contextlib.aclosing(exchange(feed, body["id"], send, read_state, self._timeout_s)) as items:
+            async for item in items:
+                yield item
 
 
 def _without_none(fields: Mapping[str, object]) -> dict[str, object]:

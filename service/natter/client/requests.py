@@ -11,7 +11,7 @@ from nats.aio.msg import Msg
 from natter.agent.errors import AgentError, BusError, JetStreamError, NoAnswer, NoResponders, NotSent, PayloadTooLarge
 from natter.agent.events import Failure
 from natter.agent.text import decode_json
-from natter.bus.connection import Connection
+from natter.bus.connection import Connection, Headers
 from natter.bus.jetstream import Response
 
 T = TypeVar("T")
@@ -50,14 +50,18 @@ def check_permission(connection: Connection, subject: str) -> None:
         raise NotSent(f"this NATS user has no permission for {subject}")
 
 
-async def ask_jetstream(connection: Connection, subject: str, data: bytes, timeout_s: float) -> Receipt:
-    receipt = _decode(await _request(connection, subject, data, timeout_s), _RECEIPT)
+async def ask_jetstream(
+    connection: Connection, subject: str, data: bytes, timeout_s: float, headers: Headers | None = None
+) -> Receipt:
+    receipt = _decode(await _request(connection, subject, data, timeout_s, headers), _RECEIPT)
     if receipt.error:
         raise JetStreamError(receipt.error.err_code, receipt.error.description)
     return receipt
 
 
-async def store(connection: Connection, subject: str, data: bytes, patience_s: float) -> None:
+async def store(
+    connection: Connection, subject: str, data: bytes, patience_s: float, headers: Headers | None = None
+) -> None:
     """Publishes until JetStream has the message. The service knows copies by the ID in them."""
     unsure = False
 
@@ -76,7 +80,7 @@ async def store(connection: Connection, subject: str, data: bytes, patience_s: f
         async for attempt in tenacity.AsyncRetrying(retry=worth_repeating, stop=stop, wait=wait, reraise=True):
             with attempt:
                 timeout_s = _RECEIPT_TIMEOUT_S * attempt.retry_state.attempt_number
-                if not (await ask_jetstream(connection, subject, data, timeout_s)).seq:
+                if not (await ask_jetstream(connection, subject, data, timeout_s, headers)).seq:
                     raise NoAnswer("something other than JetStream answered")
     except (NotSent, NoAnswer) as error:
         if unsure:
@@ -94,8 +98,10 @@ async def query(connection: Connection, subject: str, body: object, result: type
     return _decode(answer, msgspec.json.Decoder(result))
 
 
-async def _request(connection: Connection, subject: str, data: bytes, timeout_s: float) -> Msg:
-    asking = asyncio.create_task(connection.request(subject, data, timeout_s=timeout_s))
+async def _request(
+    connection: Connection, subject: str, data: bytes, timeout_s: float, headers: Headers | None = None
+) -> Msg:
+    asking = asyncio.create_task(connection.request(subject, data, timeout_s=timeout_s, headers=headers))
     try:
         while not asking.done():
             check_permission(connection, subject)

@@ -17,7 +17,7 @@ from natter.agent.text import decode_json
 from natter.bus.fit import fit
 from natter.bus.journal import JetStreamJournal
 from natter.bus.router import trace_headers
-from natter.bus.subjects import from_token, is_allowed, to_token
+from natter.bus.subjects import check_native, from_token, is_allowed, to_token
 from natter.bus.views import ApiError
 from natter.bus.wire import REPLY_TO_HEADER
 from natter.conversation.ledger import refusal
@@ -132,12 +132,12 @@ class Api:
         return history_view(sender_id, tree, page, show_reasoning, self._connection.max_payload // 2)
 
     async def _state(self, sender_id: str, _: Msg) -> object:
-        return state_view(await self._load(sender_id), self._replica.setup)
+        return state_view(await self.load(sender_id), self._replica.setup)
 
     async def _stats(self, sender_id: str, _: Msg) -> object:
-        return stats_view(await self._load(sender_id))
+        return stats_view(await self.load(sender_id))
 
-    async def _load(self, sender_id: str) -> Session:
+    async def load(self, sender_id: str) -> Session:
         async with self._read_slots:
             return await Session.load(sender_id, self._journal(sender_id))
 
@@ -157,6 +157,7 @@ def _sender(typed: str) -> str:
     try:
         sender_id = from_token(typed)
         to_token(sender_id)
+        check_native(sender_id)
     except ValueError as error:
         raise AgentError("invalid_message", f"the subject names no usable sender: {error}") from None
     return sender_id
