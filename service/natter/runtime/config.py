@@ -20,6 +20,7 @@ from natter.runtime.environment import apply_environment
 from natter.runtime.settings import HttpSettings, LogSettings, SessionSettings
 from natter.runtime.tracing import TracingSettings
 from natter.session.compaction import CompactionSettings
+from natter.synadia.settings import SynadiaSettings
 from natter.tools.settings import ToolSettings
 from natter.tools.workspace.settings import WorkspaceSettings
 
@@ -40,6 +41,7 @@ class Config(Section, frozen=True):
     http: HttpSettings = field(default_factory=HttpSettings)
     log: LogSettings = field(default_factory=LogSettings)
     tracing: TracingSettings = field(default_factory=TracingSettings)
+    synadia: SynadiaSettings = field(default_factory=SynadiaSettings)
 
 
 def load_config(path: Path | str | None = None, environment: Mapping[str, str] | None = None) -> Config:

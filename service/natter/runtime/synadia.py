@@ -1,0 +1,60 @@
+"""Fits the Synadia gateway to a replica. Imported only with `synadia.enabled`."""
+
+import asyncio
+import datetime
+import functools
+import time
+
+import structlog
+
+from natter.agent.errors import NatterError
+from natter.runtime.api import Api
+from natter.runtime.config import Config
+from natter.runtime.replica import Replica
+from natter.runtime.views import state_view
+from natter.synadia.gateway import Gateway
+from natter.synadia.one_offs import OneOffSweep
+from natter.synadia.relay import Backend
+from natter.tools.catalogue import erase_files
+
+log = structlog.get_logger()
+
+_LAST_CHUNKS_S = 0.5
+_FIRST_SWEEP_S = 10
+
+
+class Synadia:
+    def __init__(self, config: Config, replica: Replica, api: Api) -> None:
+        self._config, self._replica = config, replica
+        state_of = functools.partial(state_view, setup=replica.setup)
+        backend = Backend(
+            replica.js.connection, replica.names, api.load, state_of, "approve" in config.agent.chat_commands
+        )
+        self.gateway = Gateway(
+            backend, config.synadia, config.nats.reply_subjects, config.limits.message_bytes, self._new_sweep
+        )
+
+    async def keep_sweeping(self) -> None:
+        timeout_s = self._config.synadia.timeout_s
+        while True:
+            await asyncio.sleep(min(timeout_s, _FIRST_SWEEP_S))
+            if self._is_sweeper():
+                try:
+                    await self._new_sweep().run()
+                except (NatterError, OSError) as error:
+                    log.warning("sweep_broke_off", error=str(error))
+                await asyncio.sleep(timeout_s)
+
+    async def see_off(self, deadline: float) -> None:
+        """For when this replica's sessions have stopped. Waiting helps only if another replica carries them on."""
+        others = self._replica.ownership.members.serving - {self._replica.setup.replica}
+        await self.gateway.see_off(max(deadline - time.monotonic() if others else 0, _LAST_CHUNKS_S))
+
+    def _is_sweeper(self) -> bool:
+        return self._replica.ownership.owns(0)
+
+    def _new_sweep(self) -> OneOffSweep:
+        """It spares a session for as long as some replica may still send its prompt again."""
+        replica, keep = self._replica, datetime.timedelta(seconds=self._config.synadia.timeout_s)
+        erase_workspace = functools.partial(erase_files, replica.setup.toolbox)
+        return OneOffSweep(replica.js, replica.names, replica.inbox, keep, self._is_sweeper, erase_workspace)
