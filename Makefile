@@ -9,7 +9,7 @@ SLOW_TESTS := tests/real_model tests/bench tests/deploy
 # Without a nats-server of its own, a machine with Docker runs the official image.
 DEMO_EXTRAS = $(if $(NATS_SERVER)$(shell command -v nats-server),,$(if $(shell command -v docker),[docker]))
 
-.PHONY: demo install test check check-deploy test-real-model test-sommelier chaos constraints vendor
+.PHONY: bench demo install test check check-deploy test-real-model test-sommelier chaos constraints vendor
 
 demo: .venv/installed-demo
 	@$(BIN)/natter demo $(ARGS)
@@ -42,6 +42,10 @@ check-deploy: export DEPLOY_TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/natt
 check-deploy: install
 	tests/deploy/install.sh "$$DEPLOY_TOOLS"
 	$(BIN)/pytest --timeout 900 tests/deploy $(ARGS)
+
+# Measures natter beside its peers, which it installs into the user's cache. Takes about half an hour.
+bench: install
+	$(BIN)/python -m tests.bench $(ARGS)
 
 # Keeps the pins that still fit. ARGS=--upgrade moves them all.
 constraints: | $(BIN)/python
