@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, strategies
 
 from natter.demo import clerk
-from natter.demo.shop import catalogue
+from natter.demo.cellar import catalogue
 
 OFFER = msgspec.json.encode([wine for wine in catalogue() if wine.id in (3, 5, 6)]).decode()
 
@@ -13,7 +13,9 @@ OFFER = msgspec.json.encode([wine for wine in catalogue() if wine.id in (3, 5, 6
     [
         ("A red under 30?", {"type": "red", "max_price": 30}),
         ("Any Italian reds below €20", {"type": "red", "country": "Italy", "max_price": 20}),
-        ("Something for grilled fish", {"food": "fish"}),
+        ("Something for grilled fish", {"query": "grilled fish"}),
+        ("Something crisp and salty", {"query": "crisp and salty"}),
+        ("What can I serve with lamb?", {"query": "lamb"}),
         ("pinot noir, please", {"grape": "Pinot Noir"}),
         ("What do you have?", {}),
         ("I want to buy a white", {"type": "white"}),
@@ -49,5 +51,5 @@ def test_any_text_gets_an_answer(words):
     text = " ".join(words)
     for results in ([], [OFFER], [text]):
         chosen = clerk.choose_call(text, results)
-        assert chosen is None or chosen[0] in ("search_wines", "reserve")
+        assert chosen is None or chosen[0] in ("search_wines", "reserve", "loadSkill")
     assert clerk.explain(text)

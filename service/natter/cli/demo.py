@@ -4,19 +4,24 @@ import asyncio
 import contextlib
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from natter.agent.errors import ConfigError
 from natter.cli.chat import converse, exit_after, login_name
-from natter.cli.options import ConfigFile, NatsUrl, command_config
+from natter.cli.options import ConfigFile, NatsUrl, Prefix, command_config
 from natter.cli.printable import one_line
 from natter.cli.signals import run_until_signalled
+
+if TYPE_CHECKING:
+    from natter.bus.settings import NatsSettings
+    from natter.demo.stack import Stack
 
 demo = typer.Typer(name="demo", rich_markup_mode=None)
 
 _SCRIPT = ["A red under 30?", "And a white for grilled fish?", "Reserve two bottles of the first.", "y"]
+_WEB_PACE_S = 0.2  # for each word: time enough to steer, to stop, or to kill the replica
 _SCRIPTED = (
     "The model is SCRIPTED: keyword rules, no language model. The service, NATS and the tools are real.\n"
     "For a real model, set OPENAI_API_KEY or pass --base-url and --model."
@@ -28,24 +33,45 @@ def _demo(
     context: typer.Context,
     base_url: Annotated[str | None, typer.Option(metavar="URL", help="An OpenAI-compatible endpoint.")] = None,
     model: Annotated[str | None, typer.Option(metavar="NAME", help="The model's name there.")] = None,
+    web: Annotated[bool, typer.Option("--web", help="Chat in a browser instead of the terminal.")] = False,
 ) -> None:
     """Chat with a wine shop, on a private nats-server."""
     if context.invoked_subcommand is None:
         command_config(None)
-        exit_after(_run(base_url, model))
+        exit_after((_run_web if web else _run)(base_url, model))
 
 
 @demo.command()
 def tools(
-    database: Annotated[Path | None, typer.Option(metavar="FILE", help="By default a temporary one.")] = None,
+    database: Annotated[
+        str | None, typer.Option(metavar="FILE|URL", help="SQLite, by default a temporary file; or postgresql://...")
+    ] = None,
+    embeddings_url: Annotated[str, typer.Option(metavar="URL", help="An OpenAI-compatible one, for PostgreSQL.")] = "",
+    embeddings_model: Annotated[str, typer.Option(metavar="NAME", help="The embedding model's name there.")] = "",
     config: ConfigFile = None,
     nats: NatsUrl = None,
 ) -> None:
     """Serve only the wine shop's tools, on mcp.cellar."""
+    if bool(embeddings_url) != bool(embeddings_model):
+        raise ConfigError("--embeddings-url and --embeddings-model go together")
+    settings = command_config(config, nats).nats
     with tempfile.TemporaryDirectory(prefix="natter-shop-") as folder:
-        run_until_signalled(
-            _serve_tools(command_config(config, nats).nats.urls[0], database or Path(folder, "shop.db"))
-        )
+        database = database or str(Path(folder, "shop.db"))
+        run_until_signalled(_serve_tools(settings, database, embeddings_url, embeddings_model))
+
+
+@demo.command()
+def customers(
+    conversations: Annotated[int, typer.Option(min=1, max=100_000, metavar="N", help="How many to play.")] = 10,
+    at_once: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="How many run together.")] = 4,
+    seed: Annotated[int, typer.Option(metavar="N", help="Decides what is said and approved.")] = 0,
+    timeout: Annotated[int, typer.Option(min=1, metavar="SECONDS", help="The wait for each reply.")] = 120,
+    config: ConfigFile = None,
+    nats: NatsUrl = None,
+    prefix: Prefix = None,
+) -> None:
+    """Send simulated customers to a running wine shop. Exits 1 if something is wrong."""
+    exit_after(_send_customers(command_config(config, nats, prefix).nats, conversations, at_once, seed, timeout))
 
 
 @demo.command()
@@ -65,19 +91,56 @@ async def _run(base_url: str | None, model: str | None) -> bool:
     from natter.demo.stack import run_stack
 
     async with run_stack(base_url, model) as stack:
-        print(f"A wine shop with a made-up catalogue. NATS is at {stack.nats_url}; the log is {stack.log}.")
-        print(f"The model is {one_line(stack.model)}." if stack.model else _SCRIPTED)
+        _introduce(stack)
         print(f"Try: {_SCRIPT[0]}\n", flush=True)
         return await converse(NatsSettings(url=stack.nats_url), login_name(), _SCRIPT)
 
 
-async def _serve_tools(nats_url: str, database: Path) -> None:
-    from natter.demo.shop import SUBJECT, Shop
+async def _run_web(base_url: str | None, model: str | None) -> bool:
+    from natter.demo.stack import run_stack
+    from natter.demo.web.crash import offer_crashes
+    from natter.demo.web.server import Site, serve_page
+
+    site = Site()
+    async with serve_page(site), run_stack(base_url, model, nats_config=site.nats_config, pace_s=_WEB_PACE_S) as stack:
+        _introduce(stack)
+        print(f"\nOpen {site.url} in a browser. Ctrl-C ends the demo.\n")
+        await offer_crashes(stack.replica)
+
+
+def _introduce(stack: "Stack") -> None:
+    print(f"A wine shop with a made-up catalogue. NATS is at {stack.nats_url}; the log is {stack.log}.")
+    print(f"The model is {one_line(stack.model)}." if stack.model else _SCRIPTED)
+
+
+async def _serve_tools(settings: "NatsSettings", database: str, embeddings_url: str, embeddings_model: str) -> None:
+    from natter.bus.settings import connect_options
+    from natter.demo.embeddings import Embeddings
+    from natter.demo.shop import SUBJECT, open_shop
     from natter.testing import ToolServer
 
-    async with ToolServer(nats_url, SUBJECT, Shop(database).tools):
+    embeddings = Embeddings(embeddings_url, embeddings_model) if embeddings_url else None
+    async with (
+        contextlib.aclosing(embeddings) if embeddings else contextlib.nullcontext(),
+        open_shop(database, embeddings) as shop,
+        ToolServer(settings.urls, SUBJECT, shop.tools, **connect_options(settings)),
+    ):
         print(f"serving the wine tools on {SUBJECT}", flush=True)
         await asyncio.Event().wait()
+
+
+async def _send_customers(settings: "NatsSettings", count: int, at_once: int, seed: int, timeout_s: float) -> bool:
+    from natter.bus.settings import connect
+    from natter.demo.customer import plan_visits, send_customers
+
+    connection = await connect(settings)
+    try:
+        visits = plan_visits(count, seed)
+        report = await send_customers(connection, settings.prefix, visits, at_once=at_once, timeout_s=timeout_s)
+    finally:
+        await connection.close()
+    print(*map(one_line, report.problems), f"{count} conversations: {report}", sep="\n")
+    return not report.problems
 
 
 async def _serve_model(host: str, port: int) -> None:

@@ -6,7 +6,8 @@ from typing import TypeVar
 
 import msgspec
 
-from natter.demo.shop import Reservation, Wine, catalogue
+from natter.demo.cellar import Reservation, Wine, catalogue
+from natter.tools.catalogue import LOAD_SKILL
 
 T = TypeVar("T")
 
@@ -25,18 +26,22 @@ _COUNTRIES = {wine.country.lower(): wine.country for wine in _WINES} | {
     "australian": "Australia",
 }
 _GRAPES = {wine.grape.lower(): wine.grape for wine in _WINES}
-_FOODS = {food.split()[-1]: food.split()[-1] for wine in _WINES for food in wine.goes_with.split(", ")}
+_FOODS = {name: name for wine in _WINES for food in wine.goes_with.split(", ") for name in (food, food.split()[-1])}
 _PLACES = {"first": 0, "cheapest": 0, "second": 1, "third": 2, "fourth": 3, "fifth": 4, "last": -1}
 _NUMBERS = {"two": 2, "three": 3, "four": 4, "five": 5, "six": 6, "ten": 10, "twelve": 12, "dozen": 12}
 _PRICE = re.compile(r"\b(?:under|below|less than|up to|at most|max)\D{0,3}(\d{1,6})")
 _COUNT = re.compile(r"\b(\d{1,3})\b")
 _ORDER = re.compile(r"\b(reserve|buy|order|take|aside)\b")
 _BROWSE = re.compile(r"\b(wines?|recommend|suggest|have|stock|cheap|anything|something)\b")
+_DESCRIBED = re.compile(r"\bsomething ((?:for|with|to) .*|\w+ and \w+)")
+_SERVING = re.compile(r"\b(serve|serving|temperature|chill|decant|glasses)\b")
+_SERVING_ADVICE = re.compile(r"\A<skill .*^## Serving$(.*?)^(?:##|</skill>)", re.DOTALL | re.MULTILINE)
 _RESULT: msgspec.json.Decoder[list[Wine] | Reservation] = msgspec.json.Decoder(list[Wine] | Reservation)
 
 HELP = (
     "I am a **scripted** stand-in for a model and know only keywords. Ask for wine by colour, country, grape, food "
-    "or price (*an Italian red under 30*), then reserve some (*reserve two bottles of the first*)."
+    "or price (*an Italian red under 30*), then reserve some (*reserve two bottles of the first*) or ask *how do I "
+    "serve it?*"
 )
 
 Call = tuple[str, dict[str, object]]
@@ -47,12 +52,14 @@ def choose_call(wish: str, earlier_results: Iterable[str]) -> Call | None:
     wish = wish.lower()
     if _ORDER.search(wish) and (wine := _wine_meant(wish, earlier_results)):
         return "reserve", {"wine_id": wine.id, "bottles": _bottles(wish.replace(_short_name(wine), ""))}
-    price = _PRICE.search(wish)
+    if _SERVING.search(wish) and not _first_named(wish, _FOODS):
+        return LOAD_SKILL, {"name": "wine-at-table"}
+    price, described = _PRICE.search(wish), _DESCRIBED.search(wish)
     filters = {
         "type": _first_named(wish, _TYPES),
         "country": _first_named(wish, _COUNTRIES),
         "grape": _first_named(wish, _GRAPES),
-        "food": _first_named(wish, _FOODS),
+        "query": _first_named(wish, _FOODS) or (described[1][:200] if described else None),
         "max_price": int(price[1]) if price else None,
     }
     wanted: dict[str, object] = {key: value for key, value in filters.items() if value is not None}
@@ -60,6 +67,8 @@ def choose_call(wish: str, earlier_results: Iterable[str]) -> Call | None:
 
 
 def explain(result: str) -> str:
+    if advice := _SERVING_ADVICE.search(result):
+        return f"This is how we serve wine:\n\n{advice[1].strip()}"
     match _read(result):
         case Reservation(id=number, name=name, bottles=bottles, total=total):
             return f"I have set aside {bottles} x **{name}**, €{total:.2f} in all. Your reservation is number {number}."

@@ -1,133 +1,100 @@
-"""A wine shop over SQLite, and its tools."""
+"""The wine shop's tools: what the model sees, whichever database is behind them."""
 
 import contextlib
-import csv
-import importlib.resources
-import sqlite3
-from collections.abc import Iterator
+import importlib.util
+import re
+from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
-import msgspec
-from msgspec import Meta, Struct
+import structlog
+from msgspec import Meta
 
 from natter.agent.errors import ConfigError, ToolError
 from natter.agent.tool import Tool, ToolContext
+from natter.demo.cellar import Cellar, Filters, Order, Reservation, Unavailable, Wine, WineType
+from natter.demo.embeddings import Embeddings
+from natter.demo.sqlite import SqliteCellar
 from natter.tools.python import tool
 
+log = structlog.get_logger()
+
 SUBJECT = "mcp.cellar"
+MAX_WINES = 50
 
-WineType = Literal["red", "white", "rose", "sparkling", "sweet"]
-
-_SCHEMA = """
-CREATE TABLE IF NOT EXISTS wines (
-    id INTEGER PRIMARY KEY, name TEXT, vintage INTEGER, type TEXT, grape TEXT, country TEXT, price REAL,
-    stock INTEGER CHECK (stock >= 0), goes_with TEXT
-);
-CREATE TABLE IF NOT EXISTS reservations (
-    id INTEGER PRIMARY KEY, idempotency_key TEXT UNIQUE, customer TEXT, wine_id INTEGER REFERENCES wines,
-    bottles INTEGER
-);
-"""
-_SEARCH = """
-SELECT * FROM wines
-WHERE stock > 0
-  AND (:type IS NULL OR type = :type)
-  AND (:country IS NULL OR country = :country COLLATE NOCASE)
-  AND (:grape IS NULL OR grape = :grape COLLATE NOCASE)
-  AND (:food IS NULL OR instr(goes_with, lower(:food)))
-  AND (:max_price IS NULL OR price <= :max_price)
-ORDER BY price LIMIT 5
-"""
-_RESERVATION = """
-SELECT reservations.id, name, bottles, round(bottles * price, 2) AS total
-FROM reservations JOIN wines ON wines.id = wine_id WHERE idempotency_key = ?
-"""
-
-
-class Wine(Struct, frozen=True):
-    id: int
-    name: str
-    vintage: int
-    type: WineType
-    grape: str
-    country: str
-    price: float
-    stock: int
-    goes_with: str
-
-
-class Reservation(Struct, frozen=True):
-    id: int
-    name: str
-    bottles: int
-    total: float
-
-
-def catalogue() -> list[Wine]:
-    """The made-up wines that a new shop starts with."""
-    lines = importlib.resources.files("natter.demo").joinpath("catalogue.csv").read_text("utf-8").splitlines()
-    rows = csv.DictReader(line for line in lines if not line.startswith("#"))
-    return msgspec.convert(list(rows), list[Wine], strict=False)
+_Words = Annotated[str, Meta(max_length=200)]
+_Euros = Annotated[float, Meta(ge=0, le=1e6)]
 
 
 class Shop:
-    def __init__(self, database: Path) -> None:
-        self._database = database
-        try:
-            with self._transaction() as db:
-                db.executescript(_SCHEMA)
-                wines = map(msgspec.structs.astuple, catalogue())
-                db.executemany("INSERT OR IGNORE INTO wines VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", wines)
-        except sqlite3.Error as error:
-            raise ConfigError(f"cannot open the shop's database {database}: {error}") from None
+    def __init__(self, cellar: Cellar) -> None:
+        self._cellar = cellar
 
     @property
     def tools(self) -> list[Tool]:
+        """Either hint lets natter repeat a call that a crash cut short."""
         return [tool(self.search_wines, read_only=True), tool(self.reserve, idempotent=True)]
 
-    def search_wines(
+    async def search_wines(
         self,
+        query: Annotated[_Words | None, "A dish, a taste, an occasion or a name, in English"] = None,
         type: WineType | None = None,
-        country: Annotated[str | None, "In English, such as Italy"] = None,
-        grape: str | None = None,
-        food: Annotated[str | None, "One word, such as fish or lamb"] = None,
-        max_price: Annotated[float | None, "In euros a bottle"] = None,
+        country: Annotated[_Words | None, "In English, such as Italy"] = None,
+        grape: _Words | None = None,
+        min_price: Annotated[_Euros | None, "In euros a bottle"] = None,
+        max_price: Annotated[_Euros | None, "In euros a bottle"] = None,
+        min_stock: Annotated[int, Meta(ge=0, le=1_000_000), "Bottles needed; 0 also finds what is sold out"] = 1,
+        limit: Annotated[int, Meta(ge=1, le=MAX_WINES)] = 5,
     ) -> list[Wine]:
-        """Finds up to five wines that are in stock, the cheapest first. The catalogue is made up."""
-        wanted = {"type": type, "country": country, "grape": grape, "food": food, "max_price": max_price}
-        with self._transaction() as db:
-            return [Wine(**row) for row in db.execute(_SEARCH, wanted)]
+        """Finds wines in the made-up catalogue: the best match for the query first, or without one the cheapest."""
+        filters = Filters(type, _text(country) or None, _text(grape) or None, min_price, max_price, min_stock, limit)
+        return await self._cellar.search(filters, _text(query))
 
-    def reserve(
+    async def reserve(
         self,
         context: ToolContext,
-        wine_id: Annotated[int, Meta(ge=1, le=2**31), "The id from search_wines"],
+        wine_id: Annotated[int, Meta(ge=1, lt=2**31), "The id from search_wines"],
         bottles: Annotated[int, Meta(ge=1, le=1000)] = 1,
     ) -> Reservation:
         """Sets bottles aside for the customer."""
-        key = context.idempotency_key
-        with self._transaction() as db:
-            db.execute("BEGIN IMMEDIATE")
-            if not db.execute(_RESERVATION, [key]).fetchone():
-                _take_from_stock(db, wine_id, bottles)
-                db.execute(
-                    "INSERT INTO reservations VALUES (NULL, ?, ?, ?, ?)", [key, context.sender_id, wine_id, bottles]
-                )
-            return Reservation(**db.execute(_RESERVATION, [key]).fetchone())
-
-    @contextlib.contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        """A connection of its own, since tools run on threads."""
-        with contextlib.closing(sqlite3.connect(self._database)) as db, db:
-            db.row_factory = sqlite3.Row
-            yield db
+        # The customer and the key come from natter, so the model can choose neither.
+        order = Order(context.idempotency_key, context.sender_id.replace("\0", "\ufffd"), wine_id, bottles)
+        reservation = await self._cellar.reserve(order)
+        if (reservation.wine_id, reservation.bottles) != (wine_id, bottles):
+            raise ToolError("The key of this call belongs to a different reservation. Nothing was reserved.")
+        return reservation
 
 
-def _take_from_stock(db: sqlite3.Connection, wine_id: int, bottles: int) -> None:
-    wine = db.execute("SELECT name, stock FROM wines WHERE id = ?", [wine_id]).fetchone()
-    if wine is None:
-        raise ToolError(f"No wine has the id {wine_id}.")
-    if wine["stock"] < bottles:
-        raise ToolError(f"Only {wine['stock']} bottles of {wine['name']} are left.")
-    db.execute("UPDATE wines SET stock = stock - ? WHERE id = ?", [bottles, wine_id])
+@contextlib.asynccontextmanager
+async def open_shop(database: str | Path, embeddings: Embeddings | None = None) -> AsyncIterator[Shop]:
+    """`database` is a SQLite file or a PostgreSQL URL. A wrong setting stops the start; an outage does not."""
+    async with contextlib.aclosing(await _cellar(str(database), embeddings)) as cellar:
+        try:
+            await cellar.prepare()
+        except Unavailable as error:
+            log.error("shop_unavailable", error=str(error))
+        except ToolError as error:
+            raise ConfigError(str(error)) from None
+        yield Shop(cellar)
+
+
+async def _cellar(database: str, embeddings: Embeddings | None) -> Cellar:
+    if not re.match(r"[\w+]{2,}:/", database):
+        if embeddings:
+            raise ConfigError("--embeddings-url goes with a PostgreSQL database; SQLite searches by words")
+        return SqliteCellar(Path(database))
+    if not database.startswith(("postgres://", "postgresql://")):
+        raise ConfigError("--database must be a file or a postgresql:// URL")
+    if not embeddings:
+        raise ConfigError("a PostgreSQL database needs --embeddings-url and --embeddings-model")
+    if not importlib.util.find_spec("asyncpg"):
+        raise ConfigError("PostgreSQL needs asyncpg: install natter with its extra, as natter[postgres]")
+    from natter.demo.postgres import PostgresCellar
+    from natter.demo.postgres_pool import Pool
+
+    return PostgresCellar(await Pool.open(database), embeddings)
+
+
+def _text(text: str | None) -> str:
+    """Without stray spaces, or NUL, which PostgreSQL refuses."""
+    return " ".join((text or "").replace("\0", " ").split())

@@ -1,31 +1,24 @@
 """Everything that the demo runs: a private nats-server, the wine tools, a model and the service."""
 
-import asyncio
 import contextlib
 import json
 import os
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-
-import httpx
+from typing import Any
 
 from natter.agent.errors import ConfigError
 from natter.demo.model import scripted_model
-from natter.demo.shop import SUBJECT, Shop
-from natter.testing import NatsServer, ToolServer
+from natter.demo.replica import Replica
+from natter.demo.shop import SUBJECT, open_shop
+from natter.testing import NatsServer, ScriptedModel, ToolServer
+from natter.testing.answers import Completion
 from natter.testing.nats_server import free_port
 
 _OPENAI_MODEL = "gpt-5-mini"
-_SYSTEM_PROMPT = (
-    "You serve the customers of a small wine shop. Recommend only wines that search_wines has found, with their "
-    "prices in euros. Use reserve when a customer wants bottles. Be brief."
-)
-_START_TIMEOUT_S = 60
+_HERE = Path(__file__).parent
 
 
 @dataclass(frozen=True)
@@ -35,6 +28,7 @@ class Stack:
     nats_url: str
     model: str | None
     log: Path
+    replica: Replica
 
 
 def real_model(environment: Mapping[str, str]) -> str | None:
@@ -52,23 +46,38 @@ def real_model(environment: Mapping[str, str]) -> str | None:
 
 
 @contextlib.asynccontextmanager
-async def run_stack(base_url: str | None = None, model: str | None = None) -> AsyncIterator[Stack]:
+async def run_stack(
+    base_url: str | None = None, model: str | None = None, *, nats_config: str = "", pace_s: float | None = None
+) -> AsyncIterator[Stack]:
     """The children are in sessions of their own, so that Ctrl-C is the chat's alone. All end with the block."""
     environment = _service_environment(base_url, model)
     model = real_model(environment)
     async with contextlib.AsyncExitStack() as parts:
         folder = Path(parts.enter_context(tempfile.TemporaryDirectory(prefix="natter-demo-")))
-        nats = parts.enter_context(NatsServer(detached=True))
-        await parts.enter_async_context(ToolServer(nats.url, SUBJECT, Shop(folder / "shop.db").tools))
+        nats = parts.enter_context(NatsServer(config=nats_config, detached=True))
+        shop = await parts.enter_async_context(open_shop(folder / "shop.db"))
+        await parts.enter_async_context(ToolServer(nats.url, SUBJECT, shop.tools))
         llm = {"model": model or "scripted"}
         if not model:
-            llm["base_url"] = (await parts.enter_async_context(scripted_model())).url
+            llm["base_url"] = (await parts.enter_async_context(_paced(scripted_model(), pace_s))).url
         listen, log = f"127.0.0.1:{free_port()}", folder / "service.log"
-        (folder / "natter.toml").write_text(_configuration(nats.url, listen, llm))
-        service = _start_service(folder / "natter.toml", log, environment)
-        parts.callback(_kill, service)
-        await _wait_until_ready(service, listen, log)
-        yield Stack(nats.url, model, log)
+        (folder / "natter.toml").write_text(_configuration(nats.url, listen, llm), "utf-8")
+        replica = Replica(folder / "natter.toml", listen, log, environment)
+        parts.callback(replica.kill)
+        await replica.start()
+        yield Stack(nats.url, model, log, replica)
+
+
+def _paced(model: ScriptedModel, pace_s: float | None) -> ScriptedModel:
+    """With `pace_s` between the words of its text. Tool calls come as fast as ever."""
+    script = model.script
+
+    def paced(request: dict[str, Any]) -> Any:
+        answer = script(request) if callable(script) else None
+        return replace(answer, pace_s=pace_s) if pace_s and isinstance(answer, Completion) and answer.text else answer
+
+    model.script = paced
+    return model
 
 
 def _service_environment(base_url: str | None, model: str | None) -> dict[str, str]:
@@ -85,43 +94,12 @@ def _configuration(nats_url: str, listen: str, llm: Mapping[str, str]) -> str:
         "[nats]": {"url": nats_url},
         "[http]": {"listen": listen},
         "[llm]": llm,
-        "[agent]": {"system_prompt": _SYSTEM_PROMPT},
+        "[agent]": {"system_prompt": (_HERE / "prompt.md").read_text("utf-8")},
+        "[resources]": {"skills": [str(_HERE / "skills")]},
         "[tools]": {"approval": ["reserve"]},
         "[[mcp]]": {"name": "cellar", "subject": SUBJECT},
     }
     lines = []
     for title, keys in sections.items():
-        lines += [title, *[f"{key} = {json.dumps(value)}" for key, value in keys.items()], ""]
+        lines += [title, *[f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in keys.items()], ""]
     return "\n".join(lines)
-
-
-def _start_service(config: Path, log: Path, environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-m", "natter", "serve", "--config", str(config)]
-    with log.open("ab") as output:
-        return subprocess.Popen(
-            command,
-            cwd=config.parent,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-
-
-def _kill(service: subprocess.Popen[bytes]) -> None:
-    """There is nothing to drain for: the data goes with the folder."""
-    service.kill()
-    service.wait()
-
-
-async def _wait_until_ready(service: subprocess.Popen[bytes], listen: str, log: Path) -> None:
-    deadline = time.monotonic() + _START_TIMEOUT_S
-    async with httpx.AsyncClient(trust_env=False, verify=False) as http:  # plain HTTP: skip loading certificates
-        while service.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(httpx.TransportError):
-                if (await http.get(f"http://{listen}/readyz")).is_success:
-                    return
-            await asyncio.sleep(0.05)
-    last_words = log.read_text(errors="replace").strip().rpartition("\n")[2].removeprefix("natter: ")
-    raise ConfigError(f"the service did not start: {last_words or 'it is not ready in time'}")

@@ -25,21 +25,31 @@ class ReceivedCall(Struct, frozen=True):
 
 
 class ToolServer:
-    """Serves the tools on a subject for the length of an `async with`. `calls` has the last 1,000 it received."""
+    """Serves the tools on a subject for the length of an `async with`. `calls` has the last 1,000 it received.
+
+    `nats_options` are those of `nats.connect`, such as `user` and `password`.
+    """
 
     def __init__(
-        self, nats_url: str, subject: str, tools: Iterable[Tool | Callable[..., Any]], *, page_size: int | None = None
+        self,
+        nats_url: str | list[str],
+        subject: str,
+        tools: Iterable[Tool | Callable[..., Any]],
+        *,
+        page_size: int | None = None,
+        **nats_options: Any,
     ) -> None:
         if page_size is not None and page_size < 1:
             raise ValueError("page_size must be at least 1")
         self.subject = subject
         self.calls: list[ReceivedCall] = []
         self._nats_url = nats_url
+        self._nats_options = nats_options
         self._page_size = page_size
         self._backend = _Functions(tools, self.calls)
 
     async def __aenter__(self) -> Self:
-        self._connection = await Connection.open(self._nats_url)
+        self._connection = await Connection.open(self._nats_url, **self._nats_options)
         try:
             self._endpoint = Endpoint(self._connection, self.subject, self._backend, page_size=self._page_size)
             await self._endpoint.start()

@@ -1,0 +1,99 @@
+"""Keeps a vector for each wine in pgvector, all made by one model, and makes vectors of queries to match."""
+
+import collections
+from typing import NamedTuple
+
+import msgspec
+
+from natter.agent.errors import ToolError
+from natter.demo.cellar import Unavailable
+from natter.demo.embeddings import Embeddings, Fingerprint, Vector
+from natter.demo.postgres_pool import Pool, Transaction
+
+CACHED_QUERIES = 256
+_BATCH = 31  # with the probe, the 32 texts that some endpoints stop at
+
+SCHEMA = """
+CREATE EXTENSION IF NOT EXISTS vector;
+CREATE TABLE embedding_model (
+    id integer GENERATED ALWAYS AS IDENTITY PRIMARY KEY, name text NOT NULL, probe double precision[] NOT NULL
+);
+CREATE UNIQUE INDEX only_one_model ON embedding_model ((true));
+CREATE TABLE embeddings (
+    wine_id integer PRIMARY KEY REFERENCES wines ON DELETE CASCADE,
+    model_id integer NOT NULL REFERENCES embedding_model ON DELETE CASCADE,
+    description text NOT NULL, embedding vector NOT NULL
+);
+"""
+_STALE = """
+SELECT id, wines.description FROM wines LEFT JOIN embeddings ON wine_id = id
+WHERE embeddings.description IS DISTINCT FROM wines.description ORDER BY id
+"""
+_STORE = """
+INSERT INTO embeddings VALUES ($1, $2, $3, $4::text::vector)
+ON CONFLICT (wine_id) DO UPDATE SET description = excluded.description, embedding = excluded.embedding
+"""
+
+
+class Query(NamedTuple):
+    """`vector` is in pgvector's text form, and comparable only with the vectors of that model."""
+
+    model_id: int
+    vector: str
+
+
+class Index:
+    def __init__(self, pool: Pool, embeddings: Embeddings) -> None:
+        self._pool, self._embeddings = pool, embeddings
+        self._cache: collections.OrderedDict[str, Query] = collections.OrderedDict()
+
+    async def query(self, text: str) -> Query:
+        """First embeds the wines that are new or changed. No transaction is open while the endpoint works."""
+        async with self._pool.transaction() as db:
+            model_id = await db.fetchval("SELECT id FROM embedding_model")
+            stale = [(wine["id"], wine["description"]) for wine in await db.fetch(_STALE)]
+        for start in range(0, len(stale), _BATCH):
+            await self._add(dict(stale[start : start + _BATCH]))
+        query = self._cache.get(text)
+        if query is None or query.model_id != model_id:
+            query = await self._embed_query(text)
+        self._cache[text] = query
+        self._cache.move_to_end(text)
+        if len(self._cache) > CACHED_QUERIES:
+            self._cache.popitem(last=False)
+        return query
+
+    async def _add(self, descriptions: dict[int, str]) -> None:
+        model, vectors = await self._embeddings.embed(list(descriptions.values()))
+        async with self._pool.transaction() as db:
+            model_id = await _id_of(db, model)
+            rows = zip(descriptions.items(), map(_as_text, vectors), strict=True)
+            await db.executemany(_STORE, [(wine_id, model_id, text, vector) for (wine_id, text), vector in rows])
+
+    async def _embed_query(self, text: str) -> Query:
+        model, (vector,) = await self._embeddings.embed([text])
+        async with self._pool.transaction() as db:
+            return Query(await _id_of(db, model), _as_text(vector))
+
+
+async def _id_of(db: Transaction, model: Fingerprint) -> int:
+    """The first model to come is recorded. Any other is refused, as its distances would be nonsense."""
+    await db.execute(
+        "INSERT INTO embedding_model (name, probe) SELECT $1, $2 WHERE NOT EXISTS (SELECT FROM embedding_model) "
+        "ON CONFLICT DO NOTHING",
+        model.name,
+        model.probe,
+    )
+    if not (row := await db.fetchrow("SELECT id, name, probe FROM embedding_model")):
+        raise Unavailable("The wines are being embedded again. Try once more.")
+    if not (recorded := Fingerprint(row["name"], row["probe"])).matches(model):
+        now = "another model of that name and size" if str(model) == str(recorded) else model
+        raise ToolError(
+            f"The embedding model has changed: the wines were embedded with {recorded}, and the endpoint serves {now}. "
+            "The operator can go back to that model, or run DELETE FROM embedding_model to embed them again."
+        )
+    return int(row["id"])
+
+
+def _as_text(vector: Vector) -> str:
+    return msgspec.json.encode(vector).decode()
