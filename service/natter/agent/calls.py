@@ -171,4 +171,5 @@ def _context(run: Run, call: ToolCall) -> ToolContext:
             loop.call_soon_threadsafe(emit, update)
 
     info = run.info
-    return ToolContext(info.sender_id, call.id, f"{info.run_id}-{call.id}", report, info.metadata, run.active_tools)
+    key = f"{info.run_id}-{call.id}"
+    return ToolContext(info.sender_id, call.id, key, report, info.metadata, run.active_tools, run.go_ahead)

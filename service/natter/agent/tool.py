@@ -32,9 +32,17 @@ class Progress(Protocol):
     def __call__(self, message: str = "", *, progress: float | None = None, total: float | None = None) -> None: ...
 
 
+async def _at_once() -> None:
+    pass
+
+
 @dataclass(frozen=True, slots=True)
 class ToolContext:
-    """Who a call is for. `progress` may be called from any thread, and does nothing once the call has ended."""
+    """Who a call is for. `progress` may be called from any thread, and does nothing once the call has ended.
+
+    A tool that waits before it acts awaits `go_ahead` afterwards. That returns only while the call is still this
+    process's to make.
+    """
 
     sender_id: str
     call_id: str
@@ -42,6 +50,7 @@ class ToolContext:
     progress: Progress
     metadata: Mapping[str, Any] = field(default_factory=dict)
     active_tools: Sequence[str] | None = None
+    go_ahead: Callable[[], Awaitable[None]] = _at_once
 
 
 @dataclass(frozen=True, slots=True, eq=False)
