@@ -17,6 +17,10 @@ parser.HMSG_RE = re.compile(rb"\AHMSG" + _FIELDS + rb"[ \t]+(\d+)\r\n")
 
 
 class HardyClient(Client):
+    def discard_unsent(self) -> None:
+        """For a lost connection. The client would send this after the reconnect, however late that is."""
+        self._pending, self._pending_data_size = [], 0
+
     def _build_message(
         self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: dict[str, str] | None
     ) -> Msg:

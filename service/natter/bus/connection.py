@@ -41,6 +41,7 @@ class Connection:
         self.client = HardyClient()
         self.reconnects = 0
         self.last_error: Exception | None = None
+        self._logged_errors: collections.deque[str] = collections.deque(maxlen=16)
         self._queue: collections.deque[tuple[str, bytes, str, Headers | None]] = collections.deque()
         self._queued_bytes = 0
         self._has_work = asyncio.Event()
@@ -165,7 +166,7 @@ class Connection:
         queue, publish = self._queue, self.client.publish
         while not self.client.is_closed:
             await self._has_work.wait()
-            while queue:
+            while queue and self.is_connected:
                 subject, data, reply, headers = queue.popleft()
                 self._queued_bytes -= len(data)
                 try:
@@ -181,7 +182,11 @@ class Connection:
 
     async def _on_disconnect(self) -> None:
         # A tool call must not go out late, when another replica may have taken over.
-        self._queue.clear()
+        self.client.discard_unsent()
+        while self._queue:
+            answer = self._awaited.get(self._queue.pop()[2])
+            if answer and not answer.done():
+                answer.set_exception(NotSent("the connection to NATS was lost"))
         self._queued_bytes = 0
         for answer in self._fail_on_disconnect:
             _fail(answer, "the connection to NATS was lost")
@@ -189,10 +194,14 @@ class Connection:
     async def _on_reconnect(self) -> None:
         self.reconnects += 1
         self.last_error = None
+        self._logged_errors.clear()
         log.info("nats_reconnected")
 
     async def _on_error(self, error: Exception) -> None:
-        if repr(error) != repr(self.last_error):
+        if isinstance(error, ConnectionResetError) and self.last_error and not self.is_connected:
+            return  # the hang-up after a refusal would hide its cause
+        if repr(error) not in self._logged_errors:
+            self._logged_errors.append(repr(error))
             log.warning("nats_error", error=describe(error), advice=advice_on(describe(error)))
         self.last_error = error
 

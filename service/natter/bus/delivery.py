@@ -45,6 +45,11 @@ class Delivery:
     budget: InputBudget
     charged: int = 0
 
+    @property
+    def identity(self) -> tuple[int, int]:
+        """The same on a redelivery. A sequence alone is used again by a server that has lost its store."""
+        return self.sequence, self.arrived
+
     def charge(self, extra_bytes: int = 0) -> None:
         self._set_charge(len(self.data) + _OVERHEAD_BYTES + extra_bytes)
 

@@ -11,6 +11,7 @@ HEADER_ROOM = 512
 _encode = msgspec.json.Encoder().encode
 _SHORTEST = 300  # IDs are shorter, and so stay whole
 _NEVER_CUT = ("in_reply_to", "message_ids")
+_ANY_SHAPE = ("metadata", "arguments")  # outsiders can make these too bushy to be cut down
 
 
 def fit(value: object, max_payload: int) -> bytes:
@@ -23,6 +24,8 @@ def fit(value: object, max_payload: int) -> bytes:
         chars = chars * 3 // 4
         shrunk = {key: item if key in _NEVER_CUT else _shrink(item, chars) for key, item in whole.items()}
         data = _encode(shrunk | {"truncated": True})
+    if len(data) > limit:
+        data = _encode(msgspec.json.decode(data) | {key: {} for key in _ANY_SHAPE if key in whole})
     return data
 
 
@@ -30,7 +33,7 @@ def _shrink(value: Any, chars: int) -> Any:
     if isinstance(value, str):
         limit = max(chars, _SHORTEST)
         # Part of an image is of no use.
-        return cut(value, 0 if len(value) > limit and value.startswith("data:") else limit)
+        return cut(value, 0 if len(value) > limit and value.startswith("data:image/") else limit)
     if isinstance(value, list):
         return [_shrink(item, chars) for item in value[:chars]]
     if isinstance(value, dict):

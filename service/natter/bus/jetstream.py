@@ -4,7 +4,7 @@ import asyncio
 import datetime
 import functools
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
 import msgspec
@@ -94,13 +94,18 @@ class JetStream:
 
     async def subjects(self, stream: str, pattern: str) -> dict[str, int]:
         """How many messages each matching subject holds."""
-        found: dict[str, int] = {}
+        return {name: count async for page in self.subject_pages(stream, pattern) for name, count in page.items()}
+
+    async def subject_pages(self, stream: str, pattern: str) -> AsyncIterator[dict[str, int]]:
+        """The server gives up to 100,000 subjects at a time."""
+        offset = 0
         while True:
-            query = {"subjects_filter": pattern, "offset": len(found)}
-            page, known = await self.call(f"STREAM.INFO.{stream}", query, StreamInfo), len(found)
-            found |= page.state.subjects or {}
-            if len(found) >= page.total or len(found) == known:
-                return found
+            query = {"subjects_filter": pattern, "offset": offset}
+            info = await self.call(f"STREAM.INFO.{stream}", query, StreamInfo)
+            yield (page := info.state.subjects or {})
+            offset += len(page)
+            if not page or offset >= info.total:
+                return
 
     async def _get(self, stream: str, query: dict[str, Any]) -> StoredMessage | None:
         try:

@@ -18,6 +18,7 @@ from natter.session.notes import Deleted, Item
 from natter.session.store import Journal
 
 _OURS = b'{"natter":'
+_ERASED = "the session was erased meanwhile"
 _SNAPSHOT_VERSION = 1
 _RECORDS_A_SNAPSHOT = 32
 _READ_ALONE = 64
@@ -66,12 +67,16 @@ class JetStreamJournal(Journal):
         self.position = last.seq if last else 0
 
     async def read(self, after: int = 0) -> AsyncGenerator[tuple[int, Sequence[Item]]]:
+        until = self.position
         with _as_storage_error():
-            async with contextlib.aclosing(self._messages(after, self.position)) as messages:
+            async with contextlib.aclosing(self._messages(after, until)) as messages:
                 async for message in messages:
+                    after = message.seq
                     if record := _record_in(message):
                         self._count(len(message.data))
-                        yield message.seq, await self._items_of(record)
+                        yield message.seq, await self._items_of(record, message.seq)
+        if after < until:
+            raise Fenced(_ERASED)
 
     async def append(self, items: Sequence[Item]) -> None:
         if items:
@@ -136,8 +141,7 @@ class JetStreamJournal(Journal):
             await self._find_own(record_id)
 
     async def _find_own(self, record_id: str) -> None:
-        if self.position and not ((known := await self._next(self.position - 1)) and known.seq == self.position):
-            raise Fenced("the session was erased meanwhile")
+        await self._check_not_erased(self.position)
         position = self.position
         while message := await self._next(position):
             record, position = _record_in(message), message.seq
@@ -148,16 +152,21 @@ class JetStreamJournal(Journal):
                 return
         raise NoAnswer("the journal holds something that natter did not write")
 
+    async def _check_not_erased(self, position: int) -> None:
+        if position and not ((known := await self._next(position - 1)) and known.seq == position):
+            raise Fenced(_ERASED)
+
     async def _store_parts(self, data: bytes) -> list[int]:
         subject, size = self._names.journal_part(self._token), self._js.connection.max_payload // 2
         pieces = (data[start : start + size] for start in range(0, len(data), size))
         return [await patiently(self._js.publish, subject, piece) for piece in pieces]
 
-    async def _items_of(self, record: _Record) -> list[Item]:
+    async def _items_of(self, record: _Record, position: int) -> list[Item]:
         pieces = []
         for sequence in record.parts or ():
             part = await self._next(sequence - 1, self._names.journal_part(self._token))
             if part is None or part.seq != sequence:
+                await self._check_not_erased(position)
                 raise UnreadableSession("the session's journal is damaged: part of a large entry is missing")
             pieces.append(part.data)
         try:

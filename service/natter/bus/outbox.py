@@ -1,11 +1,12 @@
 """Everything that goes out: replies, events, deltas and dead letters."""
 
 import base64
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from natter.agent.events import Event, MessageUpdate, ToolExecutionUpdate
 from natter.agent.reply import Reply
@@ -40,9 +41,12 @@ class Outbox:
         subject = self._names.delta(token) if is_delta else self._names.event(token, event.type)
         self._connection.notify(subject, fit(event, self._connection.max_payload))
 
-    async def reply(self, token: str, reply: Reply, answered: Iterable[Body]) -> None:
+    async def reply(self, token: str, reply: Reply, answered: Sequence[Body]) -> None:
         """Returns once the outbox has it. Each input's `reply_to` gets a copy, in the format that input came in."""
         subject, limit = self._names.reply(token), self._connection.max_payload
+        if len(reply.in_reply_to) > 1 and len(msgspec.json.encode(reply.in_reply_to)) > limit // 4:
+            await self._reply_in_halves(token, reply, answered)
+            return
         data = stored = fit(reply, limit)
         copies: list[tuple[str, bytes]] = []
         for body in answered:
@@ -72,6 +76,14 @@ class Outbox:
         await patiently(self._js.purge, names.outbox_stream, names.event(token, "*"))
         await patiently(self._js.purge, names.outbox_stream, names.reply(token))
         await patiently(self._js.purge, names.dead_stream, names.dead(token))
+
+    async def _reply_in_halves(self, token: str, reply: Reply, answered: Sequence[Body]) -> None:
+        """IDs are never cut, so where they alone would fill a message, each part of them gets a reply of its own."""
+        middle = len(reply.in_reply_to) // 2
+        for mark, ids in (("a", reply.in_reply_to[:middle]), ("b", reply.in_reply_to[middle:])):
+            metadata = {key: value for key, value in (reply.metadata or {}).items() if key in ids}
+            half = replace(reply, id=f"{reply.id}-{mark}", in_reply_to=ids, metadata=metadata or None)
+            await self.reply(token, half, [body for body in answered if body.id is None or body.id in ids])
 
     def _wrapped(self, envelope: Envelope, reply: Reply, subject: str) -> dict[str, Any]:
         # Cut before it is wrapped: base64 that is cut afterwards cannot be read.

@@ -63,6 +63,9 @@ class Ownership:
     def owned(self) -> int:
         return len(self._feeds)
 
+    def owns(self, partition: int) -> bool:
+        return partition in self._feeds and self.has_lease and not self._is_leaving
+
     @property
     def has_lease(self) -> bool:
         """True while no other replica can have taken a partition from this one unnoticed."""
@@ -144,9 +147,11 @@ class Ownership:
             return None
         if number in self._feeds and target not in (None, self._replica) and (self._is_leaving or self._is_steady):
             return self._hand_over(number, own, tenant)
-        if self._is_leaving or (feed and not feed.is_broken):
-            return None
-        if number in self._feeds or (target == self._replica and not rival):
+        if number in self._feeds:
+            return (
+                None if self._is_leaving or (feed and not feed.is_broken) else self._take(number, claims, inbox, tenant)
+            )
+        if target == self._replica and not rival:
             return self._take(number, claims, inbox, tenant)
         return self._discard(None, own) if own else None
 

@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable, Mapping
 
 import structlog
+from msgspec import Struct
 
 from natter.agent.errors import AgentError, BusError, JetStreamError, PayloadTooLarge
 from natter.bus.delivery import Delivery
 from natter.bus.jetstream import STORE_FAILED, JetStream
 from natter.bus.outbox import Outbox
 from natter.bus.streams import Inbox
-from natter.bus.subjects import Names, from_token, to_token
+from natter.bus.subjects import Names, check_native, from_token, to_token
 from natter.bus.wire import REPLY_TO_HEADER, Reader, sender_in
 from natter.conversation.ledger import refusal
 
@@ -21,6 +22,12 @@ log = structlog.get_logger()
 _ORIGIN_HEADER = "Natter-Origin"
 _TRACE_HEADERS = ("traceparent", "tracestate", "b3", "x-b3-traceid", "x-b3-spanid", "x-b3-sampled", "x-b3-flags")
 _WAIT_FOR_ROOM_S = 2.0
+
+
+class _Nobody(Struct, frozen=True):
+    """Stands for the sender of input that has no usable one."""
+
+    reason: str
 
 
 def trace_headers(headers: Mapping[str, str]) -> dict[str, str]:
@@ -45,54 +52,68 @@ def channel_and_token(subject: str, names: Names) -> tuple[str, str | None]:
 
 
 class Router:
-    """One partition's misaddressed input, handled one message at a time to keep its order."""
+    """One partition's misaddressed input. A sender's goes one message at a time, to keep its order."""
 
     def __init__(
         self, js: JetStream, names: Names, inbox: Inbox, outbox: Outbox, reader: Reader, count: Callable[[str], None]
     ) -> None:
         self._js, self._names, self._inbox, self._outbox, self._reader = js, names, inbox, outbox, reader
         self._count = count
-        self._queue: collections.OrderedDict[int, Delivery] = collections.OrderedDict()
-        self._task: asyncio.Task[None] | None = None
+        self._held: dict[tuple[int, int], Delivery] = {}
+        self._lanes: dict[str | _Nobody, collections.deque[Delivery]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
         self._full_since: float | None = None
 
     def deliver(self, delivery: Delivery) -> None:
-        if known := self._queue.get(delivery.sequence):
+        if known := self._held.get(delivery.identity):
             known.ack_subject = delivery.ack_subject
             return
         delivery.charge()
-        self._queue[delivery.sequence] = delivery
-        if not self._task or self._task.done():
-            self._task = asyncio.create_task(self._work())
+        self._held[delivery.identity] = delivery
+        if (sender := self._sender_of(delivery)) not in self._lanes:
+            self._lanes[sender] = collections.deque()
+            task = asyncio.create_task(self._work(sender))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        self._lanes[sender].append(delivery)
 
     def close(self) -> None:
-        if self._task:
-            self._task.cancel()
-        while self._queue:
-            self._queue.popitem()[1].release()
+        for task in self._tasks:
+            task.cancel()
+        while self._held:
+            self._held.popitem()[1].release()
 
-    async def _work(self) -> None:
-        while self._queue:
-            delivery = next(iter(self._queue.values()))
-            try:
-                await self._route(delivery)
-            except BusError:
-                await asyncio.sleep(0.2)
-            else:
-                self._queue.pop(delivery.sequence).ack(self._js.connection)
-
-    async def _route(self, delivery: Delivery) -> None:
-        key, arrived = origin(delivery, self._inbox)
+    def _sender_of(self, delivery: Delivery) -> str | _Nobody:
         channel, typed = channel_and_token(delivery.subject, self._names)
         try:
             sender_id = from_token(typed) if typed else sender_in(delivery.data)
-            token = to_token(sender_id)
+            to_token(sender_id)
+            if channel != "control":
+                check_native(sender_id)
         except ValueError as error:
-            reason = "the sender ID is not UTF-8" if isinstance(error, UnicodeError) else str(error)
-            await self._outbox.dead_letter(delivery, key, f"no usable sender: {reason}")
-            log.warning("dead_letter", reason="no usable sender")
-            self._count("dead")
-            return
+            return _Nobody("the sender ID is not UTF-8" if isinstance(error, UnicodeError) else str(error))
+        return sender_id
+
+    async def _work(self, sender: str | _Nobody) -> None:
+        lane = self._lanes[sender]
+        while lane:
+            try:
+                await (self._route(lane[0], sender) if isinstance(sender, str) else self._bury(lane[0], sender))
+            except BusError:
+                await asyncio.sleep(0.2)
+            else:
+                self._held.pop(lane.popleft().identity).ack(self._js.connection)
+        del self._lanes[sender]
+
+    async def _bury(self, delivery: Delivery, nobody: _Nobody) -> None:
+        key, _ = origin(delivery, self._inbox)
+        await self._outbox.dead_letter(delivery, key, f"no usable sender: {nobody.reason}")
+        log.warning("dead_letter", reason="no usable sender")
+        self._count("dead")
+
+    async def _route(self, delivery: Delivery, sender_id: str) -> None:
+        key, arrived = origin(delivery, self._inbox)
+        channel, token = channel_and_token(delivery.subject, self._names)[0], to_token(sender_id)
         headers = trace_headers(delivery.headers) | {
             _ORIGIN_HEADER: f"{key} {arrived}",
             "Nats-Msg-Id": self._inbox.digest("routed", key, str(arrived)),

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from natter.agent.errors import ConfigError, JetStreamError, NoResponders
+from natter.agent.errors import BusError, ConfigError, JetStreamError, NoResponders
 from natter.agent.stamps import new_id
 from natter.bus.jetstream import STREAM_NAME_IN_USE, STREAM_NOT_FOUND, JetStream, Response, StreamInfo
 from natter.bus.settings import NatsSettings
@@ -71,11 +71,28 @@ async def ensure_streams(js: JetStream, settings: NatsSettings) -> Inbox:
     common = {"storage": "file", "num_replicas": settings.stream_replicas}
     for wanted in _other_streams(names):
         await _ensure(js, wanted | common)
-    inbox = await _ensure(js, _inbox_stream(names, settings) | common)
-    prefix = names.prefix
-    extra = [subject for subject in inbox["subjects"] if not subject.startswith(f"{prefix}.")]
-    routed = [f"{prefix}.chat", f"{prefix}.chat.*.>", f"{prefix}.control.*.>", *extra]
-    return Inbox(settings.partitions, routed, inbox["metadata"]["natter.salt"].encode())
+    return _inbox_of(await _ensure(js, _inbox_stream(names, settings) | common), names)
+
+
+async def read_inbox(js: JetStream, names: Names) -> Inbox:
+    """For those who only look, and create nothing."""
+    try:
+        config = (await js.info(names.inbox_stream)).config
+    except JetStreamError as error:
+        if error.number != STREAM_NOT_FOUND:
+            raise
+        config = {}
+    if "natter.salt" not in (config.get("metadata") or {}):
+        raise BusError(f"natter has not run on this NATS with the prefix {names.prefix!r}")
+    return _inbox_of(config, names)
+
+
+def _inbox_of(config: dict[str, Any], names: Names) -> Inbox:
+    prefix, metadata = names.prefix, config["metadata"]
+    extra = [subject for subject in config["subjects"] if not subject.startswith(f"{prefix}.")]
+    # Whatever the transform has left where it was: several tokens, or a single one that is `*` or `>`.
+    routed = [f"{prefix}.chat", f"{prefix}.chat.>", f"{prefix}.control.>", *extra]
+    return Inbox(int(metadata["natter.partitions"]), routed, metadata["natter.salt"].encode())
 
 
 def _inbox_stream(names: Names, settings: NatsSettings) -> dict[str, Any]:

@@ -130,8 +130,12 @@ class Actor:
 
     async def erase_traces(self) -> None:
         self._announced = False
+        # After a freeze, what is there may belong to the sender's next session.
+        await self.wait_for_lease()
         await self._replica.files.erase(self.token)
+        await self.wait_for_lease()
         await self._replica.outbox.erase(self.token)
+        await self.wait_for_lease()
         await erase_files(self._replica.setup.toolbox, self.sender_id)
 
     def _wake(self) -> None:

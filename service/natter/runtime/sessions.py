@@ -8,13 +8,15 @@ from collections.abc import Iterable
 
 from natter.bus.delivery import Delivery
 from natter.bus.router import Router, channel_and_token
-from natter.bus.subjects import from_token, to_token
+from natter.bus.subjects import RESERVED_PREFIX, from_token, to_token
+from natter.bus.wire import RELAYED_HEADER
 from natter.runtime.actor import Actor
 from natter.runtime.replica import Replica
 from natter.runtime.settings import SessionSettings
 
 _GRACE_S = 0.5
 _WRITE_S = 3.0
+_RESERVED_TOKEN = to_token(RESERVED_PREFIX)
 
 
 class Sessions:
@@ -33,13 +35,17 @@ class Sessions:
         self._drain_deadline: float | None = None
 
     def deliver(self, delivery: Delivery) -> None:
+        if self._drain_deadline is not None:
+            return  # the next owner gets it
         channel, token = channel_and_token(delivery.subject, self._replica.names)
+        if channel != "control" and token and token.startswith(_RESERVED_TOKEN):
+            token = None  # the router makes a dead letter of it
         actor = self.actors.get(token or "") or self._new_actor(token, delivery.partition)
         if actor is None:
             self._router(delivery.partition).deliver(delivery)
             return
         self._idle_since.pop(actor, None)
-        actor.deliver(delivery, from_operator=channel == "control")
+        actor.deliver(delivery, from_operator=channel == "control" and RELAYED_HEADER not in delivery.headers)
 
     def drop(self, partition: int) -> None:
         for actor in self._take_out(partition):

@@ -37,21 +37,21 @@ class Unanswered:
 
     def __init__(self, replica: Replica, sender_id: str, token: str) -> None:
         self._replica, self._sender_id, self._token = replica, sender_id, token
-        self.inputs: dict[int, Received] = {}
+        self.inputs: dict[tuple[int, int], Received] = {}
 
     def __contains__(self, received: Received) -> bool:
-        return self.inputs.get(received.delivery.sequence) is received
+        return self.inputs.get(received.delivery.identity) is received
 
     def add(self, delivery: Delivery, from_operator: bool) -> Received | None:
         """None for a redelivery of what is here already."""
-        if known := self.inputs.get(delivery.sequence):
+        if known := self.inputs.get(delivery.identity):
             known.delivery.ack_subject = delivery.ack_subject
             return None
         key, first_arrived = origin(delivery, self._replica.inbox)
         reply_to = delivery.headers.get(REPLY_TO_HEADER)
         body = self._replica.reader.read(delivery.data, self._sender_id, from_operator=from_operator, reply_to=reply_to)
         received = Received(body.id or key, key, first_arrived, from_operator, delivery, body)
-        self.inputs[delivery.sequence] = received
+        self.inputs[delivery.identity] = received
         delivery.charge()
         return received
 
@@ -74,6 +74,8 @@ class Unanswered:
         )
 
     async def settle(self, reply: Reply) -> None:
+        # A copy from a replica that was frozen could come after the outbox has forgotten the ID, or after `delete`.
+        await self._replica.ownership.wait_for_lease()
         answered = [received for received in self.inputs.values() if received.is_answered_by(reply)]
         if reply.error and reply.result and reply.result.get("given_up"):
             for received in answered:
@@ -93,7 +95,7 @@ class Unanswered:
         log.warning("dead_letter", session_id=self._sender_id, message_id=received.id, reason=reason)
 
     def ack(self, received: Received) -> None:
-        self.inputs.pop(received.delivery.sequence, None)
+        self.inputs.pop(received.delivery.identity, None)
         received.delivery.ack(self._replica.js.connection)
 
     def find(self, input_id: str) -> Received | None:
