@@ -1,0 +1,63 @@
+"""`natter status`."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from natter.cli.options import ConfigFile, NatsUrl, Prefix, command_config
+from natter.cli.printable import escaped, one_line
+from natter.cli.signals import run_until_signalled
+
+if TYPE_CHECKING:
+    from natter.bus.settings import NatsSettings
+    from natter.bus.status import Status
+
+
+def status(
+    as_json: Annotated[bool, typer.Option("--json", help="As one JSON object.")] = False,
+    config: ConfigFile = None,
+    nats: NatsUrl = None,
+    prefix: Prefix = None,
+) -> None:
+    """Show replicas, partitions and backlog. Exits with 1 if a partition has no live owner."""
+    if run_until_signalled(_show(command_config(config, nats, prefix).nats, as_json)) is not True:
+        raise typer.Exit(1)
+
+
+async def _show(settings: "NatsSettings", as_json: bool) -> bool:
+    import msgspec
+
+    from natter.bus.jetstream import JetStream
+    from natter.bus.settings import connect
+    from natter.bus.status import read_status
+    from natter.bus.subjects import Names
+
+    connection = await connect(settings)
+    try:
+        found = await read_status(JetStream(connection), Names(settings.prefix))
+    finally:
+        await connection.close()
+    print(escaped(msgspec.json.encode(found).decode()) if as_json else _page(found))
+    return all(partition.owner for partition in found.partitions)
+
+
+def _page(found: "Status") -> str:
+    replicas = [(one.name, one.state, len(one.partitions)) for one in found.replicas]
+    partitions = [
+        (one.number, one.owner or "(none)", one.waiting, one.in_progress, f"{one.oldest_s:g} s", one.routes or "")
+        for one in found.partitions
+    ]
+    sections = [
+        _table(("REPLICA", "STATE", "PARTITIONS"), replicas) if replicas else "No replica is running.",
+        _table(("PARTITION", "OWNER", "WAITING", "IN PROGRESS", "OLDEST WAITING", "ROUTES"), partitions),
+        f"Unanswered: {found.inbox_messages}, in {found.inbox_bytes:,} of {found.inbox_max_bytes:,} bytes. "
+        f"Dead letters: {found.dead_letters}.",
+    ]
+    return "\n\n".join(sections)
+
+
+def _table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    lines = [[one_line(str(cell)) for cell in row] for row in (heading, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
