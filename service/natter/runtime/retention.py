@@ -1,0 +1,34 @@
+"""Sweeps out idle sessions now and then. The replica that owns partition 0 does it."""
+
+import asyncio
+import datetime
+import functools
+
+import structlog
+
+from natter.agent.errors import NatterError
+from natter.bus.retention import Sweep
+from natter.runtime.replica import Replica
+from natter.tools.catalogue import erase_files
+
+log = structlog.get_logger()
+
+_LONGEST_REST_S = 3600
+_LOOK_EVERY_S = 10
+
+
+async def keep_sweeping(replica: Replica, retention_days: float) -> None:
+    keep = datetime.timedelta(days=retention_days)
+    rest_s = min(max(keep.total_seconds() / 10, 0.1), _LONGEST_REST_S)
+    is_mine = functools.partial(replica.ownership.owns, 0)
+    erase_workspace = functools.partial(erase_files, replica.setup.toolbox)
+    while True:
+        # Soon after the start, or replicas that never last an hour would never sweep.
+        await asyncio.sleep(min(rest_s, _LOOK_EVERY_S))
+        if not is_mine():
+            continue
+        try:
+            await Sweep(replica.js, replica.names, replica.inbox, keep, is_mine, erase_workspace).run()
+        except (NatterError, OSError) as error:
+            log.warning("sweep_broke_off", error=str(error))
+        await asyncio.sleep(rest_s)
