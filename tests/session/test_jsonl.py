@@ -9,6 +9,7 @@ import pytest
 
 from natter import Agent, JsonlStore, MemoryStore, StorageError
 from tests.session.support import FIXTURE, echo, say
+from tests.session.talk import Talk
 
 LINES = FIXTURE.read_bytes().splitlines()
 
@@ -180,3 +181,13 @@ async def test_two_processes_on_one_file_lose_nothing_and_keep_one_line_of_desce
 
     tree = await files.open("ann")
     assert len(tree.entries) == len(tree.path(tree.leaf_id)) == 50
+
+
+@pytest.mark.parametrize("content", [[], [{"type": "text", "text": ""}]])
+async def test_empty_messages_in_an_import_do_not_poison_the_history(content):
+    items = [json.loads(line) for line in LINES[:8]]
+    for item in (items[4], items[6], items[7]):
+        item["message"]["content"] = content
+    async with Talk() as talk:
+        await talk.store.import_jsonl("\n".join(map(json.dumps, items)).encode(), "default")
+        assert (await (await talk.agent()).prompt("hello")).text == "ok"
