@@ -119,6 +119,15 @@ async def test_mutual_tls_needs_a_certificate_that_each_side_trusts(scripted, ce
         await assert_refused(scripted, nats | {"tls_cert_file": None, "tls_key_file": None}, "nats.tls_cert_file")
 
 
+async def test_a_refusal_that_repeats_is_logged_once(scripted, certificates):
+    with server_including("tls.conf") as server, capture_logs() as log:
+        nats = {"url": server.url, "tls_ca_file": certificates["tls_ca_file"]}
+        async with replica(scripted, nats, wait=False):
+            await until(lambda: (server.folder / "nats.log").read_text().count("provide a certificate") > 3)
+    errors = [line["error"] for line in log if line["event"] == "nats_error"]
+    assert errors and len(errors) == len(set(errors))
+
+
 async def test_a_renewed_certificate_is_taken_up_without_a_restart(scripted, certificates, file):
     stranger = file(trustme.CA().issue_cert("natter.test").private_key_and_cert_chain_pem.bytes())
     with server_including("tls.conf") as server:
