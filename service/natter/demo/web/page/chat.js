@@ -6,7 +6,8 @@ import { Transcript } from "./transcript.js";
 const HISTORY_ENTRIES = 200;
 const MAX_UNANSWERED = 32;
 const RETRY_MS = 1000;
-const SILENCE_MS = 3000;
+const SILENCE_MS = 2000;
+const TOO_LARGE = "The message is too large.";
 
 /** The sender ID as it stands in a subject. */
 export function toToken(sender) {
@@ -16,8 +17,10 @@ export function toToken(sender) {
 
 export class Chat {
   transcript = new Transcript();
-  /** "connecting", "ready", "unserved" (NATS is there, but no replica answers), "offline" or "closed". */
+  /** "connecting", "ready", "unserved" (NATS is there, but no replica answers), "failing", "offline" or "closed". */
   status = "connecting";
+  /** Why it is "failing". */
+  reason = "";
   /** Messages and commands by ID. They are kept in `storage` until their reply, and so outlast a reload. */
   unanswered;
 
@@ -68,11 +71,15 @@ export class Chat {
   /** Sends a message or a command, now or as soon as it can. Throws if it cannot be kept. */
   send(fields) {
     const input = { id: crypto.randomUUID(), ...fields };
-    if (new Blob([JSON.stringify(input)]).size > this.maxPayload) throw new Error("The message is too large.");
+    if (!this.#fits(input)) throw new Error(TOO_LARGE);
     if (this.unanswered.size >= MAX_UNANSWERED && !input.type) throw new Error("Too many messages are waiting.");
     this.#keep([...this.unanswered, [input.id, input]]);
     this.#sync();
     this.#changed();
+  }
+
+  #fits(input) {
+    return new Blob([JSON.stringify(input)]).size <= this.maxPayload;
   }
 
   #listen(subject, handle) {
@@ -100,6 +107,7 @@ export class Chat {
   #onReconnect() {
     this.#stored.clear(); // a copy starts nothing, but fetches a reply that was missed
     this.transcript.draft = null;
+    this.#setStatus("connecting");
     this.#catchUp();
   }
 
@@ -122,17 +130,23 @@ export class Chat {
     this.#sync();
   }
 
+  get #online() {
+    return Boolean(this.#nats) && !["offline", "closed"].includes(this.status);
+  }
+
   /** The one place that makes requests, one at a time, so that inputs stay in order through any retry. */
   async #sync() {
-    if (this.#syncing || !this.#nats) return;
+    if (this.#syncing) return;
     this.#syncing = true;
-    while (!this.#nats.isClosed()) {
+    while (this.#online) {
       const input = [...this.unanswered.values()].find(({ id }) => !this.#stored.has(id));
       if (!input && !this.#stale) break;
       try {
         await (input ? this.#store(input) : this.#load());
       } catch (error) {
-        if (error.cause instanceof errors.NoRespondersError) this.#setStatus("unserved");
+        this.#stale = true;
+        if (!this.#online) break;
+        this.#setStatus(error.cause instanceof errors.NoRespondersError ? "unserved" : "failing", error.message);
         await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
       }
     }
@@ -140,9 +154,11 @@ export class Chat {
   }
 
   async #store(input) {
-    const { error } = await this.#request("chat", input); // answered by JetStream, so no replica needs to be up
+    // JetStream gives the receipt, so no replica needs to be up.
+    const { error } = this.#fits(input) ? await this.#request("chat", input) : { error: { description: TOO_LARGE } };
     if (error) {
-      this.#settle([input.id], { status: "error", error: { code: "busy", message: error.description } });
+      const failure = { code: "not_sent", message: error.description };
+      this.#settle([input.id], { status: "error", error: failure, timestamp: new Date().toISOString() });
       this.#changed();
     } else if (this.unanswered.has(input.id)) {
       this.#stored.add(input.id);
@@ -151,12 +167,7 @@ export class Chat {
 
   async #load() {
     this.#stale = false;
-    try {
-      await this.transcript.load(async () => [await this.#history(), await this.#ask("state", {})]);
-    } catch (error) {
-      this.#stale = true;
-      throw error;
-    }
+    await this.transcript.load(async () => [await this.#history(), await this.#ask("state", {})]);
     this.#setStatus("ready");
   }
 
@@ -181,8 +192,8 @@ export class Chat {
     return (await this.#nats.request(this.#subject(kind), JSON.stringify(body), { timeout: 5000 })).json();
   }
 
-  #setStatus(status) {
-    this.status = status;
+  #setStatus(status, reason = "") {
+    Object.assign(this, { status, reason });
     this.#onChange();
   }
 

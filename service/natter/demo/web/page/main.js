@@ -9,6 +9,7 @@ const STATUS = {
   connecting: "Connecting…",
   ready: "Connected",
   unserved: "Waiting for a replica. Nothing is lost.",
+  failing: "Trying again",
   offline: "Offline. Reconnecting…",
   closed: "Disconnected. Reload to try again.",
 };
@@ -25,12 +26,12 @@ let photo = null;
 
 function render() {
   draw($("log"), chat, send);
-  if ($("status").className !== chat.status) {
-    Object.assign($("status"), { className: chat.status, textContent: STATUS[chat.status] });
-  }
+  const status = STATUS[chat.status] + (chat.status === "failing" ? `: ${chat.reason}` : "");
+  if ($("status").textContent !== status) Object.assign($("status"), { className: chat.status, textContent: status });
   $("welcome").hidden = !chat.transcript.loaded || $("log").hasChildNodes();
   $("stop").hidden = !chat.busy;
-  $("text").placeholder = chat.busy ? "Steer the answer" : "Ask about wine";
+  const asking = chat.transcript.approvals.size > 0;
+  $("text").placeholder = asking ? "Or ask for something else" : chat.busy ? "Steer the answer" : "Ask about wine";
 }
 
 function send(input) {

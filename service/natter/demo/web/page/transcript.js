@@ -6,7 +6,7 @@ const MAX_NOTES = 100;
 export class Transcript {
   loaded = false;
   running = false;
-  /** Stored messages by entry ID, oldest first: `{message, message_id}`. */
+  /** Stored messages by entry ID, oldest first: `{message, message_id, timestamp}`. */
   entries = new Map();
   /** Calls that wait for a yes or a no, by call ID. */
   approvals = new Map();
@@ -14,7 +14,7 @@ export class Transcript {
   progress = new Map();
   /** The text that is being streamed: `{entryId, text, end}`. */
   draft = null;
-  /** Outcomes that the history does not keep: `{id, after, inputs, reply}`. */
+  /** Outcomes that the history does not keep: `{inputs, reply}`. */
   notes = [];
 
   #ended = [];
@@ -53,9 +53,7 @@ export class Transcript {
   }
 
   noteOutcome(inputs, reply) {
-    if (reply.status === "ok") return;
-    const note = { id: inputs[0].id, after: [...this.entries.keys()].at(-1), inputs, reply };
-    this.notes = [...this.notes, note].slice(-MAX_NOTES);
+    if (reply.status !== "ok") this.notes = [...this.notes, { inputs, reply }].slice(-MAX_NOTES);
   }
 
   #stream(event) {

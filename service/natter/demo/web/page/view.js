@@ -1,5 +1,7 @@
 // Draws a chat. Whatever people, models and tools wrote goes in through textContent, and so stays text.
 
+const ENDINGS = { aborted: "Stopped", max_tokens: "Cut off at the length limit", content_filter: "Filtered" };
+
 const drawn = new Map(); // by key: {row, node}
 
 /** Keeps the nodes of unchanged rows, so that focus, selection and open details outlast streaming. */
@@ -19,45 +21,55 @@ export function draw(list, chat, send) {
 
 /** Flat descriptions of all that is to be seen, from top to bottom. */
 function rowsOf(chat) {
-  const { transcript } = chat;
-  const unanswered = [...chat.unanswered.values()];
-  const results = new Map([...transcript.entries.values()].map(({ message }) => [message.call_id, message]));
-  const decided = new Set(unanswered.map((input) => input.call_id));
+  const { entries, draft } = chat.transcript;
+  const notes = [...chat.transcript.notes];
+  const rows = [];
+  for (const [id, { message, timestamp }] of entries) {
+    const { role, content, stop_reason: ending } = message;
+    // By time, since a reply may have come before the history that it follows.
+    while (notes[0]?.reply.timestamp < timestamp) rows.push(...noteRows(chat, notes.shift(), false));
+    if (role === "user" || role === "assistant") rows.push(...contentRows(chat, id, role, content));
+    if (ending in ENDINGS) rows.push({ key: id, kind: "note", text: ENDINGS[ending] });
+  }
+  rows.push(...notes.flatMap((note) => noteRows(chat, note, note === notes.at(-1) && !chat.busy)));
+  if (draft || (chat.busy && !rows.some(({ kind }) => kind === "approval"))) {
+    rows.push({ key: "draft", kind: "text", role: "assistant draft", text: draft?.text ?? "" });
+  }
+  return [...rows, ...inputRows(chat, [...chat.unanswered.values()], "user waiting")];
+}
 
-  const partRow = (key, role, part) => {
+function contentRows(chat, id, role, content) {
+  return content.flatMap((part, index) => {
+    const key = `${id} ${index}`;
     if (part.type === "text") return { key, kind: "text", role, text: part.text };
     if (part.type.startsWith("image")) return { key, kind: "photo", role, url: part.url ?? part.image_url.url };
-    if (part.type !== "tool_call") return [];
-    const call = { key, id: part.id, name: part.name, args: JSON.stringify(part.arguments) };
-    if (transcript.approvals.has(part.id) && !decided.has(part.id)) return { ...call, kind: "approval" };
-    const result = results.get(part.id);
-    const state = !result ? "running" : result.is_error ? "failed" : "done";
-    const text = result ? result.content.map((one) => one.text ?? "[image]").join("\n") : "";
-    return { ...call, kind: "call", state, text, label: (!result && transcript.progress.get(part.id)) || state };
-  };
-  const contentRows = (id, role, content) => content.flatMap((part, index) => partRow(`${id} ${index}`, role, part));
-  const inputRows = (inputs, role) => transcript.missing(inputs).flatMap((one) => contentRows(one.id, role, one.content));
+    return part.type === "tool_call" ? callRow(chat, part) : [];
+  });
+}
 
-  const last = [...transcript.entries.keys()].at(-1);
-  const noteRows = ({ id, after, inputs, reply: { error, content } }) => {
-    const rows = inputRows(inputs, "user dropped");
-    if (!error) return content.length && !rows.length ? [] : [...rows, { key: id, kind: "note", text: "Stopped" }];
-    const retry = ["llm_unavailable", "max_turns"].includes(error.code) && after === last && !chat.busy;
-    return [...rows, { key: id, kind: "error", text: `${error.message} (${error.code})`, retry }];
-  };
-  const notesAfter = (id) => transcript.notes.filter(({ after }) => after === id).flatMap(noteRows);
+function callRow({ transcript, unanswered }, { id, name, arguments: args }) {
+  const call = { key: id, name, args: JSON.stringify(args) };
+  const decided = () => [...unanswered.values()].some((input) => input.call_id === id);
+  if (transcript.approvals.has(id) && !decided()) return { ...call, kind: "approval" };
+  const result = [...transcript.entries.values()].find(({ message }) => message.call_id === id)?.message;
+  if (!result) return { ...call, kind: "call", state: "running", label: transcript.progress.get(id), text: "" };
+  const text = result.content.map((part) => part.text ?? "[image]").join("\n");
+  return { ...call, kind: "call", state: result.is_error ? "failed" : "done", text };
+}
 
-  const rows = notesAfter(undefined);
-  for (const [id, { message }] of transcript.entries) {
-    if (["user", "assistant"].includes(message.role)) rows.push(...contentRows(id, message.role, message.content));
-    if (message.stop_reason === "aborted") rows.push({ key: id, kind: "note", text: "Stopped" });
-    if (message.stop_reason === "max_tokens") rows.push({ key: id, kind: "note", text: "Cut off at the length limit" });
-    rows.push(...notesAfter(id));
+function inputRows(chat, inputs, role) {
+  return chat.transcript.missing(inputs).flatMap(({ id, content }) => contentRows(chat, id, role, content));
+}
+
+function noteRows(chat, { inputs, reply: { error, content } }, isLast) {
+  const rows = inputRows(chat, inputs, "user dropped");
+  const key = inputs[0].id;
+  if (error) {
+    const retry = isLast && ["llm_unavailable", "max_turns"].includes(error.code);
+    return [...rows, { key, kind: "error", text: `${error.message} (${error.code})`, retry }];
   }
-  if (transcript.draft || (chat.busy && !rows.some(({ kind }) => kind === "approval"))) {
-    rows.push({ key: "draft", kind: "text", role: "assistant draft", text: transcript.draft?.text ?? "" });
-  }
-  return [...rows, ...inputRows(unanswered, "user waiting")];
+  const markedInHistory = content?.length > 0 && rows.length === 0;
+  return markedInHistory ? [] : [...rows, { key, kind: "note", text: ENDINGS.aborted }];
 }
 
 const NODES = {
@@ -71,12 +83,13 @@ const NODES = {
     if (!url.startsWith("data:image/")) return element("p", `bubble ${role}`, url);
     return Object.assign(element("img", `photo ${role}`), { src: url, alt: "A photo" });
   },
-  call({ name, args, state, label, text }) {
+  call({ name, args, state, label = state, text }) {
     const line = [element("b", "", name), element("code", "", args), element("span", "state", label)];
-    return element("details", `call ${state}`, element("summary", "", ...line), element("pre", "", `${args}\n\n${text}`));
+    const whole = element("pre", "", `${args}\n\n${text}`);
+    return element("details", `call ${state}`, element("summary", "", ...line), whole);
   },
-  approval({ id, name, args }, send) {
-    const decide = (approved) => () => send({ type: "approve", call_id: id, approved });
+  approval({ key, name, args }, send) {
+    const decide = (approved) => () => send({ type: "approve", call_id: key, approved });
     const fields = Object.entries(JSON.parse(args)).flatMap(([field, value]) => [
       element("dt", "", field),
       element("dd", "", JSON.stringify(value)),
