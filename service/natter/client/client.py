@@ -140,8 +140,11 @@ class Client:
         """Erases all that is stored about the sender."""
         return await self._command("delete")
 
-    async def history(self, *, after: str | None = None, limit: int | None = None) -> History:
-        request = _without_none({"after": after, "limit": limit})
+    async def history(
+        self, *, after: str | None = None, before: str | None = None, latest: bool = False, limit: int | None = None
+    ) -> History:
+        """A page of the current branch: from its start, after or before an entry, or its `latest` entries."""
+        request = _without_none({"after": after, "before": before, "latest": latest or None, "limit": limit})
         return await query(self._connection, self._names.api("history", self._token), request, History)
 
     async def state(self) -> SessionState:
