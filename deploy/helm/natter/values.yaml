@@ -1,0 +1,101 @@
+image:
+  repository: "" # required: where you pushed the image
+  tag: "" # by default the chart's appVersion
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+replicas: 3 # not used with autoscaling
+
+# natter's configuration, with the sections and keys of its TOML file. A change rolls the pods.
+# It goes into a ConfigMap, so passwords and keys are refused here.
+config:
+  nats:
+    url: nats://nats:4222
+    stream_replicas: 3
+    partitions: 16 # fixed once natter has started, and the most replicas that can have work
+  llm:
+    model: "" # required
+  agent:
+    drain_timeout_s: 25 # the pods' grace period is 5 s longer
+
+# Existing Secrets. Each key of these becomes a variable, such as OPENAI_API_KEY or NATTER_NATS__TOKEN.
+envSecrets: []
+# Each key of these becomes a file, /etc/natter-secrets/<Secret>/<key>, which follows the Secret without a restart.
+fileSecrets: []
+
+# As in a pod's specification.
+env: []
+volumes: []
+volumeMounts: []
+serviceAccountName: ""
+priorityClassName: ""
+podAnnotations: {}
+podLabels: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+
+# A replica uses one core at most. A CPU limit would stall its heartbeats, and cost it its partitions.
+resources:
+  requests: { cpu: 250m, memory: 512Mi }
+  limits: { memory: 1Gi }
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  seccompProfile: { type: RuntimeDefault }
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: { drop: [ALL] }
+
+spread:
+  topologyKeys: [kubernetes.io/hostname, topology.kubernetes.io/zone]
+  whenUnsatisfiable: ScheduleAnyway
+
+podDisruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+autoscaling:
+  kind: none # hpa: on CPU. keda: on CPU and on the work that waits or is under way.
+  minReplicas: 3
+  maxReplicas: 8 # at most config.nats.partitions
+  cpu: 600m # the target for each replica
+  work: 200 # keda: the target for each replica; keep it under limits.model_calls
+  prometheusUrl: "" # keda: required
+
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+
+prometheusRule:
+  enabled: false
+  runbookUrl: docs/monitoring.md # where you serve that page
+  labels: {}
+
+# For the replicas and the bridges. DNS is always allowed.
+networkPolicy:
+  enabled: false
+  metricsFrom:
+    - namespaceSelector:
+        matchLabels: { kubernetes.io/metadata.name: monitoring }
+  egress:
+    - to:
+        - podSelector:
+            matchLabels: { app.kubernetes.io/name: nats }
+      ports: [{ port: 4222 }]
+    - ports: [{ port: 443 }] # the model's provider
+
+# Ordinary MCP servers, each put on NATS by a Deployment of its own and added to config.mcp. See docs/deployment.md.
+#   crm:
+#     url: https://crm.example.com/mcp
+#     headers: ["Authorization: Bearer ${CRM_TOKEN}"]
+#     envSecrets: [nats-login, crm]
+bridges: {}
+bridgeResources:
+  requests: { cpu: 50m, memory: 128Mi }
+  limits: { memory: 512Mi }
