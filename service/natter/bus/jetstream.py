@@ -87,7 +87,8 @@ class JetStream:
         return await self._get(stream, {"next_by_subj": subject, "seq": after + 1})
 
     async def purge(self, stream: str, subject: str, before: int = 0) -> None:
-        await self.call(f"STREAM.PURGE.{stream}", {"filter": subject, "seq": before}, Response, timeout_s=30)
+        if before != 1:  # nothing comes before the first, but the server would take it as no limit
+            await self.call(f"STREAM.PURGE.{stream}", {"filter": subject, "seq": before}, Response, timeout_s=30)
 
     async def info(self, stream: str) -> StreamInfo:
         return await self.call(f"STREAM.INFO.{stream}", None, StreamInfo)
