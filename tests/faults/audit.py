@@ -1,0 +1,66 @@
+"""Counts broken promises in what the streams hold after a run."""
+
+import asyncio
+import collections
+import itertools
+import json
+
+from natter.bus.jetstream import patiently
+from natter.bus.journal import JetStreamJournal
+from natter.bus.subjects import to_token
+from natter.session.entries import Entry, MessageEntry
+from natter.session.notes import Replied
+
+
+async def stored(js, stream, subject):
+    messages = []
+    while message := await patiently(js.next, stream, subject, messages[-1].seq if messages else 0):
+        messages.append(message)
+    return messages
+
+
+async def stored_replies(js, names, sender):
+    return [json.loads(one.data) for one in await stored(js, names.outbox_stream, names.reply(to_token(sender)))]
+
+
+async def journal_items(js, names, sender):
+    journal = JetStreamJournal(js, names, to_token(sender))
+    await journal.open()
+    return [item async for _, items in journal.read() for item in items]
+
+
+def count_replies(sent, replies):
+    """`sent` has one sender's IDs in order, and `replies` that sender's part of the outbox."""
+    named = [input_id for reply in replies for input_id in reply["in_reply_to"]]
+    places = [sent.index(input_id) for input_id in dict.fromkeys(named)]
+    return {
+        "lost": len(set(sent) - set(named)),
+        "doubled": repeats(named),
+        "out of order": sum(earlier > later for earlier, later in itertools.pairwise(places)),
+        "error replies": sum(reply["status"] != "ok" for reply in replies),
+    }
+
+
+def count_forks(items):
+    """A session that nobody navigates is one line, in which each message is heard once and answered once."""
+    entries = [item for item in items if isinstance(item, Entry)]
+    heard = [entry.message_id for entry in entries if isinstance(entry, MessageEntry) and entry.message_id]
+    answered = [input_id for item in items if isinstance(item, Replied) for input_id in item.reply.in_reply_to]
+    astray = sum(child.parent_id != parent.id for parent, child in itertools.pairwise(entries))
+    return astray + repeats(heard) + repeats(answered)
+
+
+def repeats(values):
+    return sum(count - 1 for count in collections.Counter(values).values())
+
+
+async def audit(js, names, sent, effects):
+    """`sent` maps each sender to its IDs. `effects` has a value for each run of a tool with side effects."""
+    counts = collections.Counter({"repeated side effects": repeats(effects)})
+
+    async def check(sender, ids):
+        counts.update(count_replies(ids, await stored_replies(js, names, sender)))
+        counts.update({"journal forks": count_forks(await journal_items(js, names, sender))})
+
+    await asyncio.gather(*itertools.starmap(check, sent.items()))
+    return dict(counts)

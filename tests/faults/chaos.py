@@ -1,0 +1,265 @@
+"""Three replicas under steady traffic and a seeded series of faults. `python -m tests.faults.chaos --help`."""
+
+import argparse
+import asyncio
+import collections
+import contextlib
+import itertools
+import json
+import os
+import random
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from datetime import datetime
+from pathlib import Path
+
+from natter.bus.jetstream import patiently
+from natter.bus.subjects import to_token
+from natter.cli.signals import run_until_signalled
+from natter.runtime.logs import configure_logging
+from natter.runtime.settings import LogSettings
+from natter.testing import call, say
+from natter.testing.nats_binary import debian_nats_server
+from natter.tools.python import tool
+from tests.faults.audit import audit, stored_replies
+from tests.faults.fleet import PATIENCE_S, Fleet, Link, nats_servers, sender_in
+from tests.rig import Rig, text_of
+
+FAULTS = ("kill", "freeze", "drain", "server_restart", "stall", "stutter", "kill_in_outage")
+_SENDERS = 120
+_SECONDS_A_FAULT = 7
+_UNANSWERED_A_SENDER = 3
+_LOOK_IN_OUTBOX_S = 15
+_BARE_PARTITION = 16  # the senders' come before it
+
+
+class Traffic:
+    """Senders that steer or follow up, on their own subject or the bare one, and the model and tools they reach."""
+
+    def __init__(self, rig, seed):
+        self.sent, self.effects, self.unknown = collections.defaultdict(list), [], set()
+        self._rig, self._seed, self._delays = rig, seed, random.Random(seed)
+        self._accepted, self._answered, self._numbers = {}, {}, itertools.count()
+
+    async def start(self):
+        async def buy(value: str):
+            self.effects.append(value)
+            return await look(value)
+
+        async def look(value: str):
+            await asyncio.sleep(self._delays.uniform(0, 0.4))
+            return value
+
+        async def note(message):
+            self._note(json.loads(message.data))
+
+        self._rig.model.script = self._answer
+        await self._rig.serve_tools(buy, tool(look, read_only=True), timeout_s=5)
+        await self._rig.connection.subscribe(self._rig.names.reply("*"), note)
+
+    async def flow(self, messages, seconds, faults):
+        """At least so many messages, and more for as long as the faults go on."""
+
+        async def talk(number):
+            sender, rng = f"user{number}@example.com", random.Random(f"{self._seed} {number}")
+            each = -(-messages // _SENDERS)
+            while len(self.sent[sender]) < each or not faults.done():
+                await asyncio.sleep(rng.expovariate(each / seconds) / (10 if faults.done() else 1))
+                await self._hold_back(sender)
+                verb, mode = rng.choice(["buy", "look", "chat"]), "steer" if number % 2 else "follow_up"
+                await self._send(sender, verb, mode, bare=number % 5 == 0)
+
+        await asyncio.gather(*map(talk, range(_SENDERS)))
+
+    async def probe(self, partition):
+        """Returns when a new sender of that partition has an answer."""
+        bare, stem = partition == _BARE_PARTITION, f"probe{next(self._numbers)}x"
+        sender = stem if bare else sender_in(partition, stem)
+        await self._answer_to(sender, await self._send(sender, "chat", "steer", bare), 0.02)
+
+    async def settle(self):
+        await asyncio.gather(*(self._answer_to(sender, ids[-1], 0.2) for sender, ids in self.sent.items()))
+
+    async def _hold_back(self, sender):
+        """Keeps a machine that is too slow for the pace from drowning."""
+        for input_id in self.sent[sender][-_UNANSWERED_A_SENDER - 1 : -_UNANSWERED_A_SENDER]:
+            await self._answer_to(sender, input_id, 0.5)
+
+    async def _answer_to(self, sender, input_id, pause_s):
+        """A reply sent while this connection was down is only in the outbox. The audit counts one that never comes."""
+        js, names, started = self._rig.js, self._rig.names, time.monotonic()
+        for polls in itertools.count(1):
+            if input_id in self._answered or time.monotonic() - started > PATIENCE_S:
+                return
+            await asyncio.sleep(pause_s)
+            if polls % round(_LOOK_IN_OUTBOX_S / pause_s) == 0:
+                for reply in await stored_replies(js, names, sender):
+                    self._note(reply)
+
+    def _note(self, reply):
+        self._answered |= dict.fromkeys(reply["in_reply_to"], datetime.fromisoformat(reply["timestamp"]).timestamp())
+
+    @property
+    def slowest_s(self):
+        return max(self._answered.get(input_id, 0) - at for input_id, at in self._accepted.items())
+
+    async def _send(self, sender, verb, mode, bare):
+        """An input is accepted once it has JetStream's receipt. Until then it is sent again, under the same ID."""
+        names, input_id = self._rig.names, f"m{next(self._numbers)}"
+        body = {"id": input_id, "sender_id": sender, "content": f"{verb} {input_id}", "mode": mode}
+        subject = f"{names.prefix}.chat" if bare else names.chat(to_token(sender))
+        await patiently(self._rig.js.publish, subject, json.dumps(body).encode())
+        self.sent[sender].append(input_id)
+        self._accepted[input_id] = time.time()
+        return input_id
+
+    async def _answer(self, request):
+        await asyncio.sleep(self._delays.uniform(0, 0.2))
+        fresh = list(itertools.takewhile(lambda one: one["role"] != "assistant", reversed(request["messages"])))
+        self.unknown |= {one["tool_call_id"] for one in fresh if "outcome unknown" in text_of(one)}
+        orders = [text_of(one).split() for one in fresh if one["role"] == "user"]
+        calls = [call(verb, {"value": value}) for verb, value in orders if verb != "chat"]
+        return sum(calls, say("")) if calls else "done"
+
+
+class Faults:
+    """Each public method is one fault. The next begins when the partitions are spread evenly again."""
+
+    def __init__(self, fleet, servers, links, traffic, seed):
+        self.seconds = collections.defaultdict(list)
+        self._fleet, self._servers, self._links, self._traffic = fleet, servers, links, traffic
+        self._rng, self._replicas = random.Random(seed), {}
+
+    async def start(self):
+        for link in self._links:
+            self._replace(link)
+        await self._recover()
+
+    async def inflict(self, count):
+        rounds = (self._rng.sample(FAULTS, len(FAULTS)) for _ in itertools.count())
+        for fault in itertools.islice(itertools.chain.from_iterable(rounds), count):
+            await asyncio.sleep(self._rng.uniform(0.2, 1))
+            print(time.strftime("%X"), fault, file=sys.stderr, flush=True)
+            await getattr(self, fault)(self._rng.choice(self._links))
+            await self._recover()
+
+    async def kill(self, link):
+        await self._time_takeover("kill", link, self._replicas[link].kill)
+        self._replace(link)
+
+    async def freeze(self, link):
+        await self._time_takeover("freeze", link, self._replicas[link].freeze)
+        self._replicas[link].thaw()
+
+    async def stall(self, link):
+        """The replica runs on, and its writes arrive after its successor's."""
+        await self._time_takeover("stall", link, link.stall)
+        await asyncio.sleep(0.5)
+        link.resume()
+
+    async def stutter(self, link):
+        """A freeze that ends just as the others are taking over."""
+        self._replicas[link].freeze()
+        await asyncio.sleep(self._rng.uniform(2.4, 3.6))
+        self._replicas[link].thaw()
+
+    async def drain(self, link):
+        await self._time_takeover("drain", link, self._replicas[link].terminate)
+        assert await self._replicas[link].exit_status() == 0
+        self._replace(link)
+
+    async def server_restart(self, _):
+        server = self._rng.choice(self._servers)
+        server.kill()
+        await asyncio.sleep(self._rng.uniform(0.2, 4))
+        await asyncio.to_thread(server.start)
+
+    async def kill_in_outage(self, link):
+        outage = asyncio.create_task(self.server_restart(link))
+        await asyncio.sleep(0.1)
+        self._replicas[link].kill()
+        self._replace(link)
+        await outage
+
+    async def _time_takeover(self, fault, link, strike):
+        partitions = await patiently(self._fleet.partitions_of, self._replicas[link])
+        strike()
+        started = time.monotonic()
+        await asyncio.gather(*(self._traffic.probe(one) for one in partitions if one <= _BARE_PARTITION))
+        self.seconds[fault].append(time.monotonic() - started)
+        print(f"  served again after {self.seconds[fault][-1]:.1f} s", file=sys.stderr, flush=True)
+
+    def _replace(self, link):
+        self._replicas[link] = self._fleet.spawn(
+            nats={"url": link.urls, "stream_replicas": len(self._servers)},
+            agent={"max_steering": 1000, "max_follow_ups": 1000, "max_turns": 1000},
+            limits={"messages_per_minute": 1000},
+        )
+
+    async def _recover(self):
+        for replica in self._replicas.values():
+            await replica.ready()
+        await self._fleet.spread_over(self._replicas.values())
+
+
+async def run_chaos(folder, *, servers, messages, faults, seed, binary=None):
+    """Returns the figures of the run, and the count of each kind of broken promise."""
+    async with contextlib.AsyncExitStack() as stack:
+        cluster = stack.enter_context(nats_servers(servers, binary))
+        rig = await stack.enter_async_context(Rig([server.url for server in cluster], "natter", watch=False))
+        links = [await stack.enter_async_context(Link(cluster)) for _ in range(3)]
+        traffic = Traffic(rig, seed)
+        await traffic.start()
+        trouble = Faults(stack.enter_context(Fleet(rig, folder)), cluster, links, traffic, seed)
+        await trouble.start()
+        async with asyncio.TaskGroup() as tasks:
+            inflicting = tasks.create_task(trouble.inflict(faults))
+            tasks.create_task(traffic.flow(messages, faults * _SECONDS_A_FAULT, inflicting))
+        await traffic.settle()
+        broken = await audit(rig.js, rig.names, traffic.sent, traffic.effects)
+        version = rig.connection.client.connected_server_version
+        figures = {
+            "nats": f"{version.major}.{version.minor}.{version.patch}",
+            "servers": servers,
+            "messages": sum(map(len, traffic.sent.values())),
+            "faults": faults,
+            "load average": round(os.getloadavg()[1], 1),
+            "side effects": len(traffic.effects),
+            "outcome unknown": len(traffic.unknown),
+            "slowest reply": round(traffic.slowest_s, 1),
+            "seconds until served, median and worst": {
+                fault: [round(statistics.median(times), 1), round(max(times), 1)]
+                for fault, times in sorted(trouble.seconds.items())
+            },
+        }
+        return figures, broken | {"histories refused": len(rig.model.refusals)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Exits with 1 if a promise was broken.")
+    parser.add_argument("--suite", nargs="+", default=["trixie", "forky"], help="Debian suites to take NATS from")
+    parser.add_argument("--servers", nargs="+", type=int, default=[1, 3])
+    parser.add_argument("--messages", type=int, default=10_000)
+    parser.add_argument("--faults", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=1)
+    options = parser.parse_args()
+    configure_logging(LogSettings(level="error"))
+    failed = False
+    for suite, servers in itertools.product(options.suite, options.servers):
+        folder = Path(tempfile.mkdtemp(prefix="natter-chaos-"))
+        print(f"{suite}, {servers} server(s); the replicas' logs are in {folder}", file=sys.stderr)
+        sizes = {"servers": servers, "messages": options.messages, "faults": options.faults}
+        outcome = run_until_signalled(run_chaos(folder, **sizes, seed=options.seed, binary=debian_nats_server(suite)))
+        if isinstance(outcome, signal.Signals):
+            sys.exit(f"stopped by {outcome.name}")
+        figures, broken = outcome
+        print(json.dumps(figures | broken), flush=True)
+        failed |= any(broken.values())
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

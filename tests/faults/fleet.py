@@ -1,0 +1,216 @@
+"""Replicas and NATS clusters as real processes on loopback, and the ways to make them fail."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import aiohttp
+import psutil
+
+from natter.agent.errors import BusError
+from natter.bus.consumers import read_claims
+from natter.bus.streams import read_inbox
+from natter.bus.subjects import to_token
+from natter.testing import NatsServer
+from natter.testing.nats_binary import find_nats_server
+from tests.rig import until
+
+PATIENCE_S = 60
+_ROOT = Path(__file__).parents[2]
+
+
+class Process:
+    """One `natter serve`."""
+
+    def __init__(self, stem, sections):
+        config, self._log = stem.with_suffix(".toml"), stem.with_suffix(".log")
+        config.write_text("".join(f"{name} = {_toml(value)}\n" for name, value in sections.items()))
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(_ROOT / "service"), str(_ROOT)])}
+        with self._log.open("wb") as log:
+            command = [sys.executable, "-m", "natter", "serve", "--config", str(config)]
+            self._process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
+        self._port = None
+
+    @property
+    def is_running(self):
+        return self._process.poll() is None
+
+    @property
+    def name(self):
+        return self.logged("starting")[0]["replica"]
+
+    def logged(self, event_type):
+        lines = self._log.read_text().split("\n")[:-1]
+        return [json.loads(line) for line in lines if f'"event_type":"{event_type}"' in line]
+
+    async def status_of(self, path):
+        """None until the process listens."""
+        assert self.is_running, self._log.read_text()[-3000:]
+        if not self._port:
+            await asyncio.sleep(0.1)
+            sockets = psutil.Process(self._process.pid).net_connections()
+            self._port = next((one.laddr.port for one in sockets if one.status == psutil.CONN_LISTEN), None)
+            return None
+        await asyncio.sleep(0.04)
+        async with aiohttp.request("GET", f"http://127.0.0.1:{self._port}{path}") as response:
+            return response.status
+
+    async def until_status(self, path, status):
+        async def has_it():
+            return await self.status_of(path) == status
+
+        await until(has_it, PATIENCE_S)
+
+    async def ready(self):
+        await self.until_status("/readyz", 200)
+        return self
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+    def freeze(self):
+        self._process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self._process.send_signal(signal.SIGCONT)
+
+    def terminate(self):
+        self._process.terminate()
+
+    async def exit_status(self):
+        await until(lambda: not self.is_running, PATIENCE_S)
+        return self._process.returncode
+
+
+class Fleet(contextlib.AbstractContextManager):
+    """The replicas of one deployment. `rig` gives their configuration, and a connection to look through."""
+
+    def __init__(self, rig, folder):
+        self.processes = []
+        self._rig, self._folder = rig, folder
+
+    def __exit__(self, *_):
+        for process in self.processes:
+            process.kill()
+
+    def spawn(self, **sections):
+        self.processes.append(Process(self._folder / f"replica{len(self.processes)}", self._rig.sections(**sections)))
+        return self.processes[-1]
+
+    async def start(self, count, **sections):
+        """So many replicas, once the partitions are spread over them."""
+        started = [self.spawn(**sections) for _ in range(count)]
+        for process in started:
+            await process.ready()
+        await self.spread_over(started)
+        return started
+
+    async def partitions_of(self, process):
+        name = process.name
+        return [claim.partition for claim in await read_claims(self._rig.js, self._rig.names) if claim.replica == name]
+
+    async def spread_over(self, processes):
+        js, names = self._rig.js, [process.name for process in processes]
+
+        async def is_even():
+            await asyncio.sleep(0.1)
+            with contextlib.suppress(BusError):
+                inbox, claims = await read_inbox(js, self._rig.names), await read_claims(js, self._rig.names)
+                owners = [claim.replica for claim in claims if claim.partition < inbox.partitions]
+                shares = [owners.count(name) for name in names]
+                served = sorted(claim.partition for claim in claims if claim.replica in names)
+                return served == list(inbox.numbers) and max(shares) - min(shares) <= 1
+
+        await until(is_even, PATIENCE_S)
+
+    async def sender_on(self, process, stem="ann"):
+        return sender_in(min(await self.partitions_of(process)), stem)
+
+
+def sender_in(partition, stem, partitions=16):
+    candidates = (f"{stem}{number}" for number in range(10_000))
+    return next(sender for sender in candidates if _fnv1a(to_token(sender)) % partitions == partition)
+
+
+def _fnv1a(token):
+    """The hash behind NATS's `partition()`."""
+    value = 0x811C9DC5
+    for byte in token.encode():
+        value = (value ^ byte) * 0x01000193 % 2**32
+    return value
+
+
+def _toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key} = {_toml(item)}" for key, item in value.items()) + "}"
+    return f"[{', '.join(map(_toml, value))}]" if isinstance(value, list) else json.dumps(value)
+
+
+@contextlib.contextmanager
+def nats_servers(count, binary=None):
+    """One server, or a cluster whose clients know only the addresses that they were given."""
+    ports, binary = list(itertools.islice(_route_ports(), count)), binary or find_nats_server()
+    routes = json.dumps([f"nats://127.0.0.1:{port}" for port in ports])
+    cluster = "server_name: s{0}\ncluster {{ name: c, listen: 127.0.0.1:{0}, no_advertise: true, routes: {1} }}"
+    with contextlib.ExitStack() as stack:
+        configs = [cluster.format(port, routes) if count > 1 else "" for port in ports]
+        yield [stack.enter_context(NatsServer(config=config, binary=binary)) for config in configs]
+
+
+def _route_ports():
+    """Free ones from below the ephemeral range, where no outgoing connection takes one before its server is up."""
+    for port in random.SystemRandom().sample(range(20_000, 32_000), 100):
+        with contextlib.suppress(OSError):
+            socket.create_server(("127.0.0.1", port)).close()
+            yield port
+
+
+class Link:
+    """A network between a replica and the servers. What is sent during a stall arrives after it."""
+
+    def __init__(self, servers):
+        self.urls = []
+        self._servers, self._listeners, self._writers = servers, [], set()
+        self._flowing = asyncio.Event()
+        self._flowing.set()
+
+    async def __aenter__(self):
+        for server in self._servers:
+            listener = await asyncio.start_server(lambda *ends, to=server.port: self._join(to, *ends), "127.0.0.1", 0)
+            self._listeners.append(listener)
+            self.urls.append(f"nats://127.0.0.1:{listener.sockets[0].getsockname()[1]}")
+        return self
+
+    async def __aexit__(self, *_):
+        self.resume()
+        for end in (*self._listeners, *self._writers):
+            end.close()
+
+    def stall(self):
+        self._flowing.clear()
+
+    def resume(self):
+        self._flowing.set()
+
+    async def _join(self, port, reader, writer):
+        with contextlib.suppress(OSError), contextlib.closing(writer):
+            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
+            await asyncio.gather(self._carry(reader, far_writer), self._carry(far_reader, writer))
+
+    async def _carry(self, reader, writer):
+        self._writers.add(writer)
+        with contextlib.suppress(OSError, RuntimeError), contextlib.closing(writer):
+            while data := await reader.read(1 << 16):
+                await self._flowing.wait()
+                writer.write(data)
+                await writer.drain()
+        self._writers.discard(writer)
