@@ -119,7 +119,7 @@ async def test_an_approved_reservations_answer_outlasts_a_killed_replica_and_the
         await expect(page.get_by_role("status")).to_have_text("Connected")
         children += psutil.Process(demo.process.pid).children(recursive=True)
         os.killpg(demo.process.pid, signal.SIGINT)
-        assert await demo.process.wait() == 128 + signal.SIGINT
+        assert await demo.process.wait() == 0
     assert [child for child in children if child.is_running()] + list(tmp_path.iterdir()) == []
 
 

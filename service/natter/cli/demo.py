@@ -38,7 +38,10 @@ def _demo(
     """Chat with a wine shop, on a private nats-server."""
     if context.invoked_subcommand is None:
         command_config(None)
-        exit_after((_run_web if web else _run)(base_url, model))
+        if web:
+            run_until_signalled(_run_web(base_url, model))
+        else:
+            exit_after(_run(base_url, model))
 
 
 @demo.command()
@@ -96,7 +99,7 @@ async def _run(base_url: str | None, model: str | None) -> bool:
         return await converse(NatsSettings(url=stack.nats_url), login_name(), _SCRIPT)
 
 
-async def _run_web(base_url: str | None, model: str | None) -> bool:
+async def _run_web(base_url: str | None, model: str | None) -> None:
     from natter.demo.stack import run_stack
     from natter.demo.web.crash import offer_crashes
     from natter.demo.web.server import Site, serve_page
