@@ -112,6 +112,8 @@ async def test_commands_and_views_act_on_the_senders_session(rig, client):
         True,
         ["two", "heard one|two"],
     )
+    assert (await client.history(latest=True, limit=2)).entries == rest.entries
+    assert (await client.history(before=rest.entries[0].id)).entries == page.entries
     await client.label(page.entries[0].id, "start")
     await client.navigate(page.entries[-1].id)
     assert (await client.ask("three")).text == "heard one|three"
