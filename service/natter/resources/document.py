@@ -68,7 +68,8 @@ def read_text(path: Path) -> str:
 
 
 def _fields(front_matter: str) -> dict[str, Any]:
-    front_matter = _BARE_HINT.sub(_quoted, front_matter)
+    # Text pasted from a web page has no-break spaces, which YAML does not count as spaces.
+    front_matter = _BARE_HINT.sub(_quoted, front_matter.replace("\xa0", " "))
     try:
         fields = _parse(front_matter)
     except ValueError:

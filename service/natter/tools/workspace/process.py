@@ -5,9 +5,12 @@ import codecs
 import contextlib
 import os
 import signal
+import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+from natter.agent.callbacks import Callback
 
 _UPDATE_S = 0.1
 _UPDATE_BYTES = 8 << 10
@@ -32,16 +35,17 @@ async def run_process(
 ) -> Outcome:
     """Raises `OSError` if the process cannot be started."""
     with contextlib.closing(_Output(max_bytes, on_output)) as output:
-        process = await asyncio.create_subprocess_exec(
-            *launch.arguments,
-            stdin=asyncio.subprocess.DEVNULL,
+        # Not asyncio's: an abort during its start would kill the process but not its group.
+        process = subprocess.Popen(
+            launch.arguments,
+            stdin=subprocess.DEVNULL,
             stdout=output.inlet,
             stderr=output.inlet,
             env=launch.environment,
             cwd=launch.folder,
             start_new_session=True,
         )
-        exited = asyncio.create_task(process.wait())
+        exited = asyncio.create_task(Callback(process.wait)())
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(timeout_s):
@@ -62,7 +66,7 @@ async def run_process(
 
 
 class _Output:
-    """A pipe of our own: asyncio would wait for every background job to close its pipes, and uvloop's are sockets."""
+    """Collects what is written to `inlet`, and reports what is new."""
 
     def __init__(self, max_bytes: int, on_output: Callable[[str], object]) -> None:
         self.data = bytearray()
