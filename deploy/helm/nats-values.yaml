@@ -2,6 +2,7 @@
 # They expect a Secret `nats-store` with `key`, and a Secret `nats-login` with `NATTER_NATS__TOKEN`.
 # NATS parses what a variable holds, so start both values with a letter. The chart unquotes `<< … >>`.
 config:
+  # The servers do not log in to each other: keep other pods away from port 6222, or set cluster.tls.
   cluster:
     enabled: true
     replicas: 3

@@ -54,9 +54,8 @@ async def answers(url):
 
 def render(**values):
     """The chart's objects by `Kind/name`, for the example's values and these."""
-    text = run(
-        "helm", "template", "natter", CHART, "--namespace", "shop", *EXAMPLE, "-f", "-", stdin=json.dumps(values)
-    )
+    given = json.dumps(values, ensure_ascii=False)
+    text = run("helm", "template", "natter", CHART, "--namespace", "shop", *EXAMPLE, "--values", "-", stdin=given)
     return {f"{one['kind']}/{one['metadata']['name']}": one for one in yaml.safe_load_all(text) if one}
 
 

@@ -96,17 +96,20 @@ async def test_under_load_every_dashboard_query_has_data_and_faults_raise_their_
             await rig.ask(sender, text)
         await rig.ask(sender, type="compact")
 
-    for wave in range(3):
+    for wave in range(3):  # each is scraped before the next, so that there are rates
         await asyncio.gather(*(chat(f"sender{wave}-{n}") for n in range(20)))
         await prometheus.until('sum(natter_inputs_total{outcome="llm_unavailable"})', 20 * (wave + 1))
     rig.publish("chat", {"content": "from nobody"})
     await prometheus.until_alerts("NatterModelFailing", "NatterToolErrors", "NatterDeadLetters")
     run("promtool", "check", "metrics", stdin=(await rig.get(first, "/metrics"))[1])
     await rig.crash(second)
-    await prometheus.until("count(sum(rate(natter_takeovers_total[5m])) > 0)", 1)
+    await asyncio.gather(*(rig.answer(f"sender0-{n}", "again") for n in range(20)))
+    for counter in ("natter_takeovers_total", "session_recovery_time_seconds_count"):
+        await prometheus.until(f"count(sum(rate({counter}[5m])) > 0)", 1)
 
     queries = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", [])]
-    assert queries and [query for query in queries if not await prometheus.numbers(query)] == []
+    assert queries
+    assert [query for query in queries if not await prometheus.numbers(query)] == []
     await rig.crash(first)
     await prometheus.until_alerts("NatterDown", "NatterReplicaNotReady")
 
