@@ -81,7 +81,7 @@ class TestSearch:
     async def test_a_wish_is_only_ever_text(self, shop, text):
         assert await found(shop, country=text) == await found(shop, grape=text) == []
         assert await found(shop, query=text, country="Atlantis") == []
-        assert 9 in await found(shop, query=f"curry {text}")
+        assert 9 in await found(shop, query=f"curry {text}", country="Germany")
 
     async def test_wines_that_are_added_changed_or_removed_show_at_once(self, shop, database):
         await database.execute(

@@ -11,10 +11,7 @@ _SCHEMA = """
 CREATE TABLE wines (
     id integer PRIMARY KEY, name text NOT NULL, vintage integer NOT NULL, type text NOT NULL, grape text NOT NULL,
     country text NOT NULL, price numeric(8, 2) NOT NULL, stock integer NOT NULL CHECK (stock >= 0),
-    goes_with text NOT NULL, notes text NOT NULL,
-    description text GENERATED ALWAYS AS (
-        name || ', a ' || type || ' ' || grape || ' from ' || country || '. ' || notes || '. Goes with ' || goes_with
-    ) STORED
+    goes_with text NOT NULL, notes text NOT NULL
 );
 CREATE TABLE reservations (
     id integer GENERATED ALWAYS AS IDENTITY PRIMARY KEY, idempotency_key text NOT NULL UNIQUE, customer text NOT NULL,
@@ -34,8 +31,8 @@ _FILTERS = """
 """
 _CHEAPEST = f"{_WINES} WHERE {_FILTERS} ORDER BY price, id LIMIT $7"
 _NEAREST = f"""
-{_WINES} JOIN embeddings ON wine_id = id
-WHERE {_FILTERS} AND model_id = $8 ORDER BY embedding <=> $9::text::vector, id LIMIT $7
+{_WINES} JOIN passages ON wine_id = id JOIN embeddings USING (wine_id, part, passage)
+WHERE {_FILTERS} AND model_id = $8 GROUP BY id ORDER BY min(embedding <=> $9::text::vector), id LIMIT $7
 """
 _LOCK = "SELECT pg_advisory_xact_lock(hashtextextended($1, 0))"
 _RESERVATION = """

@@ -1,8 +1,9 @@
-"""Keeps a vector for each wine in pgvector, all made by one model, and makes vectors of queries to match."""
+"""Keeps the wines' vectors in pgvector, all made by one model, and makes vectors of queries to match."""
 
 import collections
 from typing import NamedTuple
 
+import asyncpg
 import msgspec
 
 from natter.agent.errors import ToolError
@@ -13,25 +14,28 @@ from natter.demo.postgres_pool import Pool, Transaction
 CACHED_QUERIES = 256
 _BATCH = 31  # with the probe, the 32 texts that some endpoints stop at
 
+# A wine is as near as its nearest passage. In one text, its name and origin would drown the dish that was asked for.
 SCHEMA = """
 CREATE EXTENSION IF NOT EXISTS vector;
+CREATE VIEW passages AS
+    SELECT id AS wine_id, part, passage
+    FROM wines, unnest(ARRAY[goes_with, notes, format('%s, %s %s from %s', name, type, grape, country)])
+        WITH ORDINALITY AS parts (passage, part)
+    WHERE passage <> '';
 CREATE TABLE embedding_model (
     id integer GENERATED ALWAYS AS IDENTITY PRIMARY KEY, name text NOT NULL, probe double precision[] NOT NULL
 );
 CREATE UNIQUE INDEX only_one_model ON embedding_model ((true));
 CREATE TABLE embeddings (
-    wine_id integer PRIMARY KEY REFERENCES wines ON DELETE CASCADE,
-    model_id integer NOT NULL REFERENCES embedding_model ON DELETE CASCADE,
-    description text NOT NULL, embedding vector NOT NULL
+    wine_id integer REFERENCES wines ON DELETE CASCADE, part integer, passage text NOT NULL,
+    model_id integer NOT NULL REFERENCES embedding_model ON DELETE CASCADE, embedding vector NOT NULL,
+    PRIMARY KEY (wine_id, part)
 );
 """
-_STALE = """
-SELECT id, wines.description FROM wines LEFT JOIN embeddings ON wine_id = id
-WHERE embeddings.description IS DISTINCT FROM wines.description ORDER BY id
-"""
+_STALE = "SELECT * FROM passages EXCEPT SELECT wine_id, part, passage FROM embeddings ORDER BY wine_id, part"
 _STORE = """
-INSERT INTO embeddings VALUES ($1, $2, $3, $4::text::vector)
-ON CONFLICT (wine_id) DO UPDATE SET description = excluded.description, embedding = excluded.embedding
+INSERT INTO embeddings VALUES ($1, $2, $3, $4, $5::text::vector)
+ON CONFLICT (wine_id, part) DO UPDATE SET passage = excluded.passage, embedding = excluded.embedding
 """
 
 
@@ -51,9 +55,9 @@ class Index:
         """First embeds the wines that are new or changed. No transaction is open while the endpoint works."""
         async with self._pool.transaction() as db:
             model_id = await db.fetchval("SELECT id FROM embedding_model")
-            stale = [(wine["id"], wine["description"]) for wine in await db.fetch(_STALE)]
+            stale = await db.fetch(_STALE)
         for start in range(0, len(stale), _BATCH):
-            await self._add(dict(stale[start : start + _BATCH]))
+            await self._add(stale[start : start + _BATCH])
         query = self._cache.get(text)
         if query is None or query.model_id != model_id:
             query = await self._embed_query(text)
@@ -63,12 +67,11 @@ class Index:
             self._cache.popitem(last=False)
         return query
 
-    async def _add(self, descriptions: dict[int, str]) -> None:
-        model, vectors = await self._embeddings.embed(list(descriptions.values()))
+    async def _add(self, passages: list[asyncpg.Record]) -> None:
+        model, vectors = await self._embeddings.embed([row["passage"] for row in passages])
         async with self._pool.transaction() as db:
-            model_id = await _id_of(db, model)
-            rows = zip(descriptions.items(), map(_as_text, vectors), strict=True)
-            await db.executemany(_STORE, [(wine_id, model_id, text, vector) for (wine_id, text), vector in rows])
+            model_id, pairs = await _id_of(db, model), zip(passages, vectors, strict=True)
+            await db.executemany(_STORE, [(*row, model_id, _as_text(vector)) for row, vector in pairs])
 
     async def _embed_query(self, text: str) -> Query:
         model, (vector,) = await self._embeddings.embed([text])
