@@ -19,6 +19,7 @@ from natter.session.branch import Branch
 from natter.session.session import Session
 from natter.session.state import State
 from natter.session.store import Store
+from natter.tools.catalogue import erase_files
 
 log = structlog.get_logger()
 
@@ -138,7 +139,7 @@ class LocalHost:
         return False
 
     async def erase_traces(self) -> None:
-        """Nothing is kept outside the journal."""
+        await erase_files(self._setup.toolbox, self._session_id)
 
     def _expect(self, input_id: str) -> asyncio.Future[Reply]:
         future = self._futures[input_id] = asyncio.get_running_loop().create_future()

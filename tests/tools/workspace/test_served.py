@@ -50,3 +50,14 @@ async def test_the_notice_of_a_cut_reaches_the_model(tmp_path, tools):
     lines = seen.count("x\n")
     assert lines == {2000: 15, None: 495, 100_000: 512}[tools.get("max_result_chars")]
     assert seen.endswith(f"For the rest, use offset={lines + 1}.]")
+
+
+async def test_delete_in_the_library_erases_the_workspace_too(new_agent, scripted, tmp_path):
+    scripted.script = [call("write", {"path": "a.txt", "content": "mine"}), "done"]
+    agent = new_agent(settings={"workspace": {"root": str(tmp_path)}})
+    await agent.prompt("write it down")
+    assert list(tmp_path.iterdir())
+
+    await agent.command("delete")
+
+    assert not list(tmp_path.iterdir())
