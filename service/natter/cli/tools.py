@@ -49,6 +49,7 @@ def _parse(arguments: str) -> dict[str, Any]:
 async def _run(config: "Config", name: str | None, arguments: dict[str, Any] | None, sender: str) -> bool:
     from natter.bus.connection import Connection
     from natter.bus.settings import connect
+    from natter.resources.loading import load_shelf
     from natter.runtime.toolbox import build_catalogue
 
     async with contextlib.AsyncExitStack() as stack:
@@ -57,6 +58,7 @@ async def _run(config: "Config", name: str | None, arguments: dict[str, Any] | N
             connection = await connect(config.nats)
             stack.push_async_callback(connection.close)
         catalogue = await stack.enter_async_context(contextlib.aclosing(build_catalogue(config, connection)))
+        load_shelf(config.resources, catalogue, config.tools.max_result_chars)
         await catalogue.start()
         for server, problem in catalogue.problems.items():
             print(one_line(f"natter: the tools of {server} are missing: {problem}"), file=sys.stderr)
