@@ -127,6 +127,12 @@ class TestReserve:
             await use(shop, "reserve", wine_id=wine_id, bottles=bottles)
         assert await stock(shop) == 24
 
+    async def test_repeats_that_race_get_one_reservation(self, shop):
+        for key in "abcdefghijkl":
+            first, *repeats = await asyncio.gather(*[use(shop, "reserve", key, wine_id=1, bottles=2) for _ in range(4)])
+            assert repeats == [first] * 3
+        assert await stock(shop) == 0
+
     async def test_servers_that_start_together_and_share_calls_never_oversell(self, database):
         with NatsServer(jetstream=False, config=f'authorization {{ user: shop, password: "{SECRET}" }}') as server:
             login = {"NATTER_NATS__USER": "shop", "NATTER_NATS__PASSWORD": SECRET}
