@@ -6,7 +6,7 @@ import re
 import socket
 import time
 from collections.abc import Coroutine, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import nats.errors
 import structlog
@@ -22,7 +22,7 @@ from natter.bus.jetstream import JetStream
 from natter.bus.outbox import Outbox
 from natter.bus.ownership import Ownership
 from natter.bus.settings import connect_options
-from natter.bus.streams import Inbox, ensure_streams
+from natter.bus.streams import Inbox, ensure_streams, read_inbox
 from natter.bus.subjects import Names
 from natter.bus.wire import Reader
 from natter.conversation.setup import Setup
@@ -30,13 +30,17 @@ from natter.llm.models import build_models
 from natter.resources.loading import load_shelf
 from natter.runtime.api import Api
 from natter.runtime.config import Config
-from natter.runtime.gauges import watch_backlog, watch_loop_lag
+from natter.runtime.gauges import count_busy, watch_backlog, watch_loop_lag
 from natter.runtime.http import start_http
 from natter.runtime.metrics import MeteredModel, Metrics
 from natter.runtime.replica import Replica
+from natter.runtime.retention import keep_sweeping
 from natter.runtime.sessions import Sessions
 from natter.runtime.toolbox import build_catalogue, build_hooks
 from natter.runtime.tracing import load_tracing
+
+if TYPE_CHECKING:
+    from natter.runtime.synadia import Synadia
 
 log = structlog.get_logger()
 
@@ -149,30 +153,45 @@ class Service:
         stack.callback(api.close)
         self._export_gauges(sessions)
         await api.start()
+        synadia = await self._start_synadia(replica, api, stack) if self.config.synadia.enabled else None
         await self.ownership.membership.beat()
         self._spawn(self.ownership.membership.keep_beating())
         self._spawn(self._reconcile(replica, sessions))
         self._spawn(self._reload_on_request(sessions))
         self._spawn(watch_backlog(replica))
+        if retention_days := self.config.session.retention_days:
+            self._spawn(keep_sweeping(replica, retention_days))
         self._spawn(watch_loop_lag(self.metrics))
         log.info("serving", tools=len(self.catalogue.tools), http_port=self.http_port)
         done, _ = await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in done:
             task.result()  # a task that ends takes the process with it, so nothing stays half alive
-        await self._drain(sessions, api)
+        await self._drain(sessions, api, synadia)
+
+    async def _start_synadia(self, replica: Replica, api: Api, stack: contextlib.AsyncExitStack) -> "Synadia":
+        from natter.runtime.synadia import Synadia
+
+        synadia = Synadia(self.config, replica, api)
+        stack.callback(synadia.gateway.close)
+        await synadia.gateway.start(self.config.agent.name)
+        self._spawn(synadia.gateway.keep_beating())
+        self._spawn(synadia.keep_sweeping())
+        return synadia
 
     async def _reconcile(self, replica: Replica, sessions: Sessions) -> None:
         checked_at = time.monotonic()
         while True:
             self._check_open()
             try:
+                # Another replica may have added a subject to the inbox, or made it anew after NATS lost its store.
+                replica.inbox = await read_inbox(self._js, self._names)
                 await self.ownership.tick(replica.inbox, sessions)
             except BusError as error:
                 if self.connection.is_connected and time.monotonic() - checked_at > _RECHECK_STREAMS_S:
                     # NATS may have come back with an empty store.
                     log.warning("waiting_for_jetstream", error=str(error))
                     with contextlib.suppress(NatterError):
-                        replica.inbox = await ensure_streams(self._js, self.config.nats)
+                        await ensure_streams(self._js, self.config.nats)
                     checked_at = time.monotonic()
             self._ticked_at = time.monotonic()
             sessions.drop_idle()
@@ -194,15 +213,20 @@ class Service:
                 actor.tell(ResourcesUpdate(skills, templates))
                 await asyncio.sleep(0)
 
-    async def _drain(self, sessions: Sessions, api: Api) -> None:
+    async def _drain(self, sessions: Sessions, api: Api, synadia: "Synadia | None") -> None:
         log.info("draining")
-        leaving = self.ownership.start_leaving()
-        await asyncio.gather(_briefly(leaving), _briefly(api.stop()), sessions.drain(self.config.agent.drain_timeout_s))
+        seconds, started = self.config.agent.drain_timeout_s, time.monotonic()
+        courtesies = [self.ownership.start_leaving(), api.stop(), *([synadia.gateway.stop()] if synadia else [])]
+        await asyncio.gather(*map(_briefly, courtesies), sessions.drain(seconds))
+        if synadia:
+            await synadia.see_off(started + seconds)
         await self._cancel_tasks()
         await _briefly(self.ownership.leave())
         log.info("stopped")
 
     def _export_gauges(self, sessions: Sessions) -> None:
+        self.metrics.ready.set_function(lambda: self.why_not_ready() is None)
+        self.metrics.busy.set_function(lambda: count_busy(sessions))
         self.metrics.sessions.set_function(lambda: len(sessions.actors))
         self.metrics.cache_bytes.set_function(lambda: sessions.size_bytes)
         self.metrics.input_bytes.set_function(lambda: self._budget.held_bytes)
