@@ -100,7 +100,15 @@ async def test_thinking_takes_the_form_that_the_model_knows(server, claude, mode
     await claude(model, temperature=0.3).complete(ask(thinking_level="medium", max_tokens=100))
     assert (server.body["thinking"]["type"], server.body["max_tokens"]) == (kind, 100 + 8192)
     assert server.body.get("output_config") == ({"effort": "medium"} if kind == "adaptive" else None)
+    assert server.body["thinking"].get("display") == ("summarized" if kind == "adaptive" else None)
     assert "temperature" not in server.body
+
+
+async def test_a_failure_with_an_image_is_told_in_words_as_the_flag_allows_only_text(server, claude):
+    failed = ToolMessage("a", "look", [Image("https://example.com/a.png")], is_error=True)
+    await claude().complete(ask(user(), assistant(ToolCall("a", "look", {})), failed))
+    [result] = server.body["messages"][-1]["content"]
+    assert (result["is_error"], [block.get("text") for block in result["content"]]) == (False, ["Error:", None])
 
 
 async def test_images_go_as_data_or_as_a_url(server, claude):

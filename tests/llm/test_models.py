@@ -64,6 +64,8 @@ def test_each_provider_is_wrapped_once():
         ({"fallback": ("b",)}, {}, "llm.fallback"),
         ({}, {"b": {"model": "b", "fallback": ("b",)}}, "models.b.fallback"),
         ({}, {"default": {"model": "b"}}, "models.default"),
+        ({"provider": "ollama"}, {}, "llm.base_url"),
+        ({"provider": "anthropic"}, {}, "llm.base_url"),
         ({"api_key_file": "no-such-file"}, {}, "llm.api_key_file"),
         ({"api": "nats", "subject": "llm"}, {}, "llm.api"),
     ],

@@ -12,6 +12,7 @@ from natter.llm.openai import ChatCompletions
 from natter.llm.schemas import acceptable_schema
 from natter.llm.settings import ModelSettings
 from natter.testing import call, say
+from natter.tools.schema import ArgumentSchema
 from tests.llm.wire import ask, assistant, chunk, error, fragment, results, sse, tool, user
 
 PNG = Image.from_bytes(b"\x89PNG\r\n\x1a\n" + bytes(20))
@@ -109,6 +110,16 @@ async def test_user_messages_are_joined_only_for_templates_that_need_it(server, 
     assert [[m["content"] for m in seen.body["messages"]] for seen in server.seen] == [["a", "b"], ["a\n\nb"]]
 
 
+@pytest.mark.parametrize("settings", [{"provider": "mistral"}, {"model": "Devstral-Small"}, {"alternate_roles": True}])
+@pytest.mark.parametrize(("shown", "after"), [([PNG], []), ([], [user()]), ([PNG], [user()])])
+async def test_a_model_that_needs_it_speaks_between_results_and_the_user(strict, connect, settings, shown, after):
+    calls = assistant(ToolCall("a", "look", {}))
+    await connect(strict, **settings).complete(ask(user(), calls, ToolMessage("a", "look", shown), *after))
+    *before, last = strict.requests[0]["messages"]
+    assert [m["role"] for m in (*before, last)] == ["user", "assistant", "tool", "assistant", "user"]
+    assert (PNG.url in str(last), "'hi'" in str(last)) == (bool(shown), bool(after))
+
+
 async def test_a_plain_request_holds_nothing_that_a_model_might_refuse(server, connect):
     await connect(server).complete(ask())
     assert server.body.keys() == {"model", "messages", "stream", "stream_options"}
@@ -120,6 +131,8 @@ async def test_a_plain_request_holds_nothing_that_a_model_might_refuse(server, c
         ("openai", "off", {"reasoning_effort": "none"}),
         ("openai", "max", {"reasoning_effort": "xhigh"}),
         ("ollama", "minimal", {"reasoning_effort": "low"}),
+        ("mistral", "low", {"reasoning_effort": "high"}),
+        ("mistral", "off", {"reasoning_effort": "none"}),
         ("other", "xhigh", {"reasoning_effort": "high"}),
         ("openrouter", "medium", {"reasoning": {"effort": "medium"}}),
         ("deepseek", "off", {"thinking": {"type": "disabled"}}),
@@ -146,6 +159,34 @@ async def test_options_that_the_server_refuses_are_left_out_from_then_on(server,
     assert server.body.keys() - {"model", "messages", "stream", "stream_options"} == {"max_completion_tokens"}
     await model.complete(ask(thinking_level="high"))
     assert server.body["reasoning_effort"] == "high"
+
+
+@pytest.mark.parametrize(
+    ("provider", "complaint"),
+    [
+        ("mistral", "reasoning_effort is not enabled for this model"),
+        ("gemini", "Budget 0 is invalid. This model only works in thinking mode."),
+        ("openrouter", "Reasoning is mandatory for this endpoint and cannot be disabled."),
+    ],
+)
+async def test_a_model_whose_thinking_cannot_be_set_is_asked_without_a_level(server, connect, provider, complaint):
+    server.answers = [error(400, complaint)]
+    await connect(server, provider=provider, thinking_level="off").complete(ask())
+    assert [b"reasoning" in seen.raw for seen in server.seen] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "complaint",
+    [
+        "Failed to call a function. Please adjust your prompt. See 'failed_generation' for more details.",
+        "Model o4-mini is enabled only for api versions 2024-12-01-preview and later",
+    ],
+)
+async def test_a_sender_is_not_blamed_for_a_bad_call_or_an_old_api_version(server, connect, complaint):
+    server.answers = [error(400, complaint)]
+    with pytest.raises(ModelRejected) as refusal:
+        await connect(server).complete(ask())
+    assert not refusal.value.blames_content
 
 
 async def test_an_error_that_only_quotes_an_option_does_not_drop_it_for_others(server, connect):
@@ -176,6 +217,19 @@ def test_alternatives_at_the_top_of_a_schema_become_one_object():
     assert acceptable_schema(schema) == expected
 
 
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"$ref": "#/$defs/0", "$defs": [{}]},
+        {"$ref": "#/$defs/A", "$defs": {"A": {"$ref": "#/$defs/B", "properties": [], "required": True}, "B": {}}},
+    ],
+)
+async def test_an_odd_schema_that_the_catalogue_admits_does_not_break_the_request(server, connect, schema):
+    admitted = ArgumentSchema({"$schema": "http://json-schema.org/draft-07/schema#", **schema}).schema
+    await connect(server).complete(ask(tools=(tool("t", admitted),)))
+    assert server.body["tools"][0]["function"]["parameters"]["properties"] == {}
+
+
 async def test_each_request_begins_with_the_bytes_of_the_one_before(server, connect):
     model, tools, history = connect(server), (tool("b"), tool("a")), [user()]
     for _ in range(3):
@@ -187,9 +241,14 @@ async def test_each_request_begins_with_the_bytes_of_the_one_before(server, conn
 
 CALLS = assistant(ToolCall("a", "t", {}), ToolCall("b", "t", {}))
 MESSAGES = [user("a"), user("b"), assistant(Text("c")), CALLS, *results(CALLS), ToolMessage("b", "t", [PNG])]
+APIS = [
+    ChatCompletions(ModelSettings()),
+    ChatCompletions(ModelSettings(provider="mistral")),
+    Messages(ModelSettings(api="anthropic")),
+]
 
 
-@pytest.mark.parametrize("api", [ChatCompletions(ModelSettings()), Messages(ModelSettings(api="anthropic"))])
+@pytest.mark.parametrize("api", APIS)
 @given(edits=st.lists(st.tuples(st.integers(0, 8), st.lists(st.sampled_from(MESSAGES), max_size=4)), max_size=6))
 def test_the_memo_never_changes_a_request_however_the_history_is_edited(api, edits):
     history, memo = [], {}

@@ -51,7 +51,8 @@ class Messages(Api):
         match self.settings.thinking_format or default:
             case "adaptive":
                 effort = "low" if level == "minimal" else level
-                return {"thinking": {"type": "adaptive"}, "output_config": {"effort": effort}}
+                # Newer models send only signatures unless a summary is asked for.
+                return {"thinking": {"type": "adaptive", "display": "summarized"}, "output_config": {"effort": effort}}
             case "budget" if self._turn_began_thinking(request.messages):
                 return {"thinking": {"type": "enabled", "budget_tokens": _BUDGETS[level]}}
         return {}
@@ -101,8 +102,7 @@ class Messages(Api):
             if isinstance(message, AssistantMessage):
                 blocks += self._assistant(message, ids)
             elif isinstance(message, ToolMessage):
-                result = {"type": "tool_result", "tool_use_id": ids.of(message.call_id), "is_error": message.is_error}
-                blocks.append(result | {"content": _blocks(message.content)})
+                blocks.append(_result(message, ids))
             else:
                 blocks += _blocks(message.content)
         return [{"role": "assistant" if isinstance(messages[0], AssistantMessage) else "user", "content": blocks}]
@@ -126,6 +126,14 @@ class Messages(Api):
 
 def _is_signed(part: object) -> bool:
     return isinstance(part, Reasoning) and isinstance(part.replay, dict)
+
+
+def _result(message: ToolMessage, ids: CallIds) -> dict[str, Any]:
+    content, is_error = message.content, message.is_error
+    if is_error and not all(isinstance(part, Text) for part in content):  # The API refuses the flag beside an image.
+        content, is_error = [Text("Error:"), *content], False
+    result = {"type": "tool_result", "tool_use_id": ids.of(message.call_id), "is_error": is_error}
+    return result | {"content": _blocks(content)}
 
 
 def _blocks(content: Sequence[Content]) -> list[dict[str, Any]]:

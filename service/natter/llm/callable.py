@@ -9,6 +9,7 @@ import msgspec
 
 from natter.agent.callbacks import Callback
 from natter.agent.errors import ModelUnavailable, NatterError
+from natter.agent.history import storable
 from natter.agent.messages import AssistantMessage, Reasoning, Text, ToolCall
 from natter.agent.model import DeltaKind, ModelRequest
 from natter.agent.stamps import new_id
@@ -79,7 +80,7 @@ class FunctionModel:
 
 def _storable(message: AssistantMessage) -> AssistantMessage:
     """A copy that is checked, is plain JSON, and has call IDs of natter's own."""
-    checked = msgspec.convert(plain(msgspec.to_builtins(message, enc_hook=repr)), AssistantMessage)
+    checked = storable(message)
     content = [
         msgspec.structs.replace(part, id=new_id(), provider_id=part.provider_id or part.id or None)
         if isinstance(part, ToolCall)

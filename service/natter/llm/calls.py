@@ -16,7 +16,8 @@ from natter.agent.tool import Tool
 _MAX_CALLS = 512
 _MAX_DEPTH = 64
 _MAX_NAME = 256
-_LENIENT = json.JSONDecoder(strict=False)  # models write raw line breaks inside strings
+# Models write raw line breaks inside strings. An integer must be one that msgspec, which loads sessions, can read.
+_LENIENT = json.JSONDecoder(strict=False, parse_int=msgspec.json.decode)
 
 _NO_NAME = "The call named no tool, so nothing was run."
 _CUT_OFF = "The call was not run: its arguments were cut off at the output limit. Try again with shorter ones."
@@ -159,6 +160,6 @@ def _json_values(text: str) -> list[Any]:
             text = text[end:]
             if len(values) > _MAX_CALLS:
                 raise _too_many()
-    except (ValueError, RecursionError):
+    except (ValueError, msgspec.DecodeError, RecursionError):
         raise ValueError("are cut off or not valid JSON") from None
     return values

@@ -23,11 +23,12 @@ _OVERFLOW = re.compile(
 _IMAGE = re.compile(
     r"image input|(load|decode|process) (the )?image|invalid image|image: unknown format", re.IGNORECASE
 )
-# Some providers answer 400 to a fault of the account or the configuration.
+# Some providers answer 400 to a fault of the account, the configuration or the model's own tool call.
 _SETUP = re.compile(
     r"api[ _]key|credit balance|billing|(unsupported|unknown|unrecognized) (parameter|request argument)"
     r"|invalid model|model_not_found|not a valid model|does not support tools|invalid schema for function"
-    r"|tool choice requires|requires --jinja|invalid 'tools|\btools\.\d|max_tokens(:| is too large)",
+    r"|tool choice requires|requires --jinja|invalid 'tools|\btools\.\d|max_tokens(:| is too large)"
+    r"|only for api versions|tool_use_failed|failed_generation",
     re.IGNORECASE,
 )
 _CONTENT_STATUSES = (400, 413, 415, 422)

@@ -67,6 +67,9 @@ def _section(name: str) -> str:
 def _parts(settings: ModelSettings, connection: "Connection | None", section: str) -> tuple[Api, Channel, str]:
     if not settings.model.strip():
         raise ConfigError(f"{section}.model: name the model to use")
+    # The default URL is the API's own, which must not get another provider's key and conversations.
+    if not settings.base_url and settings.api != "nats" and settings.provider not in (None, "other", settings.api):
+        raise ConfigError(f'{section}.base_url: required with provider = "{settings.provider}"')
     api = Messages(settings) if settings.api == "anthropic" else ChatCompletions(settings)
     if settings.api != "nats":
         return api, HttpChannel(api, section), section

@@ -1,5 +1,6 @@
 """Requests in OpenAI's chat-completions format."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from natter.agent.messages import (
     Text,
     ToolCall,
     ToolMessage,
+    UserMessage,
     text_of,
 )
 from natter.agent.model import ModelRequest, ThinkingLevel
@@ -20,10 +22,14 @@ from natter.llm.api import NO_TEXT, Api, acceptable_name, encode, visible
 from natter.llm.history import CallIds
 from natter.llm.openai_reader import CompletionReader
 from natter.llm.schemas import acceptable_schema
+from natter.llm.settings import ModelSettings
 
 # Gemini refuses a call that it did not sign, unless it carries this documented stand-in.
 _UNSIGNED = {"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}}
 _XHIGH_PROVIDERS = ("openai", "azure", "openrouter")
+# Mistral's models refuse a user message straight after a tool's result, whoever serves them.
+_MISTRAL_MODEL = re.compile(r"(mi|mini|magi|dev|code)stral|[mp]ixtral", re.IGNORECASE)
+_RESULTS_READ = {"role": "assistant", "content": "(results received)"}
 
 
 class ChatCompletions(Api):
@@ -31,6 +37,11 @@ class ChatCompletions(Api):
     key_variable = "OPENAI_API_KEY"
     key_header = "Authorization"
     reader = CompletionReader
+
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__(settings)
+        is_mistral = self.dialect.name == "mistral" or _MISTRAL_MODEL.search(settings.model)
+        self._after_results = [_RESULTS_READ] if is_mistral or settings.alternate_roles else []
 
     def options(self, request: ModelRequest) -> dict[str, Any]:
         settings = self.settings
@@ -51,6 +62,8 @@ class ChatCompletions(Api):
         top = "xhigh" if self.dialect.name in _XHIGH_PROVIDERS else "high"
         bottom = "minimal" if self.dialect.name in (*_XHIGH_PROVIDERS, "gemini") else "low"
         effort = {"off": "none", "minimal": bottom, "xhigh": top, "max": top}.get(level, level)
+        if self.dialect.name == "mistral" and level != "off":
+            effort = "high"  # its only other level
         match self.settings.thinking_format or self.dialect.thinking_format:
             case "effort":
                 return {"reasoning_effort": effort}
@@ -83,6 +96,8 @@ class ChatCompletions(Api):
         return {"type": "function", "function": function}
 
     def _joins(self, previous: ModelMessage, message: ModelMessage) -> bool:
+        if self._after_results and isinstance(previous, ToolMessage) and isinstance(message, UserMessage):
+            return True
         if isinstance(message, AssistantMessage) or type(previous) is not type(message):
             return False
         return isinstance(message, ToolMessage) or self.settings.alternate_roles
@@ -91,9 +106,13 @@ class ChatCompletions(Api):
         first = messages[0]
         if isinstance(first, AssistantMessage):
             return [self._assistant(first, ids)]
-        if isinstance(first, ToolMessage):
-            return _results([message for message in messages if isinstance(message, ToolMessage)], ids)
-        return [_user([part for message in messages for part in visible(message.content)])]
+        said = [part for message in messages if isinstance(message, UserMessage) for part in visible(message.content)]
+        if isinstance(first, UserMessage):
+            return [_user(said)]
+        results, shown = _results([message for message in messages if isinstance(message, ToolMessage)], ids)
+        if shown or isinstance(messages[-1], UserMessage):
+            return [*results, *self._after_results, _user(shown + said)]
+        return results
 
     def _assistant(self, message: AssistantMessage, ids: CallIds) -> dict[str, Any]:
         own, text, calls = self.author.wrote(message), text_of(message.content), message.calls
@@ -138,8 +157,8 @@ def _part(part: Content) -> dict[str, Any]:
     return {"type": "image_url", "image_url": {"url": part.url}}
 
 
-def _results(results: list[ToolMessage], ids: CallIds) -> list[dict[str, Any]]:
-    """A tool message cannot hold an image, so images follow the last result in a user message."""
+def _results(results: list[ToolMessage], ids: CallIds) -> tuple[list[dict[str, Any]], list[Content]]:
+    """The tool messages, and the images, which only a user message can hold."""
     wire: list[dict[str, Any]] = []
     shown: list[Content] = []
     for result in results:
@@ -151,4 +170,4 @@ def _results(results: list[ToolMessage], ids: CallIds) -> list[dict[str, Any]]:
         if result.is_error and text[:5].lower() != "error":  # The format has no flag for it.
             text = f"Error: {text}"
         wire.append({"role": "tool", "tool_call_id": ids.of(result.call_id), "content": text})
-    return [*wire, _user(shown)] if shown else wire
+    return wire, shown

@@ -5,7 +5,7 @@ from typing import Any
 
 _UNSUPPORTED = re.compile(
     r"unsupported|not support|n't support|unknown|unrecognized|not permitted|not allowed|extra_forbidden|deprecated"
-    r"|must be one of|invalid value|input should be|may only be",
+    r"|must be one of|invalid value|input should be|may only be|not enabled|is mandatory|only works in",
     re.IGNORECASE,
 )
 _THINKING = ("reasoning_effort", "reasoning", "thinking", "chat_template_kwargs", "output_config")
@@ -25,7 +25,7 @@ def refused_option(sent: dict[str, Any], complaint: str) -> str | None:
     if not _UNSUPPORTED.search(complaint):
         return None
     named = [name for name in sent if re.search(rf"\b{name}\b", complaint)]
-    if not named and re.search(r"\b(thinking|think|effort)\b", complaint):
+    if not named and re.search(r"\b(thinking|think|effort|reasoning is)\b", complaint, re.IGNORECASE):
         named = [name for name in reversed(sent) if name in _THINKING]
     return _mark(named[0], sent[named[0]]) if named else None
 

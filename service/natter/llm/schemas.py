@@ -12,9 +12,9 @@ def acceptable_schema(schema: dict[str, Any]) -> dict[str, Any]:
     """A plain object at the top, with `properties` on every object and `items` on every array."""
     top = {key: value for key, value in schema.items() if key not in _REFUSED_AT_THE_TOP} | {"type": "object"}
     for branch, binding in _branches(schema):
-        top["properties"] = branch.get("properties", {}) | top.get("properties", {})
-        if binding and branch.get("required"):
-            top["required"] = list(dict.fromkeys([*top.get("required", ()), *branch["required"]]))
+        top["properties"] = _field(branch, "properties", dict) | _field(top, "properties", dict)
+        if binding and (required := [name for name in _field(branch, "required", list) if isinstance(name, str)]):
+            top["required"] = list(dict.fromkeys([*top.get("required", ()), *required]))
     completed: dict[str, Any] = _completed(top)
     return completed
 
@@ -29,9 +29,14 @@ def _branches(schema: dict[str, Any]) -> list[tuple[dict[str, Any], bool]]:
 
 def _resolved(branch: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:
     match str(branch.get("$ref")).split("/"):
-        case ["#", "$defs" | "definitions" as section, name] if isinstance(root.get(section, {}).get(name), dict):
+        case ["#", "$defs" | "definitions" as section, name] if isinstance(_field(root, section, dict).get(name), dict):
             return dict(root[section][name])
     return branch
+
+
+def _field(schema: dict[str, Any], key: str, kind: type) -> Any:
+    """Empty if it is of another type, as it may be where a validator does not look."""
+    return schema[key] if isinstance(schema.get(key), kind) else kind()
 
 
 def _completed(schema: Any) -> Any:
