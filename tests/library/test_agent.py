@@ -5,10 +5,10 @@ import sys
 import pytest
 
 import natter
-from natter import Agent, AgentError, ConfigError, MemoryStore, NatterError, StorageError
+from natter import Agent, AgentError, ChatModel, ConfigError, MemoryStore, NatterError, StorageError
 from natter.agent.messages import text_of
-from natter.testing import call
-from tests.agents import Gate, look, result_texts
+from natter.testing import call, say
+from tests.agents import Gate, look, of_type, record, result_texts
 from tests.rig import until
 
 
@@ -112,6 +112,59 @@ async def test_an_empty_or_malformed_prompt_is_refused(content):
             await agent.prompt(content)
 
     assert refusal.value.code == "invalid_message"
+
+
+async def test_closing_an_agent_leaves_a_shared_model_to_the_others(scripted):
+    scripted.script = [say("word " * 30, pace_s=0.02)]
+    model = ChatModel("scripted", base_url=scripted.url, api_key_env="")
+    async with Agent(model) as talking:
+        events = record(talking)
+        reply = talking.steer("talk")
+        await until(lambda: of_type(events, "message_update"))
+
+        await Agent(model).aclose()
+
+        assert (await asyncio.wait_for(reply, 30)).text == "word " * 30
+
+
+async def test_a_closed_agent_does_not_resume(new_agent):
+    gate = Gate()
+    options = {"store": MemoryStore(), "tools": [gate.tool]}
+    crashed = new_agent(**options)
+    crashed.steer("call write x")
+    await until(lambda: gate.started)
+    await crashed._host.close(NatterError("crash"))
+    agent = new_agent(**options)
+    await agent.aclose()
+
+    with pytest.raises(NatterError, match="closed"):
+        await agent.resume()
+
+
+async def test_a_call_from_another_thread_is_refused_and_leaves_nothing_behind():
+    async with Agent(parrot, system_prompt="") as agent:
+        with pytest.raises(RuntimeError, match="sync tool or hook"):
+            await asyncio.to_thread(agent.steer, "from a thread")
+
+        assert (await agent.prompt("hi")).text == " 1 hi"
+
+
+async def test_metadata_that_could_not_be_read_back_is_refused():
+    async with Agent(parrot) as agent:
+        with pytest.raises(AgentError, match="`metadata` must be a mapping"):
+            await agent.prompt("hi", metadata="gold")
+
+
+@pytest.mark.parametrize(
+    ("message", "advice"),
+    [
+        ({"role": "system", "content": "Be kind."}, "system_prompt"),
+        ({"role": "assistant", "content": "Looking.", "tool_calls": [{"id": "c1"}]}, "ToolCall"),
+    ],
+)
+def test_a_message_that_cannot_begin_the_history_gets_advice(message, advice):
+    with pytest.raises(ValueError, match=advice):
+        Agent(parrot, messages=[message])
 
 
 def test_a_wrong_setting_is_named():

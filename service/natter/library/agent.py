@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import weakref
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -17,14 +18,17 @@ from natter.agent.stamps import new_id
 from natter.agent.text import plain
 from natter.agent.tool import Tool
 from natter.conversation.approvals import request_event
-from natter.conversation.inputs import Abort, Approve, Command, Continue, Input, Mode, Prompt, Reset
-from natter.library.arguments import build_setup, to_history, to_prompt
+from natter.conversation.inputs import Abort, Command, Continue, Input, Mode, Prompt, Reset
+from natter.library.arguments import build_setup, to_history, to_metadata, to_prompt
 from natter.library.host import LocalHost
 from natter.session.memory import MemoryStore
 from natter.session.store import Store
 
 AnyModel = Model | Callable[[ModelRequest], Awaitable[Any]]
 Said = str | Sequence[Content] | CustomMessage
+
+_CLOSED = "the agent is closed"
+_open_agents: "weakref.WeakSet[Agent]" = weakref.WeakSet()
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,8 +49,8 @@ class AgentState:
 class Agent:
     """One conversation. Every input ends in a `Reply`; one with an error is raised as an `AgentError`.
 
-    The methods that return a future act whether or not it is awaited. `settings` holds the sections `agent`,
-    `tools`, `budget` and `compaction` of the configuration. `messages` begin a session that the store lacks.
+    The methods that return a future act whether or not it is awaited. `settings` holds sections of the
+    configuration. `messages` begin a session that the store lacks.
     """
 
     def __init__(
@@ -64,6 +68,7 @@ class Agent:
     ) -> None:
         self._setup = build_setup(model, models or {}, tools, system_prompt, hooks, settings or {})
         self._host = LocalHost(self._setup, store or MemoryStore(), session_id, to_history(messages))
+        _open_agents.add(self)
 
     async def prompt(self, content: Said, *, metadata: dict[str, Any] | None = None) -> Reply:
         """Runs after whatever is under way."""
@@ -83,7 +88,7 @@ class Agent:
         return self._send(Reset())
 
     def approve(self, call_id: str, approved: bool = True, reason: str | None = None) -> asyncio.Future[Reply]:
-        return self._send(Approve(call_id, approved, plain(reason)))
+        return self.command("approve", call_id=call_id, approved=approved, reason=reason)
 
     def command(self, type: str, **fields: Any) -> asyncio.Future[Reply]:
         """Any command of the protocol, such as `command("configure", model="fast")`."""
@@ -94,6 +99,8 @@ class Agent:
 
     async def resume(self) -> Reply:
         """Finishes the run that a crash left in the store, or else runs again from where the history ends."""
+        if self not in _open_agents:
+            raise NatterError(_CLOSED)
         return await (await self._host.resume() or self._send(Continue()))
 
     def subscribe(self, listener: Callable[[Event], object]) -> Callable[[], None]:
@@ -121,15 +128,17 @@ class Agent:
         )
 
     async def aclose(self) -> None:
-        """Aborts what is under way, and closes the models' connections."""
+        """Aborts what is under way, and closes the connections of the models that no other agent uses."""
         try:
             if not self._host.is_idle:
                 await self.abort()
         finally:
-            await self._host.close(NatterError("the agent is closed"))
+            await self._host.close(NatterError(_CLOSED))
             await self._setup.hooks.aclose()
+            _open_agents.discard(self)
             for model in self._setup.models.values():
-                await model.aclose()
+                if not any(model is used for other in _open_agents for used in other._setup.models.values()):
+                    await model.aclose()
 
     async def __aenter__(self) -> Self:
         await self._host.open()
@@ -139,8 +148,12 @@ class Agent:
         await self.aclose()
 
     def _say(self, content: Said, mode: Mode, metadata: dict[str, Any] | None) -> asyncio.Future[Reply]:
-        return self._send(Prompt(to_prompt(content), mode), plain(metadata))
+        return self._send(Prompt(to_prompt(content), mode), to_metadata(metadata))
 
     def _send(self, body: Prompt | Command, metadata: dict[str, Any] | None = None) -> asyncio.Future[Reply]:
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            raise RuntimeError("call the agent from its event loop; a sync tool or hook runs on a thread") from None
         input_id = new_id()
         return self._host.send(Input(input_id, input_id, body, time.time_ns(), metadata=metadata))

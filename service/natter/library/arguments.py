@@ -14,7 +14,7 @@ from natter.agent.hooks import HookChain
 from natter.agent.messages import Content, CustomMessage, Message, Text, UserMessage
 from natter.agent.model import Model
 from natter.agent.settings import Section, to_section
-from natter.agent.text import well_formed
+from natter.agent.text import plain, well_formed
 from natter.agent.tool import Tool
 from natter.conversation.settings import AgentSettings, Budget
 from natter.conversation.setup import DEFAULT_MODEL, Setup
@@ -79,12 +79,25 @@ def to_prompt(content: str | Sequence[Content] | CustomMessage) -> UserMessage |
     return message
 
 
+def to_metadata(metadata: object) -> dict[str, Any] | None:
+    if metadata is None:
+        return None
+    if not isinstance(metadata, Mapping):
+        raise AgentError("invalid_message", f"`metadata` must be a mapping, not a {type(metadata).__name__}")
+    copy: dict[str, Any] = plain(dict(metadata))
+    return copy
+
+
 def to_history(messages: Iterable[Message | Mapping[str, Any]]) -> list[Message]:
     """Raises `ValueError`. A mapping is a message as JSON, whose `content` may be a string."""
     return paired([storable(_from_mapping(one) if isinstance(one, Mapping) else one) for one in messages])
 
 
 def _from_mapping(fields: Mapping[str, Any]) -> Message:
+    if fields.get("role") in ("system", "developer"):
+        raise ValueError("`messages` cannot hold a system message: pass it as `system_prompt`")
+    if fields.get("tool_calls"):
+        raise ValueError("`messages` cannot hold `tool_calls`: put `ToolCall` parts in an `AssistantMessage`")
     content = fields.get("content")
     parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
     message: Message = msgspec.convert({"stop_reason": "end_turn", "usage": {}, **fields, "content": parts}, Message)
