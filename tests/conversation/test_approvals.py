@@ -1,6 +1,9 @@
+import time
+import types
+
 import pytest
 
-from natter import AgentError
+from natter import AgentError, MemoryStore, NatterError
 from natter.testing import call
 from tests.agents import Gate, of_type, record, result_texts
 from tests.rig import until, user_texts
@@ -108,3 +111,32 @@ async def test_the_wait_does_not_count_against_the_run_time(guarded):
     reply = await guarded({"run_seconds": 2}, approval_timeout_s=2.2).prompt("call write x")
 
     assert "expired" in reply.text
+
+
+async def test_a_restart_does_not_let_a_late_approval_through(new_agent, gate, monkeypatch):
+    check = types.SimpleNamespace(before_tool=lambda run, call: None)  # the command overtakes the resumed run
+    options = {"store": MemoryStore(), "tools": [gate.tool], "settings": {"tools": {"approval": ["write"]}}}
+    crashed = new_agent(**options)
+    crashed.steer("call write x")
+    request = await asked(crashed)
+    await crashed._host.close(NatterError("crash"))
+    later = time.time() + 7200
+    monkeypatch.setattr(time, "time", lambda: later)
+    monkeypatch.setattr(time, "time_ns", lambda: int(later * 1e9))
+
+    agent = new_agent(hooks=[check], **options)
+    decision = await agent.approve(request.call_id)
+    await agent.wait_for_idle()
+
+    assert (decision.result["approved"], gate.started) == (False, [])
+    assert "expired" in result_texts(agent)[0]
+
+
+async def test_only_a_boolean_is_a_decision(guarded):
+    agent = guarded()
+    agent.steer("call write x")
+
+    with pytest.raises(AgentError, match="approved"):
+        await agent.approve((await asked(agent)).call_id, "no")
+
+    assert agent.state.pending_approvals

@@ -1,8 +1,9 @@
 import asyncio
+import contextlib
 
 import pytest
 
-from natter import AgentError, ChatModel, tool
+from natter import Agent, AgentError, ChatModel, tool
 from natter.testing import call, say
 from tests.agents import Gate, look, of_type, record, result_texts
 from tests.rig import echo, until, user_texts
@@ -147,6 +148,27 @@ async def test_abort_does_not_wait_for_a_tool_that_ignores_it(new_agent):
     release.set()
 
     assert (await first).status == "aborted"
+
+
+async def test_no_tool_runs_after_an_abort_that_the_model_function_swallowed(gate):
+    started = asyncio.Event()
+
+    async def model(request):
+        if started.is_set():
+            return "done"
+        started.set()
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+        return {"content": [{"type": "tool_call", "name": "write", "arguments": {"value": "x"}}]}
+
+    gate.open.set()
+    async with Agent(model, tools=[gate.tool]) as agent:
+        first = agent.steer("go")
+        await started.wait()
+        await agent.abort()
+
+        assert ((await first).status, gate.started) == ("aborted", [])
+        assert (await agent.prompt("again")).text == "done"
 
 
 async def test_abort_with_nothing_to_abort_is_fine(new_agent):

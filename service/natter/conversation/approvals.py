@@ -14,6 +14,7 @@ from natter.conversation.waiting import Waiting
 from natter.session.notes import ApprovalAsked, ApprovalDecided
 from natter.session.state import RunState
 
+EXPIRED = "the request expired with no answer"
 _SUPERSEDED = "the user sent a new message instead"
 
 
@@ -35,7 +36,7 @@ class Approvals:
             if self._waiting.steering():
                 decide(self._ledger, run, call.id, False, _SUPERSEDED)
             elif time_left <= 0:
-                decide(self._ledger, run, call.id, False, "the request expired with no answer")
+                decide(self._ledger, run, call.id, False, EXPIRED)
             else:
                 await self._until_woken(time_left)
         decision = run.decided[call.id]

@@ -1,5 +1,6 @@
 """The commands that take effect at once. Each stages its change and returns what it has to report."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from msgspec import UNSET
 from natter.agent.errors import AgentError
 from natter.agent.events import ModelUpdate, SessionTree, ThinkingLevelUpdate, ToolsUpdate
 from natter.agent.text import cut
-from natter.conversation.approvals import decide
+from natter.conversation.approvals import EXPIRED, decide
 from natter.conversation.inputs import Approve, Configure, SetLabel, SetName
 from natter.conversation.ledger import Ledger
 from natter.conversation.offer import offered_tools
@@ -20,10 +21,14 @@ Result = dict[str, Any]
 _MAX_NAME_CHARS = 1000
 
 
-def approve(ledger: Ledger, command: Approve) -> Result:
+def approve(ledger: Ledger, command: Approve, arrived_ns: int) -> Result:
     run = ledger.session.state.run
-    if run and command.call_id in run.asked:
-        decide(ledger, run, command.call_id, command.approved, cut(command.reason or "", _MAX_NAME_CHARS))
+    if run and (asked := run.asked.get(command.call_id)):
+        # After a restart, the command can get here before the run has seen that its time is up.
+        if min(arrived_ns / 1e9, time.time()) > asked.expires:
+            decide(ledger, run, command.call_id, False, EXPIRED)
+        else:
+            decide(ledger, run, command.call_id, command.approved, cut(command.reason or "", _MAX_NAME_CHARS))
     if not run or command.call_id not in run.decided:
         raise AgentError("not_found", f"no call {cut(command.call_id, 100)!r} is waiting for approval")
     return {"call_id": command.call_id, "approved": run.decided[command.call_id].approved}

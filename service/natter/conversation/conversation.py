@@ -162,7 +162,7 @@ class Conversation:
             case Delete():
                 await self._delete(command)
             case Approve():
-                return commands.approve(self.ledger, body)
+                return commands.approve(self.ledger, body, command.first_arrived or command.arrived)
             case Configure():
                 return commands.configure(self._setup, self.ledger, body)
             case SetLabel():
@@ -177,6 +177,7 @@ class Conversation:
         if worker := self._worker:
             if self._job:
                 self._aborting = True
+                self._job.pause()  # no further step, even if users' code swallows the cancellation
                 worker.cancel()
             await asyncio.wait([worker])
         for _, alike in itertools.groupby(queued, lambda one: isinstance(one.body, Prompt) or one.id):
@@ -242,7 +243,7 @@ class Conversation:
         self._job = job
         try:
             return await job.attempt()
-        except asyncio.CancelledError:
+        except (asyncio.CancelledError, Paused):
             if not self._aborting:
                 raise
             assert self._worker
