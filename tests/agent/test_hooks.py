@@ -4,6 +4,7 @@ import types
 from dataclasses import replace
 
 import pytest
+import structlog
 
 from natter import (
     Agent,
@@ -92,6 +93,29 @@ async def test_a_hook_picks_the_model_and_thinking_level_of_the_next_turn(new_ag
         ("scripted", None),
         ("deep-one", "high"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "cause"),
+    [
+        ({"model": "depe"}, "no model named 'depe'"),
+        ({"thinking_level": "hihg"}, "not a thinking level"),
+        ({"messages": [UserMessage("bare text")]}, "`content` cannot hold a str"),
+    ],
+)
+async def test_a_mistake_in_a_changed_request_is_logged_and_not_sent(new_agent, scripted, mistake, cause):
+    deep = ChatModel("deep-one", base_url=scripted.url, api_key_env="")
+    agent = new_agent(
+        models={"deep": deep}, hooks=[hook(before_request=lambda run, request: replace(request, **mistake))]
+    )
+    await agent.command("configure", model="deep")
+
+    with structlog.testing.capture_logs() as logs:
+        await agent.prompt("hi")
+
+    [request] = scripted.requests
+    assert (request["model"], request.get("reasoning_effort"), user_texts(request)) == ("deep-one", None, ["hi"])
+    assert any(cause in line.get("error", "") for line in logs)
 
 
 async def test_hooks_give_the_key_edit_the_payload_and_see_the_response(new_agent, scripted):

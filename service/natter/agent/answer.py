@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import structlog
 from msgspec.structs import replace
 
 from natter.agent.deltas import Deltas
@@ -17,6 +18,8 @@ from natter.agent.run import Run
 from natter.agent.stamps import new_id
 from natter.agent.text import cut
 from natter.agent.tool import Tool
+
+log = structlog.get_logger()
 
 _COMPACTIONS_AFTER_OVERFLOW = 3
 
@@ -52,8 +55,11 @@ async def _request(run: Run) -> Request:
     if "before_request" not in run.hooks:
         return request
     request = dataclasses.replace(request, messages=list(request.messages))  # a hook must not reach the session's list
-    request = await run.hooks.pass_along("before_request", run.info, value=request, check=checked_request)
-    return dataclasses.replace(request, messages=paired(request.messages))
+    changed = await run.hooks.pass_along("before_request", run.info, value=request, check=checked_request)
+    if not isinstance(changed.model, str) or changed.model not in run.model_names:
+        log.warning("hook_failed", hook="before_request", error=f"there is no model named {changed.model!r}")
+        changed = dataclasses.replace(changed, model=request.model)
+    return dataclasses.replace(changed, messages=paired(changed.messages))
 
 
 async def _stream(run: Run, request: Request) -> AssistantMessage:

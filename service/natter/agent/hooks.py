@@ -4,7 +4,7 @@ import asyncio
 import collections
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
 import structlog
 
@@ -12,7 +12,16 @@ from natter.agent.callbacks import Callback, within
 from natter.agent.errors import ConfigError
 from natter.agent.events import Event
 from natter.agent.history import storable
-from natter.agent.messages import AssistantMessage, CustomMessage, Message, ToolCall, ToolMessage, UserMessage
+from natter.agent.messages import (
+    AssistantMessage,
+    Content,
+    CustomMessage,
+    Message,
+    Reasoning,
+    ToolCall,
+    ToolMessage,
+    UserMessage,
+)
 from natter.agent.model import ThinkingLevel
 from natter.agent.text import describe, well_formed
 from natter.agent.tool import Tool, ToolResult
@@ -23,6 +32,7 @@ T = TypeVar("T")
 Maybe: TypeAlias = T | Awaitable[T | None] | None
 
 _MAX_WAITING_EVENTS = 10_000
+_Part = Content | Reasoning | ToolCall
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +93,10 @@ def checked_start(start: RunStart) -> RunStart:
 
 def checked_request(request: Request) -> Request:
     _check_all(request.messages, Message, "messages")
+    _check_all([part for message in request.messages for part in message.content], _Part, "content")
     _check_all(request.tools, Tool, "tools")
+    if request.thinking_level not in (None, *get_args(ThinkingLevel)):
+        raise ValueError(f"{request.thinking_level!r} is not a thinking level")
     return replace(request, system_prompt=well_formed(request.system_prompt))
 
 

@@ -1,6 +1,6 @@
 """What the loop needs from whoever runs it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct
@@ -56,6 +56,8 @@ class Run(Protocol):
 
     @property
     def active_tools(self) -> Sequence[str] | None: ...
+    @property
+    def model_names(self) -> Collection[str]: ...
 
     def emit(self, event: Event) -> None:
         """The event is held back until what has been staged is saved."""

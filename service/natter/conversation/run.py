@@ -1,7 +1,7 @@
 """A run of the loop over a stored session, be it new or picked up after a crash."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import structlog
@@ -105,6 +105,10 @@ class AgentRun(Job):
     @property
     def active_tools(self) -> Sequence[str] | None:
         return self.session.state.branch.active_tools
+
+    @property
+    def model_names(self) -> Collection[str]:
+        return self.setup.models
 
     def emit(self, event: Event) -> None:
         event.run_id = self.run_id
