@@ -101,3 +101,20 @@ async def test_a_wrong_option_is_one_line_and_status_2():
     async with natter("chat", "--nats", "http://127.0.0.1:1") as program:
         assert await program.finish() == 2
     assert re.fullmatch(r"natter: .*url.*\n", program.output)
+
+
+async def test_a_run_that_was_left_at_a_question_is_taken_up(rig):
+    server = await rig.serve_tools(buy)
+    rig.model.script = [call("buy", {"value": "a"}) + call("buy", {"value": "b"}), "one bought"]
+    await rig.start(tools={"approval": ["buy"]})
+    async with chat(rig) as program:
+        program.type("two, please\n")
+        await program.shows("[y/N]")
+        program.process.kill()
+
+    status, output = await piped(rig, "y", "n")
+
+    assert output.endswith(
+        '  allow buy {"value": "a"}? [y/N]\nyou> y\n  allow buy {"value": "b"}? [y/N]\nyou> n\nagent> one bought\n'
+    )
+    assert (status, len(server.calls), user_texts(rig.model.requests[-1])) == (0, 1, ["two, please"])

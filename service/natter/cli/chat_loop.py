@@ -13,6 +13,7 @@ from natter.agent import events
 from natter.agent.errors import AgentError, NatterError, NoResponders
 from natter.agent.messages import ToolMessage, text_of
 from natter.agent.reply import Reply
+from natter.bus.views import RunView, SessionState
 from natter.cli import slash
 from natter.cli.printable import escaped, one_line, shortened
 from natter.cli.screens import Screen
@@ -21,6 +22,7 @@ from natter.client.client import Client, MessageOptions
 _DECISIONS = {"y": True, "yes": True, "n": False, "no": False, "": False}
 _PATH_AND_TEXT = re.compile(r"""(?P<quote>["'])?(?P<path>(?(quote).+?|\S+))(?(quote)(?P=quote))\s*(?P<text>.*)""")
 _MAX_JOBS = 64
+_POLL_S = 0.5
 
 
 class Chat:
@@ -70,8 +72,31 @@ class Chat:
         except NatterError as error:
             self._screen.note(str(error), "error")
         else:
-            if state.running:
+            if state.run and state.pending_approvals:
+                self._screen.note("an earlier message is waiting for your approval")
+                self._start(self._take_up(state.run, state))
+                await self._wait_for_turn()
+            elif state.running:
                 self._screen.note("an earlier message is still being answered: type to join it, or /abort")
+
+    async def _take_up(self, run: RunView, state: SessionState) -> None:
+        """Asks the questions of a run that began before this chat, whose events it does not get."""
+        # A known ID starts nothing, whatever the text, and brings the reply.
+        reply = asyncio.create_task(self._client.ask("(sent again)", message_id=run.message_ids[0]))
+        asked: set[str] = set()
+        try:
+            while not reply.done():
+                for pending in state.pending_approvals if state.run and state.run.id == run.id else ():
+                    if pending.call_id not in asked:
+                        asked.add(pending.call_id)
+                        self._show_event(events.ToolApprovalRequested(**msgspec.structs.asdict(pending)))
+                await asyncio.wait([reply], timeout=_POLL_S)
+                if not (self._questions or reply.done()):
+                    with contextlib.suppress(NatterError):
+                        state = await self._client.state()
+            self._show_reply(reply.result())
+        finally:
+            reply.cancel()
 
     async def _wait_for_turn(self) -> None:
         while self._jobs and not self._questions:
@@ -175,8 +200,7 @@ class Chat:
                 if not isinstance(item, Reply):
                     if shows := self._shown_by.setdefault(item.run_id, stream) is stream:
                         self._show_event(item)
-                elif shows and item.id not in self._shown_replies:
-                    self._shown_replies.append(item.id)
+                elif shows:
                     self._show_reply(item)
 
     def _show_event(self, event: events.AnyEvent) -> None:
@@ -199,7 +223,7 @@ class Chat:
                 screen.note(f"tool: {shortened(_call(event.tool_name, event.arguments))}")
             case events.ToolExecutionUpdate() if event.message:
                 screen.note(f"{event.tool_name}: {shortened(event.message)}")
-            case events.ToolApprovalRequested():
+            case events.ToolApprovalRequested() if event.call_id not in self._questions:
                 self._questions[event.call_id] = event
                 if len(self._questions) == 1:
                     self._ask()
@@ -221,6 +245,9 @@ class Chat:
             self._ask()
 
     def _show_reply(self, reply: Reply) -> None:
+        if reply.id in self._shown_replies:
+            return
+        self._shown_replies.append(reply.id)
         if reply.text and reply.text != self._last_text and not reply.truncated:
             self._screen.drop_text()
             self._screen.add_text(reply.text)
