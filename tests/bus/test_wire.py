@@ -104,3 +104,10 @@ def test_any_input_is_a_message_a_command_or_a_refusal(data):
     body = read(data)
 
     assert body.error or body.command or body.parts
+
+
+@pytest.mark.parametrize("value", [b"NaN", b"-Infinity", b"1e999", b'"two\nlines"'])
+def test_the_refusal_of_what_is_nearly_json_names_its_id_and_reaches_its_reply_to(value):
+    body = read(b'{"id": "m1", "reply_to": "_INBOX.x", "content": "hi", "metadata": {"score": %s}}' % value)
+
+    assert (body.error.code, body.id, body.reply_to, body.parts) == ("invalid_message", "m1", ["_INBOX.x"], [])

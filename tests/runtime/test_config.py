@@ -93,3 +93,10 @@ def test_a_missing_file_is_named():
 @pytest.mark.parametrize("path", sorted(Path(__file__).parents[2].glob("config/*.toml")), ids=lambda path: path.name)
 def test_the_examples_load(path):
     assert load_config(path, {}).llm.model
+
+
+def test_a_variable_that_is_not_utf8_is_named():
+    latin1 = b"caf\xe9".decode(errors="surrogateescape")
+
+    with pytest.raises(ConfigError, match=r"agent\.system_prompt: the value is not UTF-8"):
+        load_config(None, {"NATTER_AGENT__SYSTEM_PROMPT": latin1})

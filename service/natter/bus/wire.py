@@ -1,6 +1,8 @@
 """Reads the body of an input: plain text, natter's JSON, or an envelope."""
 
 import codecs
+import contextlib
+import json
 import re
 from dataclasses import dataclass, field
 from typing import Any, get_args
@@ -10,7 +12,7 @@ from msgspec import Struct
 
 from natter.agent.errors import AgentError
 from natter.agent.messages import Image, Text
-from natter.agent.text import cut, nested_deeper_than, parse_json
+from natter.agent.text import cut, nested_deeper_than, parse_json, plain
 from natter.bus import envelopes
 from natter.bus.envelopes import Envelope, Link
 from natter.bus.settings import Limits
@@ -101,14 +103,17 @@ class Reader:
             self._read_message(body, fields, sender_id)
 
     def _read_addressing(self, body: Body, text: str, sender_id: str) -> dict[str, Any]:
-        fields: dict[str, Any] = parse_json(text.encode())
+        try:
+            fields: dict[str, Any] = parse_json(text.encode())
+        except msgspec.DecodeError:
+            # Python writes NaN, and people write raw line breaks. The refusal should still find its way back.
+            with contextlib.suppress(ValueError, RecursionError):
+                lenient = json.loads(text, strict=False)
+                self._read_return_address(body, {key: plain(lenient.get(key)) for key in ("id", "reply_to")})
+            raise
         body.envelope = envelopes.detect(fields)
         address = body.envelope.address() if body.envelope else fields
-        body.id = _name(address.get("id"), "id")
-        if body.id is not None and not 1 <= len(body.id) <= _MAX_ID_CHARS:
-            body.id = None
-            raise ValueError(f"`id` has 1 to {_MAX_ID_CHARS} characters")
-        self._add_reply_to(body, address.get("reply_to"))
+        self._read_return_address(body, address)
         depth = self._limits.json_depth
         if text.count("{") + text.count("[") > depth and nested_deeper_than(fields, depth):
             raise AgentError("too_large", f"the JSON is nested more than {depth} levels deep")
@@ -116,6 +121,13 @@ class Reader:
         if _name(address.get("sender_id"), "sender_id") not in (None, sender_id):
             raise ValueError("`sender_id` differs from the sender that the subject names")
         return fields
+
+    def _read_return_address(self, body: Body, address: dict[str, Any]) -> None:
+        body.id = _name(address.get("id"), "id")
+        if body.id is not None and not 1 <= len(body.id) <= _MAX_ID_CHARS:
+            body.id = None
+            raise ValueError(f"`id` has 1 to {_MAX_ID_CHARS} characters")
+        self._add_reply_to(body, address.get("reply_to"))
 
     def _add_reply_to(self, body: Body, subject: object) -> None:
         if subject is None or subject == "" or subject in body.reply_to:

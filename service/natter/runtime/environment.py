@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import inspect
 
 from natter.agent.errors import ConfigError
+from natter.agent.text import well_formed
 
 _PREFIX = "NATTER_"
 _SEQUENCES = (inspect.ListType, inspect.VarTupleType)
@@ -20,6 +21,8 @@ def apply_environment(tables: dict[str, Any], environment: Mapping[str, str], sc
     # Numbers in their natural order, since a list grows one entry at a time.
     for name in sorted(names, key=lambda name: [step.zfill(4) for step in name.split("__")]):
         steps = name[len(_PREFIX) :].lower().split("__")
+        if well_formed(environment[name]) != environment[name]:
+            raise ConfigError(f"{'.'.join(steps)}: the value is not UTF-8 (from {name})")
         try:
             _put(tables, inspect.type_info(schema), steps, environment[name])
         except LookupError:
