@@ -45,3 +45,7 @@ def test_a_cycle_is_cut_off():
 def test_depth_counts_containers():
     assert not nested_deeper_than({"a": [1]}, 2)
     assert nested_deeper_than({"a": [[]]}, 2)
+
+
+def test_an_integer_that_python_cannot_write_is_replaced():
+    assert plain([10**20, -(10**5000)]) == [10**20, "[an integer too large for JSON]"]

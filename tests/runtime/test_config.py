@@ -39,7 +39,7 @@ def test_the_environment_overrides_any_key(load):
         NATTER_AGENT__SYSTEM_PROMPT="123",
         NATTER_AGENT__MAX_TURNS="7",
         NATTER_AGENT__SHOW_REASONING="True",
-        NATTER_TOOLS__APPROVAL='["a,b", "c"]',
+        NATTER_TOOLS__APPROVAL='["a", "c"]',
         NATTER_TOOLS__DENY="x*, y*",
         NATTER_BUDGET__RUN_COST="0.5",
         NATTER_LLM__PRICES__INPUT="3",
@@ -51,7 +51,7 @@ def test_the_environment_overrides_any_key(load):
 
     assert config.nats.urls == ["nats://c:1", "nats://d:2"]
     assert (config.agent.system_prompt, config.agent.max_turns, config.agent.show_reasoning) == ("123", 7, True)
-    assert (config.tools.approval, config.tools.deny) == (("a,b", "c"), ("x*", "y*"))
+    assert (config.tools.approval, config.tools.deny) == (("a", "c"), ("x*", "y*"))
     assert (config.budget.run_cost, config.llm.prices.input, config.models["fast"].model) == (0.5, 3, "mini")
     assert [(server.subject, server.timeout_s) for server in config.mcp] == [("mcp.cellar", 9), ("mcp.shop", 180)]
 
@@ -77,6 +77,7 @@ def test_the_variables_that_kubernetes_adds_are_not_keys(load):
         ("[agent\n", {}, "natter.toml.*line 1"),
         ("# caf\xe9".encode("latin-1"), {}, "not UTF-8"),
         ("", {"NATTER_AGENT__MAX_TURN": "3"}, "agent.max_turn: unknown key .*NATTER_AGENT__MAX_TURN"),
+        ("", {"NATTER_TOOLS__APPROVAL": "buy delete_*"}, "tools.approval: takes one pattern an entry"),
         ("", {"NATTER_AGENT__MAX_TURNS": "many"}, "agent.max_turns: "),
     ],
 )

@@ -3,6 +3,7 @@ import dataclasses
 import re
 
 import pytest
+import structlog.testing
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -183,3 +184,11 @@ async def test_list_tools_shares_one_refresh_and_shows_only_active_tools(started
     assert set(await asyncio.gather(*[says(lister) for _ in range(20)])) == {"- x: Does x.\n- y: Does y."}
     assert source.lists == 2
     assert await says(lister, active_tools=["y"]) == "- y: Does y."
+
+
+@pytest.mark.parametrize(("pattern", "warns"), [("gettime", True), ("get*", False)])
+async def test_an_approval_list_that_matches_no_tool_is_logged(pattern, warns):
+    with structlog.testing.capture_logs() as lines:
+        await Catalogue(ToolSettings(approval=(pattern,)), [getTime]).start()
+
+    assert [line["event"] for line in lines] == ["approval_matches_no_tool"] * warns

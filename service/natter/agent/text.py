@@ -10,6 +10,7 @@ T = TypeVar("T")
 _ESCAPE = re.compile(rb"\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})|\\.", re.IGNORECASE)
 _ANY = msgspec.json.Decoder()
 _MAX_DEPTH = 100
+_MAX_INTEGER_BITS = 10_000  # Python will not write or read more than 4,300 digits
 
 
 def decode_json(data: bytes, decoder: msgspec.json.Decoder[T]) -> T:
@@ -40,8 +41,10 @@ def plain(value: Any, _parents: tuple[int, ...] = ()) -> Any:
     """A copy that is JSON and reads back the same. What JSON cannot hold becomes its `repr`."""
     if isinstance(value, str):
         return well_formed(str.__str__(value))
-    if value is None or type(value) in (bool, int):
+    if value is None or type(value) is bool:
         return value
+    if type(value) is int:
+        return value if value.bit_length() <= _MAX_INTEGER_BITS else "[an integer too large for JSON]"
     if len(_parents) == _MAX_DEPTH or id(value) in _parents:
         return "[nested too deeply]"
     parents = (*_parents, id(value))

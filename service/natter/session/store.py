@@ -82,6 +82,7 @@ class Store(ABC):
 
 def checked_id(session_id: str) -> str:
     """The rule for senders holds in every store, so that a session can move between them."""
-    if well_formed(session_id) != session_id or not 1 <= len(session_id.encode()) <= _MAX_ID_BYTES:
+    is_text = isinstance(session_id, str) and well_formed(session_id) == session_id
+    if not is_text or not 1 <= len(session_id.encode()) <= _MAX_ID_BYTES:
         raise AgentError("invalid_message", f"a session ID is text of 1 to {_MAX_ID_BYTES} bytes in UTF-8")
     return session_id

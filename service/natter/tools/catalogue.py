@@ -6,12 +6,16 @@ import fnmatch
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
+import structlog
+
 from natter.agent.errors import ConfigError
 from natter.agent.tool import LIST_TOOLS, Tool, Toolbox, ToolContext, ToolResult
 from natter.tools.naming import Candidate, assign_names
 from natter.tools.schema import ArgumentSchema
 from natter.tools.settings import ToolSettings
 from natter.tools.source import Feed, RemoteTool, ToolSource
+
+log = structlog.get_logger()
 
 LOAD_SKILL = "loadSkill"
 
@@ -67,6 +71,8 @@ class Catalogue:
         for feed in self._feeds:
             feed.follow()
         await self.refresh()
+        if self._settings.approval and not self.problems and not any(tool.needs_approval for tool in self.tools):
+            log.warning("approval_matches_no_tool", patterns=self._settings.approval)
 
     async def refresh(self) -> None:
         """Lists every source again. One that is down keeps the tools it had."""

@@ -1,5 +1,6 @@
 """The `[tools]` section."""
 
+import re
 from typing import Literal
 
 from natter.agent.settings import Count, Name, Seconds, Section
@@ -22,3 +23,11 @@ class ToolSettings(Section, frozen=True, kw_only=True):
     max_result_image_bytes: Count = 5 << 20
     python: tuple[Name, ...] = ()
     folders: tuple[Name, ...] = ()
+
+    def __post_init__(self) -> None:
+        # Two names run together would match nothing, and leave both tools unguarded.
+        for key in ("deny", "approval"):
+            if spaced := [pattern for pattern in getattr(self, key) if re.search(r"[\s,]", pattern)]:
+                raise ValueError(
+                    f"`{key}` takes one pattern an entry, not {spaced[0]!r}; write ? for a space in a name"
+                )
