@@ -1,5 +1,6 @@
 """The files in deploy/nats, as they are shipped."""
 
+import asyncio
 import contextlib
 import json
 import re
@@ -9,6 +10,9 @@ import pytest
 from natter import Client
 from natter.agent.errors import NotSent
 from natter.agent.events import ToolExecutionUpdate
+from natter.bus.jetstream import JetStream
+from natter.bus.store import JetStreamStore
+from natter.bus.subjects import Names
 from natter.runtime.doctor import check_surroundings
 from tests.cli.program import natter
 from tests.rig import until
@@ -113,6 +117,29 @@ async def test_the_whole_service_works_without_one_refusal(site):
         assert [finding for finding in findings if finding.advice or finding.skipped] == []
         successor.stop()
         await until(lambda: successor.connection.client.is_closed)
+    assert site.violations() == []
+
+
+async def test_a_session_is_copied_and_deleted_with_no_replica_and_the_rest_expires(site):
+    ann, login = await site.client("ann", "ann"), site.login("natter")
+    async with site.replica() as service:
+        await ann.ask("hello")
+        service.stop()
+        await until(lambda: service.connection.client.is_closed)
+    store = JetStreamStore(JetStream(await site.connect("natter")), Names())
+
+    await store.fork("ann", "copy")
+    deleting = asyncio.create_task(store.delete("ann"))
+    await until(lambda: deleting.done() or site.violations())
+    assert site.violations() == []
+    await deleting
+    assert await store.list() == ["copy"]
+
+    async def is_empty():
+        return not await store.list()
+
+    async with replica(site.model, login, session={"retention_days": 1e-6}):
+        await until(is_empty)
     assert site.violations() == []
 
 
