@@ -14,8 +14,8 @@ from natter.agent.stamps import new_id
 from natter.bus.jetstream import WRONG_LAST_SEQUENCE, JetStream, StoredMessage, patiently
 from natter.bus.subjects import Names
 from natter.session.entries import FORMAT_VERSION
+from natter.session.journal import Journal
 from natter.session.notes import Deleted, Item
-from natter.session.store import Journal
 
 _OURS = b'{"natter":'
 _ERASED = "the session was erased meanwhile"

@@ -11,7 +11,7 @@ from natter.agent.stamps import timestamp
 from natter.agent.text import plain, well_formed
 from natter.session.entries import FORMAT_VERSION, Entry
 from natter.session.fork import forked_entries
-from natter.session.journal import Journal as Journal
+from natter.session.journal import Journal
 from natter.session.notes import Header
 from natter.session.session import Session
 from natter.session.transfer import export_tree, import_tree
