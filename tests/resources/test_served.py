@@ -104,3 +104,21 @@ service.load_shelf(Config().resources, build_catalogue(Config(), None), 1000)
 print({"yaml", "pathspec", "natter.tools.workspace.workspace"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+async def test_a_sender_without_tools_is_not_told_of_skills(rig, resources):
+    await rig.start(resources=resources)
+    for tools, listed in (([], False), (None, True)):
+        await rig.ask("ann", type="configure", tools=tools)
+        await rig.answer("ann", "/skill:wine for fish")
+        assert ("<available_skills>" in rig.model.requests[-1]["messages"][0]["content"]) == listed
+        assert "Ask first." in rig.model.requests[-1]["messages"][-1]["content"]
+
+
+async def test_a_frontend_can_show_the_templates_before_the_first_message(rig, resources, tmp_path):
+    put(tmp_path, {"templates/buy.md": skill("Orders wine", "Buy $1", "argument-hint: <wine> [count]")})
+    await rig.start(resources=resources)
+    assert (await rig.api("state", "ann"))["templates"] == [
+        {"name": "buy", "description": "Orders wine", "argument_hint": "<wine> [count]"},
+        {"name": "pair", "description": "", "argument_hint": ""},
+    ]

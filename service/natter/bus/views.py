@@ -32,6 +32,12 @@ class PendingApproval(Struct):
     expires_at: str
 
 
+class TemplateView(Struct):
+    name: str
+    description: str
+    argument_hint: str
+
+
 class SessionState(Struct):
     sender_id: str
     running: bool
@@ -43,6 +49,7 @@ class SessionState(Struct):
     thinking_level: ThinkingLevel | None
     tools: list[str] | None
     context_tokens: int
+    templates: list[TemplateView] = []
 
 
 class Stats(Struct):

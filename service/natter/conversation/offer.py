@@ -8,9 +8,9 @@ from natter.session.branch import Branch
 from natter.tools.catalogue import LOAD_SKILL
 
 
-def system_prompt(setup: Setup) -> str:
+def system_prompt(setup: Setup, branch: Branch) -> str:
     base = setup.agent.system_prompt
-    return setup.resources.extend_prompt(base) if setup.resources else base
+    return setup.resources.extend_prompt(base) if setup.resources and branch.active_tools != [] else base
 
 
 def offered_tools(setup: Setup, branch: Branch) -> tuple[Tool, ...]:

@@ -190,7 +190,9 @@ class AgentRun(Job):
 
     def _system_prompt(self) -> str:
         prepared = self._state.prepared
-        return system_prompt(self.setup) if not prepared or prepared.system_prompt is None else prepared.system_prompt
+        if prepared and prepared.system_prompt is not None:
+            return prepared.system_prompt
+        return system_prompt(self.setup, self.session.state.branch)
 
     def _expanded(self, message: UserMessage | CustomMessage) -> Message:
         resources, parts = self.setup.resources, message.content

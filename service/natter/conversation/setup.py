@@ -30,6 +30,9 @@ class Resources(Protocol):
     def expand(self, text: str) -> str:
         """The text with a leading `/command` replaced by what it stands for."""
 
+    def describe_templates(self) -> list[tuple[str, str, str]]:
+        """The name, description and argument hint of each."""
+
 
 class RunWatch(Protocol):
     """Follows one run, for tracing."""

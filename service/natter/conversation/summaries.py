@@ -122,7 +122,8 @@ def _holds_unanswered(summarised: list[Message], branch: Branch) -> bool:
 
 
 def _fixed_tokens(job: Job) -> int:
-    return fixed_tokens(system_prompt(job.setup), offered_tools(job.setup, job.session.state.branch))
+    branch = job.session.state.branch
+    return fixed_tokens(system_prompt(job.setup, branch), offered_tools(job.setup, branch))
 
 
 def _window(job: Job) -> int:

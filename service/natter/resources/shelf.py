@@ -62,6 +62,9 @@ class Shelf:
         filled = template.fill(rest) if (template := self.templates.get(name)) else ""
         return filled if filled.strip() else text  # providers refuse an empty message
 
+    def describe_templates(self) -> list[tuple[str, str, str]]:
+        return [(one.name, one.description, one.argument_hint) for one in self.templates.values()]
+
     def _read(self) -> _Stock:
         for key, roots in (("skills", self._skill_roots), ("templates", self._template_roots)):
             for root in roots:

@@ -10,7 +10,7 @@ from natter.agent.errors import AgentError
 from natter.agent.history import visible
 from natter.agent.stamps import timestamp
 from natter.agent.text import cut
-from natter.bus.views import History, PendingApproval, RunView, SessionState, Stats
+from natter.bus.views import History, PendingApproval, RunView, SessionState, Stats, TemplateView
 from natter.conversation.offer import offered_tools, system_prompt
 from natter.conversation.setup import Setup
 from natter.session.entries import Entry, MessageEntry
@@ -83,7 +83,8 @@ def state_view(session: Session, setup: Setup) -> SessionState:
         model=setup.model_name(branch.model),
         thinking_level=branch.thinking_level,
         tools=branch.active_tools,
-        context_tokens=branch.tokens(fixed_tokens(system_prompt(setup), offered_tools(setup, branch))),
+        context_tokens=branch.tokens(fixed_tokens(system_prompt(setup, branch), offered_tools(setup, branch))),
+        templates=[TemplateView(*one) for one in setup.resources.describe_templates()] if setup.resources else [],
     )
 
 
