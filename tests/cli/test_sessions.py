@@ -99,6 +99,20 @@ async def test_a_folder_is_listed_shown_forked_and_deleted(sessions, tmp_path):
     assert "no such session" in await sessions("delete", ann, "--yes", *here)
 
 
+async def test_deleting_a_file_spares_the_workspace_unless_a_configuration_is_named(sessions, tmp_path, monkeypatch):
+    """A container's environment describes the service, whose sender may have a copy in the folder."""
+    environment = {"NATTER_WORKSPACE__ROOT": str(tmp_path / "work")}
+    monkeypatch.setattr(commands, "command_config", lambda path, *_: load_config(path, environment))
+    (workspace := tmp_path / "work" / folder_name("ann")).mkdir(parents=True)
+    (tmp_path / "natter.toml").touch()
+    await sessions("import", FIXTURE, "ann", "--folder", tmp_path)
+
+    assert await sessions("delete", "ann", "--yes", "--folder", tmp_path) == "deleted ann\n"
+    assert workspace.exists()
+    await sessions("delete", "ann", "--yes", "--folder", tmp_path, "--config", tmp_path / "natter.toml")
+    assert not workspace.exists()
+
+
 async def test_what_users_wrote_cannot_steer_the_terminal(sessions, tmp_path):
     await say(JsonlStore(tmp_path), HOSTILE, HOSTILE)
     hostile = json.dumps(HOSTILE)[1:-1].encode()

@@ -172,7 +172,8 @@ def delete(
         except UnreadableSession:
             pass
         await store.delete(session_id)
-        await _erase_workspace(configuration, session_id)
+        if config or not folder:  # the environment's workspace is the service's, not that of a copy in a folder
+            await _erase_workspace(configuration, session_id)
         print(f"{outcome} {one_line(session_id)}")
 
     _run(work, folder, configuration)
