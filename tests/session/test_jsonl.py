@@ -12,6 +12,7 @@ from tests.session.support import FIXTURE, echo, say
 from tests.session.talk import Talk
 
 LINES = FIXTURE.read_bytes().splitlines()
+CALLING = json.loads(LINES[5])["message"]
 
 
 @pytest.fixture
@@ -110,6 +111,8 @@ async def test_a_file_that_cannot_be_read_says_why_and_stays_as_it_is(files, tmp
         (changed("left", parent_id="back"), "line 12: .* `leaf` entry"),
         (changed("a2", parent_id="a1"), "line 8: the call 'c1' has no result"),
         (changed("r1", parent_id="u1"), "line 7: the result for 'c1' follows no such call"),
+        (changed("a3", message=CALLING), "line 10: two calls on one branch have the ID 'c1'"),
+        (changed("a1", message=CALLING | {"content": CALLING["content"] * 2}), "line 6: two calls on one branch"),
         (changed("short", parent_id="a1", first_kept_id=None), "line 18: the call 'c1' has no result"),
         (changed("short", first_kept_id="r1"), "line 18: .* other than a tool's result"),
         (changed("short", first_kept_id="u2"), "line 18: .* on another branch"),
@@ -124,6 +127,13 @@ async def test_a_broken_tree_is_not_imported(data, problem):
     with pytest.raises(StorageError, match=problem):
         await store.import_jsonl(data)
     assert await store.list() == []
+
+
+async def test_two_branches_may_hold_the_same_call(files):
+    await files.import_jsonl(changed("a3", parent_id="u1", message=CALLING), "ann")
+
+    entries = (await files.open("ann")).entries
+    assert entries["a3"].message == entries["a1"].message
 
 
 async def test_a_file_may_branch_without_a_leaf_entry(files):

@@ -7,7 +7,7 @@ import msgspec
 from natter.agent.errors import UnreadableSession
 from natter.agent.messages import AssistantMessage, ToolMessage
 from natter.session.branch import message_in
-from natter.session.entries import WITHHELD, Compaction, Custom, Entry, Label, Leaf, Withheld
+from natter.session.entries import WITHHELD, Compaction, Custom, Entry, Label, Leaf, MessageEntry, Withheld
 from natter.session.lines import decode_lines, encode_lines, whole_length
 from natter.session.tree import Tree
 
@@ -53,6 +53,7 @@ class _Checked:
         self.tree = Tree()
         self._all_ids = all_ids
         self._open_calls: dict[str | None, frozenset[str]] = {None: frozenset()}
+        self._callers: dict[str, set[str]] = {}  # for each call ID, the entries that hold it
 
     def add(self, entry: Entry) -> None:
         if not entry.id:
@@ -68,6 +69,9 @@ class _Checked:
                 self._check_first_kept(self._earlier("first_kept_id", entry.first_kept_id), entry)
             case Custom() if entry.custom_type == WITHHELD:
                 self._check_withheld(entry)
+            case MessageEntry(message=AssistantMessage(calls=calls)):
+                for call in calls:
+                    self._claim(call.id, entry)
         self._open_calls[entry.id] = _still_open(self._open_calls[entry.parent_id], entry)
         self.tree.apply(entry)
 
@@ -84,11 +88,20 @@ class _Checked:
     def _check_first_kept(self, kept: Entry, compaction: Compaction) -> None:
         if isinstance(message := message_in(kept), ToolMessage) or message is None:
             raise ValueError("`first_kept_id` must be a message other than a tool's result")
-        above = compaction.parent_id
-        while above != kept.id:
-            if above is None:
-                raise ValueError("`first_kept_id` is on another branch")
+        if not self._lies_below(compaction, {kept.id}):
+            raise ValueError("`first_kept_id` is on another branch")
+
+    def _claim(self, call_id: str, entry: Entry) -> None:
+        callers = self._callers.setdefault(call_id, set())
+        if entry.id in callers or (callers and self._lies_below(entry, callers)):
+            raise ValueError(f"two calls on one branch have the ID {call_id!r:.100}")
+        callers.add(entry.id)
+
+    def _lies_below(self, entry: Entry, entry_ids: set[str]) -> bool:
+        above = entry.parent_id
+        while above is not None and above not in entry_ids:
             above = self.tree.entries[above].parent_id
+        return above is not None
 
     def _check_withheld(self, entry: Custom) -> None:
         try:
@@ -110,7 +123,5 @@ def _still_open(calls: frozenset[str], entry: Entry) -> frozenset[str]:
     if calls and (message or isinstance(entry, Compaction)):
         raise ValueError(f"the call {min(calls)!r:.100} has no result before this entry")
     if isinstance(message, AssistantMessage):
-        calls = frozenset(call.id for call in message.calls)
-        if len(calls) < len(message.calls):
-            raise ValueError("two calls have the same ID")
+        return frozenset(call.id for call in message.calls)
     return calls
