@@ -274,3 +274,14 @@ def test_a_variable_that_cannot_be_obeyed_stops_the_start(monkeypatch, variable,
     monkeypatch.setenv(variable, value)
     with pytest.raises(ConfigError, match=r"tracing\.enabled: .*OTEL_"):
         load_tracing(load_config(None, {"NATTER_TRACING__ENABLED": "true"}))
+
+
+async def test_delete_still_erases_the_workspace(collector, rig, tmp_path):
+    await rig.start(tracing=ON, workspace={"root": str(tmp_path)})
+    rig.model.script = [call("write", {"path": "notes.txt", "content": "mine"}), "done"]
+    await rig.answer("ann", "write it down")
+    assert list(tmp_path.iterdir())
+
+    assert (await rig.ask("ann", type="delete"))["status"] == "ok"
+
+    assert list(tmp_path.iterdir()) == []

@@ -10,6 +10,7 @@ from natter.bus.connection import Connection
 from natter.conversation.setup import WatchRun
 from natter.runtime.metrics import Metrics
 from natter.runtime.telemetry import Telemetry
+from natter.tools.catalogue import Catalogue
 
 if TYPE_CHECKING:
     from natter.runtime.config import Config
@@ -32,7 +33,7 @@ class Tracing:
     def model(self, model: Model) -> Model:
         return model
 
-    def toolbox(self, toolbox: Toolbox) -> Toolbox:
+    def toolbox(self, toolbox: Catalogue) -> Toolbox:
         return toolbox
 
     def telemetry(self, metrics: Metrics, toolbox: Toolbox) -> Telemetry:

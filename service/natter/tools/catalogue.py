@@ -138,8 +138,9 @@ class Catalogue:
 
 async def erase_files(toolbox: Toolbox, sender_id: str) -> None:
     """Erases the sender's workspace, if there is one."""
-    if isinstance(toolbox, Catalogue) and toolbox.workspace:
-        await toolbox.workspace.erase(sender_id)
+    workspace: Workspace | None = getattr(toolbox, "workspace", None)  # a `Catalogue`, or what wraps one
+    if workspace:
+        await workspace.erase(sender_id)
 
 
 def summary(tool: Tool) -> str:

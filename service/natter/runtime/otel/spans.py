@@ -15,13 +15,14 @@ from natter.agent.errors import AgentError
 from natter.agent.messages import AssistantMessage, Usage
 from natter.agent.model import ModelRequest
 from natter.agent.run import Ending
-from natter.agent.tool import Tool, Toolbox, ToolContext, ToolResult
+from natter.agent.tool import Tool, ToolContext, ToolResult
 from natter.conversation.inputs import Input
 from natter.llm.dialects import base_url_of, dialect_of
 from natter.llm.provider import Provider
 from natter.llm.settings import ModelSettings
 from natter.mcp.client import trace_context
 from natter.runtime.otel.propagation import answering_in_kind, current_headers, read_context
+from natter.tools.catalogue import Catalogue
 from natter.tools.source import RemoteTool
 
 _PROVIDER_NAMES = {"azure": "azure.ai.openai", "gemini": "gcp.gemini", "mistral": "mistral_ai"}
@@ -95,7 +96,8 @@ class TracedModel:
 
 
 class TracedToolbox:
-    def __init__(self, toolbox: Toolbox, tracer: Tracer) -> None:
+    def __init__(self, toolbox: Catalogue, tracer: Tracer) -> None:
+        self.workspace = toolbox.workspace
         self._toolbox, self._tracer = toolbox, tracer
         self._plain: tuple[Tool, ...] = ()
         self._traced: tuple[Tool, ...] = ()

@@ -23,6 +23,7 @@ from natter.runtime.otel.propagation import read_context
 from natter.runtime.otel.spans import RunSpan, TracedModel, TracedToolbox, log_fields
 from natter.runtime.telemetry import Telemetry
 from natter.runtime.tracing import Tracing
+from natter.tools.catalogue import Catalogue
 from natter.version import __version__
 
 log = structlog.get_logger()
@@ -51,7 +52,7 @@ class OtelTracing(Tracing):
         assert isinstance(model, Provider)
         return TracedModel(model, self._tracer)
 
-    def toolbox(self, toolbox: Toolbox) -> Toolbox:
+    def toolbox(self, toolbox: Catalogue) -> Toolbox:
         return TracedToolbox(toolbox, self._tracer)
 
     def telemetry(self, metrics: Metrics, toolbox: Toolbox) -> Telemetry:
