@@ -4,6 +4,7 @@ Its read loop dies on a subject that is not UTF-8 or holds a form feed, and on a
 The inbox would deliver that message again after each reconnect, and no replica would ever get past it.
 """
 
+import dataclasses
 import re
 import urllib.parse
 
@@ -16,7 +17,21 @@ parser.MSG_RE = re.compile(rb"\AMSG" + _FIELDS + rb"\r\n")
 parser.HMSG_RE = re.compile(rb"\AHMSG" + _FIELDS + rb"[ \t]+(\d+)\r\n")
 
 
+@dataclasses.dataclass
+class NumberedMsg(Msg):
+    arrival: int = 0
+
+    def __post_init__(self) -> None:
+        self.arrival = self._client.stats["in_msgs"]
+
+
 class HardyClient(Client):
+    _message_type: type[Msg] = Msg
+
+    def number_arrivals(self) -> None:
+        """Makes each later message a `NumberedMsg`, since the order among subscriptions is lost in their queues."""
+        self._message_type = NumberedMsg
+
     def discard_unsent(self) -> None:
         """For a lost connection. The client would send this after the reconnect, however late that is."""
         self._pending, self._pending_data_size = [], 0
@@ -25,9 +40,9 @@ class HardyClient(Client):
         self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: dict[str, str] | None
     ) -> Msg:
         try:
-            return Msg(self, subject.decode(), reply.decode(), data, headers, _sid=sid)
+            return self._message_type(self, subject.decode(), reply.decode(), data, headers, _sid=sid)
         except UnicodeDecodeError:
-            return Msg(self, _escaped(subject), _escaped(reply), data, headers, _sid=sid)
+            return self._message_type(self, _escaped(subject), _escaped(reply), data, headers, _sid=sid)
 
     async def _process_headers(self, headers: bytes | None) -> dict[str, str] | None:
         try:

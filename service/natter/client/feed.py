@@ -5,8 +5,8 @@ import collections
 import contextlib
 import itertools
 import time
-from collections.abc import AsyncIterator
-from typing import Any, cast
+from collections.abc import AsyncIterator, Iterable
+from typing import cast
 
 import msgspec
 import nats.errors
@@ -18,6 +18,7 @@ from natter.agent.events import AnyEvent, MessageUpdate, ToolExecutionUpdate
 from natter.agent.reply import Reply
 from natter.agent.stamps import new_id, timestamp
 from natter.agent.text import decode_json
+from natter.bus.client import NumberedMsg
 from natter.bus.connection import Connection
 from natter.bus.subjects import Names
 from natter.client.requests import ask_jetstream, check_permission
@@ -46,7 +47,7 @@ class Feed:
         self._stored_subjects = [names.reply(token), *([names.event(token, "*")] if events else [])]
         self._subjects = [*self._stored_subjects, *([names.delta(token)] if deltas else [])]
         self._subscriptions: list[Subscription] = []
-        self._waiting: list[Any] = []
+        self._waiting: list[NumberedMsg] = []
         self._waiting_bytes = 0
         self._arrived = asyncio.Event()
         self._seen: collections.OrderedDict[int, None] = collections.OrderedDict()
@@ -54,7 +55,7 @@ class Feed:
         self._reconnects = self._count_reconnects()
 
     async def open(self) -> None:
-        _number_arrivals(self._connection.client)
+        self._connection.client.number_arrivals()
         try:
             for subject in reversed(self._subjects):  # replies last, since only the last refusal is known
                 self._subscriptions.append(await self._connection.subscribe(subject, self._on_message))
@@ -135,16 +136,16 @@ class Feed:
 
     async def _on_message(self, message: Msg) -> None:
         if self._waiting_bytes <= _MAX_WAITING_BYTES:
-            self._waiting.append(message)
+            self._waiting.append(cast(NumberedMsg, message))
             self._waiting_bytes += len(message.data) + len(message.subject)
         self._arrived.set()
 
-    def _take_waiting(self) -> list[Msg]:
+    def _take_waiting(self) -> list[NumberedMsg]:
         waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
         self._arrived.clear()
         return sorted(waiting, key=lambda message: message.arrival)
 
-    def _unseen(self, messages: list[Msg]) -> list[Item]:
+    def _unseen(self, messages: Iterable[Msg]) -> list[Item]:
         items = []
         for message in messages:
             item = self._decode(message)
@@ -168,18 +169,6 @@ class Feed:
     def _count_reconnects(self) -> int:
         """nats-py's own count, which rises before any message of the new connection arrives."""
         return self._connection.client.stats["reconnects"]
-
-
-def _number_arrivals(client: Any) -> None:
-    """nats-py queues each subscription apart, which loses the order among events, deltas and replies."""
-    build = type(client)._build_message
-
-    def numbered(*parts: Any) -> Msg:
-        message = build(client, *parts)
-        message.arrival = client.stats["in_msgs"]
-        return cast(Msg, message)
-
-    client._build_message = numbered
 
 
 async def _unsubscribe(subscription: Subscription) -> None:
