@@ -32,12 +32,14 @@ services:
       replicas: 2
     stop_grace_period: 30s # agent.drain_timeout_s, and time to leave
     volumes:
-      - ./config/compose.toml:/etc/natter/natter.toml:ro
+      - ./config/sommelier.toml:/etc/natter/natter.toml:ro
+      - ./service/natter/demo/skills:/etc/natter/skills:ro
     environment:
       NATTER_NATS__URL: nats://nats:4222
-      # For a real model. Each is passed on only if it is set in your shell or in .env.
-      NATTER_LLM__BASE_URL:
-      NATTER_LLM__MODEL:
+      NATTER_RESOURCES__SKILLS: /etc/natter/skills
+      # For a real model, set these in your shell or in .env. The empty ones are passed on only then.
+      NATTER_LLM__BASE_URL: ${NATTER_LLM__BASE_URL:-http://model:8080/v1}
+      NATTER_LLM__MODEL: ${NATTER_LLM__MODEL:-scripted}
       NATTER_LLM__API:
       NATTER_LLM__CONTEXT_WINDOW:
       OPENAI_API_KEY:

@@ -13,7 +13,7 @@ from tests.rig import until
 def configuration(**variables):
     environment = compose(**variables)["natter"]["environment"]
     return load_config(
-        ROOT / "config/compose.toml", {name: one for name, one in environment.items() if one is not None}
+        ROOT / "config/sommelier.toml", {name: one for name, one in environment.items() if one is not None}
     )
 
 
@@ -49,6 +49,8 @@ async def test_its_commands_and_files_make_a_wine_shop_with_two_replicas(image, 
 
     def mounted(mount):
         path = tmp_path / Path(mount["source"]).name
+        if mount["type"] == "bind" and Path(mount["source"]).is_dir():
+            return mount["source"]
         if mount["type"] == "bind":
             path.write_text(moved(Path(mount["source"]).read_text()))
         return path if path.exists() else volume(path)
@@ -73,8 +75,10 @@ async def test_its_commands_and_files_make_a_wine_shop_with_two_replicas(image, 
         await until(lambda listen=listen: answers(f"http://{listen}/readyz"), 60)
         run(*image.command(*is_ready[1:-1], is_ready[-1].replace("127.0.0.1:9464", listen), entrypoint=is_ready[:1]))
 
-    said = await asyncio.to_thread(run, *chat, stdin="A red under 30?\nReserve two bottles of the first.\ny\n")
+    lines = "A red under 30?\nReserve two bottles of the first.\ny\nHow do I serve it?\n"
+    said = await asyncio.to_thread(run, *chat, stdin=lines)
 
+    assert "This is how we serve wine" in said
     assert services["natter"]["deploy"]["replicas"] == len(replicas)
     with sqlite3.connect(tmp_path / "cellar/shop.db") as shop:
         assert shop.execute("SELECT customer, bottles FROM reservations").fetchall() == [("natter", 2)], said
