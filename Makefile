@@ -27,7 +27,7 @@ check: install
 
 # Downloads a model of 270 MB. llama-server comes from LLAMA_SERVER, PATH or micromamba.
 test-real-model: .venv/installed-real-model
-	$(BIN)/pytest --capture no tests/real_model $(ARGS)
+	$(BIN)/pytest --capture no --ignore tests/real_model/test_sommelier.py tests/real_model $(ARGS)
 
 # The wine shop on PostgreSQL. Downloads an embedding model of 90 MB. The server comes from POSTGRES_BIN or micromamba.
 test-sommelier: .venv/installed-sommelier

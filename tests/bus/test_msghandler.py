@@ -40,21 +40,19 @@ def test_an_answer_keeps_the_correlation_and_names_the_question():
     ],
 )
 def test_a_dictionary_is_read_however_it_was_encoded(payload):
-    assert first(**payload).dictionary() == {"a": 1}
+    assert json.loads(first(**payload).read()) == {"a": 1}
 
 
 @pytest.mark.parametrize(
     ("payload", "cause"),
     [
         ({"data": "é!"}, "not valid base64"),
-        ({"data": "aGVsbG8="}, "not JSON"),
-        ({"data": [1]}, "not a JSON object"),
         ({"data": "http://files.example/1", "transport": "link"}, "transport 'link'"),
     ],
 )
 def test_an_unreadable_payload_is_named_with_the_cause(payload, cause):
     with pytest.raises(ValueError, match=f"'msg'.*{cause}"):
-        first(**payload).dictionary()
+        first(**payload).read()
 
 
 def test_a_link_is_handed_to_the_caller():

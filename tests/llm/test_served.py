@@ -40,7 +40,7 @@ async def test_mistral_takes_the_next_message_after_a_run_that_ended_on_a_tool_r
 
 async def test_a_history_moves_between_providers_and_keeps_its_bytes_through_a_restart(rig, server):
     async def gateway(message):
-        asked = msghandler.decode(message.data).first().dictionary()
+        asked = json.loads(msghandler.decode(message.data).first().read())
         payload = msghandler.Payload.of("msg", "dictionary", json.dumps({"content": echo(asked)}).encode())
         rig.connection.publish(message.reply, msghandler.encode([payload], send_to="", purpose="text2text"))
 

@@ -49,17 +49,6 @@ class Payload(Struct, frozen=True, kw_only=True):
                 return decoded
         return self.data.encode()
 
-    def dictionary(self) -> dict[str, Any]:
-        """Raises `ValueError` unless the payload is a JSON object."""
-        data = self.read()
-        try:
-            value = parse_json(data)
-        except msgspec.DecodeError as error:
-            raise ValueError(f"payload {self.dataname!r} is not JSON: {error}") from None
-        if not isinstance(value, dict):
-            raise ValueError(f"payload {self.dataname!r} is not a JSON object")
-        return value
-
     def _from_base64(self) -> bytes:
         packed = "".join(self.data.split())
         try:

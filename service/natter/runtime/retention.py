@@ -3,6 +3,7 @@
 import asyncio
 import datetime
 import functools
+from collections.abc import Callable
 
 import structlog
 
@@ -22,13 +23,21 @@ async def keep_sweeping(replica: Replica, retention_days: float) -> None:
     rest_s = min(max(keep.total_seconds() / 10, 0.1), _LONGEST_REST_S)
     is_mine = functools.partial(replica.ownership.owns, 0)
     erase_workspace = functools.partial(erase_files, replica.setup.toolbox)
+
+    def new_sweep() -> Sweep:
+        return Sweep(replica.js, replica.names, replica.inbox, keep, is_mine, erase_workspace)
+
+    await repeat_sweep(new_sweep, is_mine, rest_s)
+
+
+async def repeat_sweep(new_sweep: Callable[[], Sweep], is_mine: Callable[[], bool], rest_s: float) -> None:
     while True:
         # Soon after the start, or replicas that never last an hour would never sweep.
         await asyncio.sleep(min(rest_s, _LOOK_EVERY_S))
         if not is_mine():
             continue
         try:
-            await Sweep(replica.js, replica.names, replica.inbox, keep, is_mine, erase_workspace).run()
+            await new_sweep().run()
         except (NatterError, OSError) as error:
             log.warning("sweep_broke_off", error=str(error))
         await asyncio.sleep(rest_s)

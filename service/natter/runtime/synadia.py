@@ -1,26 +1,20 @@
 """Fits the Synadia gateway to a replica. Imported only with `synadia.enabled`."""
 
-import asyncio
 import datetime
 import functools
 import time
 
-import structlog
-
-from natter.agent.errors import NatterError
 from natter.runtime.api import Api
 from natter.runtime.config import Config
 from natter.runtime.replica import Replica
+from natter.runtime.retention import repeat_sweep
 from natter.runtime.views import state_view
 from natter.synadia.gateway import Gateway
 from natter.synadia.one_offs import OneOffSweep
 from natter.synadia.relay import Backend
 from natter.tools.catalogue import erase_files
 
-log = structlog.get_logger()
-
 _LAST_CHUNKS_S = 0.5
-_FIRST_SWEEP_S = 10
 
 
 class Synadia:
@@ -35,15 +29,7 @@ class Synadia:
         )
 
     async def keep_sweeping(self) -> None:
-        timeout_s = self._config.synadia.timeout_s
-        while True:
-            await asyncio.sleep(min(timeout_s, _FIRST_SWEEP_S))
-            if self._is_sweeper():
-                try:
-                    await self._new_sweep().run()
-                except (NatterError, OSError) as error:
-                    log.warning("sweep_broke_off", error=str(error))
-                await asyncio.sleep(timeout_s)
+        await repeat_sweep(self._new_sweep, self._is_sweeper, self._config.synadia.timeout_s)
 
     async def see_off(self, deadline: float) -> None:
         """For when this replica's sessions have stopped. Waiting helps only if another replica carries them on."""
