@@ -30,7 +30,7 @@ from tests.rig import Rig, text_of
 
 FAULTS = ("kill", "freeze", "drain", "server_restart", "stall", "stutter", "kill_in_outage")
 _SENDERS = 120
-_SECONDS_A_FAULT = 7
+_SECONDS_A_FAULT = 5
 _UNANSWERED_A_SENDER = 3
 _LOOK_IN_OUTBOX_S = 15
 _BARE_PARTITION = 16  # the senders' come before it
@@ -61,27 +61,31 @@ class Traffic:
         await self._rig.connection.subscribe(self._rig.names.reply("*"), note)
 
     async def flow(self, messages, seconds, faults):
-        """At least so many messages, and more for as long as the faults go on."""
+        """At least so many messages: more if the faults outlast `seconds`, and the rest at once if they do not."""
 
         async def talk(number):
             sender, rng = f"user{number}@example.com", random.Random(f"{self._seed} {number}")
             each = -(-messages // _SENDERS)
             while len(self.sent[sender]) < each or not faults.done():
-                await asyncio.sleep(rng.expovariate(each / seconds) / (10 if faults.done() else 1))
+                await asyncio.wait([faults], timeout=rng.expovariate(each / seconds))
                 await self._hold_back(sender)
                 verb, mode = rng.choice(["buy", "look", "chat"]), "steer" if number % 2 else "follow_up"
                 await self._send(sender, verb, mode, bare=number % 5 == 0)
 
         await asyncio.gather(*map(talk, range(_SENDERS)))
 
-    async def probe(self, partition):
-        """Returns when a new sender of that partition has an answer."""
-        bare, stem = partition == _BARE_PARTITION, f"probe{next(self._numbers)}x"
-        sender = stem if bare else sender_in(partition, stem)
-        await self._answer_to(sender, await self._send(sender, "chat", "steer", bare), 0.02)
+    async def probe(self, partition, times=1):
+        """Returns when that partition's own probing sender has had so many answers."""
+        bare = partition == _BARE_PARTITION
+        sender = "probe" if bare else sender_in(partition, "probe")
+        for _ in range(times):
+            await self._answer_to(sender, await self._send(sender, "chat", "steer", bare), 0.02)
 
     async def settle(self):
-        await asyncio.gather(*(self._answer_to(sender, ids[-1], 0.2) for sender, ids in self.sent.items()))
+        """Waits for as long as replies keep coming."""
+        known = None
+        while known != (known := len(self._answered)):
+            await asyncio.gather(*(self._answer_to(sender, ids[-1], 0.2) for sender, ids in self.sent.items()))
 
     async def _hold_back(self, sender):
         """Keeps a machine that is too slow for the pace from drowning."""
@@ -137,6 +141,8 @@ class Faults:
         for link in self._links:
             self._replace(link)
         await self._recover()
+        # A takeover includes loading the session, so the probes get a past.
+        await asyncio.gather(*(self._traffic.probe(one, times=10) for one in range(_BARE_PARTITION + 1)))
 
     async def inflict(self, count):
         rounds = (self._rng.sample(FAULTS, len(FAULTS)) for _ in itertools.count())
@@ -208,12 +214,13 @@ class Faults:
 async def run_chaos(folder, *, servers, messages, faults, seed, binary=None):
     """Returns the figures of the run, and the count of each kind of broken promise."""
     async with contextlib.AsyncExitStack() as stack:
-        cluster = stack.enter_context(nats_servers(servers, binary))
+        cluster = await stack.enter_async_context(nats_servers(servers, binary))
         rig = await stack.enter_async_context(Rig([server.url for server in cluster], "natter", watch=False))
         links = [await stack.enter_async_context(Link(cluster)) for _ in range(3)]
         traffic = Traffic(rig, seed)
         await traffic.start()
-        trouble = Faults(stack.enter_context(Fleet(rig, folder)), cluster, links, traffic, seed)
+        fleet = stack.enter_context(Fleet(rig, folder))
+        trouble = Faults(fleet, cluster, links, traffic, seed)
         await trouble.start()
         async with asyncio.TaskGroup() as tasks:
             inflicting = tasks.create_task(trouble.inflict(faults))
@@ -229,13 +236,15 @@ async def run_chaos(folder, *, servers, messages, faults, seed, binary=None):
             "load average": round(os.getloadavg()[1], 1),
             "side effects": len(traffic.effects),
             "outcome unknown": len(traffic.unknown),
+            "quarantined": sum(len(process.logged("run_quarantined")) for process in fleet.processes),
             "slowest reply": round(traffic.slowest_s, 1),
             "seconds until served, median and worst": {
                 fault: [round(statistics.median(times), 1), round(max(times), 1)]
                 for fault, times in sorted(trouble.seconds.items())
             },
         }
-        return figures, broken | {"histories refused": len(rig.model.refusals)}
+        errors = [line for process in fleet.processes for line in process.logged("error", "level")]
+        return figures, broken | {"histories refused": len(rig.model.refusals), "errors logged": len(errors)}
 
 
 def main():

@@ -10,13 +10,16 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import aiohttp
 import psutil
 
 from natter.agent.errors import BusError
+from natter.bus.connection import Connection
 from natter.bus.consumers import read_claims
+from natter.bus.jetstream import JetStream, Response
 from natter.bus.streams import read_inbox
 from natter.bus.subjects import to_token
 from natter.testing import NatsServer
@@ -47,9 +50,9 @@ class Process:
     def name(self):
         return self.logged("starting")[0]["replica"]
 
-    def logged(self, event_type):
+    def logged(self, value, key="event_type"):
         lines = self._log.read_text().split("\n")[:-1]
-        return [json.loads(line) for line in lines if f'"event_type":"{event_type}"' in line]
+        return [json.loads(line) for line in lines if f'"{key}":"{value}"' in line]
 
     async def status_of(self, path):
         """None until the process listens."""
@@ -155,15 +158,38 @@ def _toml(value):
     return f"[{', '.join(map(_toml, value))}]" if isinstance(value, list) else json.dumps(value)
 
 
-@contextlib.contextmanager
-def nats_servers(count, binary=None):
+@contextlib.asynccontextmanager
+async def nats_servers(count, binary=None):
     """One server, or a cluster whose clients know only the addresses that they were given."""
-    ports, binary = list(itertools.islice(_route_ports(), count)), binary or find_nats_server()
+    binary = binary or find_nats_server()
+    # Now and then, three new 2.10 servers that start together never come to place a stream on all three.
+    for _ in range(6):
+        with contextlib.ExitStack() as stack:
+            servers = [stack.enter_context(NatsServer(config=one, binary=binary)) for one in _configs(count)]
+            if await _hold_a_stream(servers):
+                yield servers
+                return
+    raise AssertionError("the servers form no cluster")
+
+
+def _configs(count):
+    ports = list(itertools.islice(_route_ports(), count))
     routes = json.dumps([f"nats://127.0.0.1:{port}" for port in ports])
     cluster = "server_name: s{0}\ncluster {{ name: c, listen: 127.0.0.1:{0}, no_advertise: true, routes: {1} }}"
-    with contextlib.ExitStack() as stack:
-        configs = [cluster.format(port, routes) if count > 1 else "" for port in ports]
-        yield [stack.enter_context(NatsServer(config=config, binary=binary)) for config in configs]
+    return [cluster.format(port, routes) if count > 1 else "" for port in ports]
+
+
+async def _hold_a_stream(servers):
+    js, deadline = JetStream(await Connection.open(servers[0].url)), time.monotonic() + 10
+    try:
+        while time.monotonic() < deadline:
+            with contextlib.suppress(BusError):
+                return await js.call(
+                    "STREAM.CREATE.TRIAL", {"name": "TRIAL", "num_replicas": len(servers)}, Response, 1
+                )
+            await asyncio.sleep(0.2)
+    finally:
+        await js.connection.close()
 
 
 def _route_ports():

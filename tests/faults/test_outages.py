@@ -81,7 +81,7 @@ async def test_replicas_start_afresh_and_agree_when_nats_comes_back_empty(tmp_pa
 
 async def test_a_cluster_of_three_serves_every_partition_with_one_server_lost(tmp_path):
     async with contextlib.AsyncExitStack() as stack:
-        servers = stack.enter_context(nats_servers(3))
+        servers = await stack.enter_async_context(nats_servers(3))
         rig = await stack.enter_async_context(Rig([server.url for server in servers], "natter"))
         fleet = stack.enter_context(Fleet(rig, tmp_path))
         await fleet.start(1, nats={"url": rig.nats_url, "stream_replicas": 3, "partitions": 3})

@@ -105,6 +105,7 @@ class Job(ABC):
         if crashes >= self.setup.agent.max_attempts:
             raise GivenUp(crashes)
         if crashes >= _CRASHES_BEFORE_QUARANTINE:
+            log.warning("run_quarantined", session_id=self.session.id, message_id=input_id, crashes=crashes)
             await self._enter_quarantine(self.setup.quarantine)
         self.session.stage(Attempted(input_id, replica))
         if crashes:

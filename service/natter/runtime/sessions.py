@@ -62,7 +62,7 @@ class Sessions:
         for actor in actors:
             if actor.is_idle:
                 actor.leave_memory("moved")
-                self._leaving.remove(actor)
+                self._leaving.discard(actor)  # a drain may have seen it off already
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_WRITE_S):
                 await asyncio.gather(*(actor.linger(seconds + _WRITE_S) for actor in slow))
