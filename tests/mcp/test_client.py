@@ -7,7 +7,7 @@ from mcp_types import _v2025_11_25 as older
 from mcp_types import _v2026_07_28 as official
 from structlog.testing import capture_logs
 
-from natter.agent.errors import NatterError
+from natter.agent.errors import Fenced, NatterError
 from natter.agent.messages import text_of
 from natter.mcp import client, listing
 from natter.mcp.client import McpServer
@@ -260,6 +260,20 @@ async def test_a_server_that_demands_a_handshake_gets_one_also_after_a_restart(s
     assert await asyncio.gather(*[says(buy) for _ in range(5)]) == ["done"] * 5
     assert len(ran) == 5 and len(server.received("initialize")) == 2
     assert set(ran[0]["_meta"]) == {"natter/senderId", "natter/idempotencyKey", "progressToken"}
+
+
+async def test_a_call_is_not_sent_again_after_a_handshake_if_the_session_has_moved_meanwhile(server):
+    async def moved():
+        raise Fenced("moved")
+
+    buy = (await server.tools())["buy"]
+    server.on_call = lambda params: error(-32002, "Server not initialized")
+    server.on_other = lambda request: {"result": {"protocolVersion": "2025-11-25"}} if "id" in request else None
+
+    with pytest.raises(Fenced):
+        await run(buy, go_ahead=moved)
+
+    assert len(server.received("tools/call")) == 1
 
 
 async def test_a_server_that_is_never_satisfied_gets_a_bounded_number_of_handshakes(server):

@@ -16,7 +16,7 @@ from nats.aio.subscription import Subscription
 from natter.agent.errors import BusError, NotSent
 from natter.agent.stamps import new_id
 from natter.agent.text import decode_json
-from natter.agent.tool import Progress
+from natter.agent.tool import Progress, ToolContext
 from natter.bus import msghandler
 from natter.bus.connection import Connection
 from natter.mcp import wire
@@ -96,7 +96,7 @@ class Channel:
         params: dict[str, Any],
         meta: dict[str, Any] | None = None,
         *,
-        progress: Progress | None = None,
+        call: ToolContext | None = None,
         repeatable: bool = True,
     ) -> bytes:
         """The JSON of the result, or `RpcError`, `NotSent` or `NoAnswer`. The caller sets the deadline.
@@ -107,9 +107,9 @@ class Channel:
         while True:
             handshakes, request_id = self._handshakes, next(self._ids)
             full_meta = self._meta | (meta or {})
-            if progress:
+            if call:
                 full_meta["progressToken"] = request_id
-                self._listeners[request_id] = progress
+                self._listeners[request_id] = call.progress
             try:
                 return await self._exchange(request_id, method, params | {"_meta": full_meta}, repeatable)
             except RpcError as error:
@@ -118,6 +118,8 @@ class Channel:
                 if not (retries and demanded and await self._negotiate(handshakes)):
                     raise
                 retries -= 1
+                if call:
+                    await call.go_ahead()
             finally:
                 self._listeners.pop(request_id, None)
 

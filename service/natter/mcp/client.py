@@ -106,9 +106,7 @@ class McpServer:
         pauses = iter(_ABSENCE_PAUSES_S)
         while True:
             try:
-                return await self._channel.request(
-                    "tools/call", params, meta, progress=context.progress, repeatable=repeatable
-                )
+                return await self._channel.request("tools/call", params, meta, call=context, repeatable=repeatable)
             except NoResponders:
                 if (pause_s := next(pauses, None)) is None:
                     raise
