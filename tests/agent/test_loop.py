@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from natter import Agent, AgentError, Image, Reasoning, Text
+from natter import Agent, AgentError, ChatModel, Image, Reasoning, Text
 from natter.agent.deltas import Deltas
 from natter.testing import call, fail, say
 from tests.agents import look, of_type, record, result_texts
@@ -90,7 +90,8 @@ async def test_deltas_add_up_to_the_answer_by_their_offsets(new_agent, scripted)
     assert text == reply.text
 
 
-async def test_the_first_piece_goes_at_once_and_those_after_it_are_joined():
+async def test_the_first_piece_goes_at_once_and_those_after_it_are_joined(monkeypatch):
+    monkeypatch.setattr("natter.agent.deltas.next_beat", lambda now: now + 0.5)  # a real beat may be just due
     sent = []
     deltas = Deltas("entry", sent.append, show_reasoning=False)
 
@@ -151,3 +152,16 @@ async def test_a_bug_in_a_model_is_an_internal_error_with_no_details():
 
     assert failure.value.code == "internal"
     assert "hunter2" not in failure.value.message
+
+
+async def test_many_fast_streams_at_once_each_come_whole(scripted):
+    scripted.script = lambda request: say(f"{user_texts(request)[0]} " * 30, pace_s=0.01)
+    model = ChatModel("scripted", base_url=scripted.url, api_key_env="")
+
+    async def listen(word):
+        async with Agent(model) as agent:
+            events = record(agent)
+            reply = await agent.prompt(word)
+        assert reply.text == "".join(update.delta for update in of_type(events, "message_update")) == f"{word} " * 30
+
+    await asyncio.gather(*(listen(f"word{number}") for number in range(50)))

@@ -61,14 +61,16 @@ async def context():
 
 
 async def replicas():
-    """CPU a turn over 4 replicas against 1, with the same 100 senders at once."""
+    """CPU a turn over 4 replicas against 1 with 100 senders at once: with 100 for each replica, and 100 among them."""
     cpu_ms = {}
     with model_server() as url:
-        for count in (1, 4):
+        for count, loads in {1: {"one": 100}, 4: {"four_each": 400, "four_among": 100}}.items():
             async with World(url, count) as world:
-                await warmed_up(world, 20)
-                cpu_ms[count] = (await world.measure(senders(400), 5, at_once=100))["cpu_ms"]
-    return {"one_ms": cpu_ms[1], "four_ms": cpu_ms[4], "ratio": cpu_ms[4] / cpu_ms[1]}
+                await world.talk(senders(100 * count, "warm"), 2)
+                for name, at_once in loads.items():
+                    cpu_ms[name] = (await world.measure(senders(400, name), 5, at_once))["cpu_ms"]
+    ratios = {f"{name}_ratio": cpu_ms[name] / cpu_ms["one"] for name in ("four_each", "four_among")}
+    return {f"{name}_ms": value for name, value in cpu_ms.items()} | ratios
 
 
 async def streams():

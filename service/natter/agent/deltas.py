@@ -6,11 +6,17 @@ from collections.abc import Callable
 from natter.agent.events import Event, MessageUpdate
 from natter.agent.model import DeltaKind
 
-_JOIN_S = 0.05
+BEAT_S = 0.048
+_EARLY_S = 0.002
+
+
+def next_beat(now: float) -> float:
+    """All streams share one beat, so their deltas cost one wake-up and one write. A timer may fire a little early."""
+    return ((now + _EARLY_S) // BEAT_S + 1) * BEAT_S
 
 
 class Deltas:
-    """Sends a piece at once if none went out in the last 50 ms, and joins those that come faster."""
+    """Sends the first piece at once, and after that joins pieces for up to 50 ms."""
 
     def __init__(self, entry_id: str, emit: Callable[[Event], None], show_reasoning: bool) -> None:
         self.entry_id, self._emit, self._show = entry_id, emit, show_reasoning
@@ -38,7 +44,7 @@ class Deltas:
         self._pieces.append(piece)
         if self._timer is None:
             wait = self._quiet_at - self._loop.time()
-            if wait > 0:
+            if wait > _EARLY_S:
                 self._timer = self._loop.call_later(wait, self.flush)
             else:
                 self.flush()
@@ -52,7 +58,7 @@ class Deltas:
         delta, offset = "".join(self._pieces), self._offsets.get(self._kind, 0)
         self._pieces.clear()
         self._offsets[self._kind] = offset + len(delta)
-        self._quiet_at = self._loop.time() + _JOIN_S
+        self._quiet_at = next_beat(self._loop.time())
         if self._kind == "text":
             self._text.append(delta)
         self._emit(MessageUpdate(self.entry_id, self._kind, offset, delta))

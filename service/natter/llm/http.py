@@ -1,11 +1,13 @@
 """Carries one attempt to a model over HTTP."""
 
+import asyncio
 from collections.abc import AsyncIterable, Mapping
 from typing import cast
 
 import aiohttp
 import httpx
 
+from natter.agent.deltas import BEAT_S, next_beat
 from natter.agent.errors import ConfigError, ModelUnavailable
 from natter.agent.model import ModelRequest
 from natter.agent.text import describe
@@ -20,6 +22,8 @@ from natter.version import __version__
 
 _EXTENSIONS = {"timeout": {"connect": 15}}
 _MAX_ERROR_BYTES = 64 << 10
+_MANY_STREAMS = 32
+_SMALL_PACKET = 4096  # after a larger one, more is likely to be waiting already
 _BROKEN = (httpx.TransportError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 
@@ -44,6 +48,7 @@ class HttpChannel:
         )
         self._headers.update(settings.headers)
         self._signed = "", self._headers
+        self._open_streams = 0
         self._transport: httpx.AsyncBaseTransport | None = transport_for(self._url)
 
     async def send(self, body: bytes, key: str, request: ModelRequest, reader: AnswerReader) -> None:
@@ -71,17 +76,31 @@ class HttpChannel:
         self._transport = self._transport or transport_for(self._url)
         response = await self._transport.handle_async_request(sent)
         stream = cast(httpx.AsyncByteStream, response.stream)
+        self._open_streams += 1
         try:
             if request.on_response:
                 await request.on_response(response.status_code, response.headers)
             if response.status_code >= 300:
                 raise from_response(response.status_code, response.headers, await _error_body(stream))
-            # Reading on past the last event is what lets the connection be used again.
-            async for packet in stream:
-                watchdog.heard()
-                reader.feed(packet)
+            await self._read(stream, reader, watchdog)
         finally:
+            self._open_streams -= 1
             await stream.aclose()
+
+    async def _read(self, stream: AsyncIterable[bytes], reader: AnswerReader, watchdog: Watchdog) -> None:
+        """Reads on past the last event, which is what lets the connection be used again.
+
+        Among many streams, a fast one is read once a beat: its deltas are joined until then anyway,
+        and waking up for each small packet is most of what it costs.
+        """
+        clock, asked_at = asyncio.get_running_loop().time, 0.0
+        async for packet in stream:
+            watchdog.heard()
+            reader.feed(packet)
+            if self._open_streams >= _MANY_STREAMS and len(packet) < _SMALL_PACKET and not reader.finish_reason:
+                if (now := clock()) - asked_at < BEAT_S:
+                    await asyncio.sleep(next_beat(now) - now)
+                asked_at = clock()
 
     def _headers_for(self, key: str, extra: Mapping[str, str] | None) -> httpx.Headers:
         if key != self._signed[0]:
