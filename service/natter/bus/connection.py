@@ -150,6 +150,8 @@ class Connection:
                 while self._queue:
                     await asyncio.sleep(0.001)
                 if self.is_connected:
+                    # nats-py's ping overtakes what it has buffered, so only the second one follows all of it.
+                    await self.client.flush()
                     await self.client.flush()
 
     async def close(self) -> None:

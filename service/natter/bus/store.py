@@ -78,6 +78,8 @@ class JetStreamStore(Store):
                         return True
         except UnreadableSession:
             return True
+        except Fenced:
+            return False  # erased while it was being read
         return False
 
     async def _is_served(self) -> bool:
