@@ -19,6 +19,7 @@ class Program:
 
     def __init__(self):
         self.output = ""
+        self._cues = {}
 
     async def listen(self, reader):
         received = b""
@@ -26,6 +27,12 @@ class Program:
             while data := await reader.read(65536):
                 received += data
                 self.output = received.decode(errors="replace")
+                for cue in [cue for cue in self._cues if cue in self.output]:
+                    self.type(self._cues.pop(cue))
+
+    def type_on(self, cue, text):
+        """Types the moment that the cue shows, before any more is read."""
+        self._cues[cue] = text
 
     async def shows(self, text):
         try:
@@ -36,7 +43,8 @@ class Program:
     async def finish(self):
         if self.process.stdin:
             self.process.stdin.close()
-        await self.listener
+        await asyncio.wait([self.listener], timeout=60)
+        assert self.listener.done(), f"still running after {self.output[-2000:]!r}"
         return await self.process.wait()
 
 

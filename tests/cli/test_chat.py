@@ -97,6 +97,17 @@ async def test_in_a_terminal_markdown_is_styled_and_one_can_approve_steer_and_st
     await until(lambda: [reply["status"] for reply in rig.replies].count("aborted") == 2)
 
 
+async def test_a_key_pressed_while_an_answer_is_printed_is_not_lost(rig):
+    more_than_a_terminal_buffers = f"{'x' * 70} " * 2000
+    rig.model.script = [f"{'first ' * 100}CUE {more_than_a_terminal_buffers}"]
+    await rig.start()
+    async with chat(rig, terminal=True) as program:
+        await program.shows(">")
+        program.type_on("CUE", "\x04")
+        program.type("talk\r")
+        assert await program.finish() == 0
+
+
 async def test_a_wrong_option_is_one_line_and_status_2():
     async with natter("chat", "--nats", "http://127.0.0.1:1") as program:
         assert await program.finish() == 2

@@ -1,6 +1,7 @@
 """The chat's screen in a terminal: Markdown that grows above a prompt which stays open."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 
 from markdown_it import MarkdownIt
@@ -32,6 +33,8 @@ class TerminalScreen:
         self._session: PromptSession[str] = PromptSession(self._prompt, erase_when_done=True)
         self._session.default_buffer.accept_handler = self._accept
         self._session.app.min_redraw_interval = 0.05
+        # Each print would leave raw mode for a moment, in which keys are echoed and Ctrl-D is lost.
+        self._session.app.input.cooked_mode = contextlib.nullcontext  # type: ignore[method-assign]
 
     @property
     def status(self) -> str:
