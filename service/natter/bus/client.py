@@ -1,15 +1,18 @@
-"""nats-py's client, kept reading whatever a publisher sends.
+"""nats-py's client, kept reading whatever a publisher sends, and with a short way in and out.
 
 Its read loop dies on a subject that is not UTF-8 or holds a form feed, and on a malformed header block.
 The inbox would deliver that message again after each reconnect, and no replica would ever get past it.
 """
 
+import asyncio
 import dataclasses
 import re
 import urllib.parse
+from collections.abc import Callable
 
 from nats.aio.client import Client
 from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
 from nats.protocol import parser
 
 _FIELDS = rb"[ \t]+([^ \t\r\n]+)[ \t]+(\d+)[ \t]+(([^ \t\r\n]+)[ \t]+)?(\d+)"
@@ -26,15 +29,47 @@ class NumberedMsg(Msg):
 
 
 class HardyClient(Client):
-    _message_type: type[Msg] = Msg
+    def __init__(self) -> None:
+        super().__init__()
+        self._message_type: type[Msg] = Msg
+        self._inline: dict[int, Callable[[Msg], None]] = {}
+
+    def send(self, frame: bytes) -> None:
+        """Adds to what the flusher writes next, so that all of one pass of the event loop is one write."""
+        assert self._flush_queue
+        if self._flush_queue.empty():
+            self._flush_queue.put_nowait(asyncio.Future())
+        self._pending.append(frame)
+        self._pending_data_size += len(frame)
+
+    async def subscribe_inline(self, subject: str, handler: Callable[[Msg], None]) -> Subscription:
+        """The read loop calls the handler itself, which saves a queue and a task's wake-up for each message."""
+        subscription = await self.subscribe(subject)
+        self._inline[subscription._id] = handler
+        return subscription
 
     def number_arrivals(self) -> None:
         """Makes each later message a `NumberedMsg`, since the order among subscriptions is lost in their queues."""
         self._message_type = NumberedMsg
 
-    def discard_unsent(self) -> None:
+    def take_unsent(self) -> list[bytes]:
         """For a lost connection. The client would send this after the reconnect, however late that is."""
-        self._pending, self._pending_data_size = [], 0
+        unsent, self._pending, self._pending_data_size = self._pending, [], 0
+        return unsent
+
+    async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
+        if not (handler := self._inline.get(sid)):
+            await super()._process_msg(sid, subject, reply, data, headers)
+            return
+        parsed = await self._process_headers(headers) if headers else None
+        try:
+            handler(self._build_message(sid, subject, reply, data, parsed))
+        except Exception as error:
+            await self._error_cb(error)
+
+    def _remove_sub(self, sid: int, max_msgs: int = 0) -> None:
+        self._inline.pop(sid, None)
+        super()._remove_sub(sid, max_msgs)
 
     def _build_message(
         self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: dict[str, str] | None

@@ -1,39 +1,44 @@
 """One NATS connection with publishes that never block and requests that cancel cleanly.
 
 nats-py leaves headers out of its size check, buffers publishes across an outage, and can swallow
-a cancellation inside `request`. Everything therefore goes out through one queue and one writer task.
+a cancellation inside `request`. Both are therefore done here, over its connection.
 """
 
 import asyncio
 import collections
 import contextlib
 import itertools
-from collections.abc import Awaitable, Callable, Mapping
+import math
+from collections.abc import Awaitable, Callable
 from typing import Any, Self
 
 import nats.errors
 import structlog
+from msgspec import Struct
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from natter.agent.errors import NoAnswer, NoResponders, NotSent, PayloadTooLarge
+from natter.agent.errors import NoAnswer, NoResponders, NotSent
 from natter.agent.text import describe
 from natter.bus.advice import advice_on
 from natter.bus.client import HardyClient
+from natter.bus.frames import Headers, frame
 
 log = structlog.get_logger()
 
-Headers = Mapping[str, str]
-
 _MAX_QUEUED_BYTES = 64 << 20
-_HEADER_FRAME = len("NATS/1.0\r\n\r\n")
+_TIMEOUT_GRAIN_S = 0.01
 
 
-def wire_size(data: bytes, headers: Headers | None) -> int:
-    """What counts toward `max_payload`."""
-    if not headers:
-        return len(data)
-    return len(data) + _HEADER_FRAME + sum([len(key) + len(value.encode()) + 4 for key, value in headers.items()])
+class _Request(Struct):
+    answer: asyncio.Future[Msg]
+    frame: bytes
+    deadline: float
+    survives_disconnect: bool
+
+    def fail(self, error: Exception) -> None:
+        if not self.answer.done():
+            self.answer.set_exception(error)
 
 
 class Connection:
@@ -42,14 +47,11 @@ class Connection:
         self.reconnects = 0
         self.last_error: Exception | None = None
         self._logged_errors: collections.deque[str] = collections.deque(maxlen=16)
-        self._queue: collections.deque[tuple[str, bytes, str, Headers | None]] = collections.deque()
-        self._queued_bytes = 0
-        self._has_work = asyncio.Event()
-        self._writer: asyncio.Task[None] | None = None
         self._inbox = ""
         self._numbers = itertools.count()
-        self._awaited: dict[str, asyncio.Future[Msg]] = {}
-        self._fail_on_disconnect: set[asyncio.Future[Msg]] = set()
+        self._requests: dict[str, _Request] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = math.inf
 
     @classmethod
     async def open(cls, url: str | list[str], *, wait_s: float = 5, **options: Any) -> Self:
@@ -75,8 +77,7 @@ class Connection:
             **defaults | options,
         )
         self._inbox = self.client.new_inbox()
-        await self.client.subscribe(f"{self._inbox}.*", cb=self._on_answer)
-        self._writer = asyncio.create_task(self._write())
+        await self.client.subscribe_inline(f"{self._inbox}.*", self._on_answer)
 
     @property
     def is_connected(self) -> bool:
@@ -88,21 +89,12 @@ class Connection:
 
     def publish(self, subject: str, data: bytes = b"", *, reply: str = "", headers: Headers | None = None) -> None:
         """Queues a message behind all earlier ones, or raises `NotSent`."""
-        size = wire_size(data, headers)
-        if size > self.client.max_payload:
-            raise PayloadTooLarge(f"a message of {size} bytes is over the NATS limit of {self.max_payload}")
-        if not self.client.is_connected:
-            raise NotSent("not connected to NATS")
-        if self._queued_bytes > _MAX_QUEUED_BYTES:
-            raise NotSent("NATS is not taking messages fast enough")
-        self._queue.append((subject, data, reply, headers))
-        self._queued_bytes += len(data)
-        self._has_work.set()
+        self._send(subject, data, reply, headers)
 
     def notify(self, subject: str, data: bytes = b"", *, headers: Headers | None = None) -> bool:
         """`publish` for what may be lost in an outage. Says whether it was queued."""
         try:
-            self.publish(subject, data, headers=headers)
+            self._send(subject, data, "", headers)
         except NotSent:
             return False
         return True
@@ -122,19 +114,15 @@ class Connection:
         """
         loop = asyncio.get_running_loop()
         reply = f"{self._inbox}.{next(self._numbers)}"
-        self.publish(subject, data, reply=reply, headers=headers)
-        answer: asyncio.Future[Msg] = loop.create_future()
-        self._awaited[reply] = answer
-        if not survive_disconnect:
-            self._fail_on_disconnect.add(answer)
-        timer = loop.call_later(timeout_s, _fail, answer, "no answer in time") if timeout_s else None
+        sent = self._send(subject, data, reply, headers)
+        deadline = loop.time() + timeout_s if timeout_s else math.inf
+        request = self._requests[reply] = _Request(loop.create_future(), sent, deadline, survive_disconnect)
+        if deadline < self._timer_at:
+            self._expire_at(deadline)
         try:
-            message = await answer
+            message = await request.answer
         finally:
-            del self._awaited[reply]
-            self._fail_on_disconnect.discard(answer)
-            if timer:
-                timer.cancel()
+            del self._requests[reply]
         if not message.data and message.headers and message.headers.get("Status") == "503":
             raise NoResponders(f"nothing answers on {subject}")
         return message
@@ -147,8 +135,6 @@ class Connection:
         """Waits, at most so long, until the server has what was published so far."""
         with contextlib.suppress(TimeoutError, nats.errors.Error):
             async with asyncio.timeout(timeout_s):
-                while self._queue:
-                    await asyncio.sleep(0.001)
                 if self.is_connected:
                     # nats-py's ping overtakes what it has buffered, so only the second one follows all of it.
                     await self.client.flush()
@@ -156,42 +142,52 @@ class Connection:
 
     async def close(self) -> None:
         await self.flush()
-        if self._writer:
-            self._writer.cancel()
         with contextlib.suppress(TimeoutError, OSError, RuntimeError, nats.errors.Error):
             async with asyncio.timeout(2):
                 await self.client.close()
-        for answer in self._awaited.values():
-            _fail(answer, "the connection was closed")
+        self._expire_at(math.inf)
+        for request in self._requests.values():
+            request.fail(NoAnswer("the connection was closed"))
 
-    async def _write(self) -> None:
-        queue, publish = self._queue, self.client.publish
-        while not self.client.is_closed:
-            await self._has_work.wait()
-            while queue and self.is_connected:
-                subject, data, reply, headers = queue.popleft()
-                self._queued_bytes -= len(data)
-                try:
-                    await publish(subject, data, reply, headers)  # type: ignore[arg-type]
-                except (nats.errors.Error, OSError, ValueError) as error:
-                    await self._on_error(error)
-            self._has_work.clear()
+    def _send(self, subject: str, data: bytes, reply: str, headers: Headers | None) -> bytes:
+        client = self.client
+        framed = frame(subject, data, reply, headers, client.max_payload)
+        if not client.is_connected:
+            raise NotSent("not connected to NATS")
+        if client.pending_data_size > _MAX_QUEUED_BYTES:
+            raise NotSent("NATS is not taking messages fast enough")
+        client.send(framed)
+        return framed
 
-    async def _on_answer(self, message: Msg) -> None:
-        answer = self._awaited.get(message.subject)
-        if answer and not answer.done():
-            answer.set_result(message)
+    def _expire_at(self, deadline: float) -> None:
+        """One timer serves all requests, since nearly all are answered long before theirs would fire."""
+        if self._timer:
+            self._timer.cancel()
+        self._timer_at = deadline
+        self._timer = asyncio.get_running_loop().call_at(deadline, self._expire) if deadline < math.inf else None
+
+    def _expire(self) -> None:
+        now, earliest = asyncio.get_running_loop().time(), math.inf
+        for request in self._requests.values():
+            if request.deadline <= now:
+                request.fail(NoAnswer("no answer in time"))
+            else:
+                earliest = min(earliest, request.deadline)
+        self._expire_at(max(earliest, now + _TIMEOUT_GRAIN_S))
+
+    def _on_answer(self, message: Msg) -> None:
+        request = self._requests.get(message.subject)
+        if request and not request.answer.done():
+            request.answer.set_result(message)
 
     async def _on_disconnect(self) -> None:
         # A tool call must not go out late, when another replica may have taken over.
-        self.client.discard_unsent()
-        while self._queue:
-            answer = self._awaited.get(self._queue.pop()[2])
-            if answer and not answer.done():
-                answer.set_exception(NotSent("the connection to NATS was lost"))
-        self._queued_bytes = 0
-        for answer in self._fail_on_disconnect:
-            _fail(answer, "the connection to NATS was lost")
+        unsent = set(self.client.take_unsent())
+        for request in self._requests.values():
+            if request.frame in unsent:
+                request.fail(NotSent("the connection to NATS was lost"))
+            elif not request.survives_disconnect:
+                request.fail(NoAnswer("the connection to NATS was lost"))
 
     async def _on_reconnect(self) -> None:
         self.reconnects += 1
@@ -206,8 +202,3 @@ class Connection:
             self._logged_errors.append(repr(error))
             log.warning("nats_error", error=describe(error), advice=advice_on(describe(error)))
         self.last_error = error
-
-
-def _fail(answer: asyncio.Future[Msg], why: str) -> None:
-    if not answer.done():
-        answer.set_exception(NoAnswer(why))

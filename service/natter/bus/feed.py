@@ -48,7 +48,7 @@ class Feed:
         self._heard_at = 0.0
 
     async def start(self) -> None:
-        self._subscription = await self._connection.subscribe(self._inbox, self._on_message)
+        self._subscription = await self._connection.client.subscribe_inline(self._inbox, self._on_message)
         self._task = asyncio.create_task(self._keep_pulling())
 
     async def stop(self) -> None:
@@ -85,7 +85,7 @@ class Feed:
                 self._connection.publish(self._pull_subject, msgspec.json.encode(request), reply=self._inbox)
             await self._pull_over.wait()
 
-    async def _on_message(self, message: Msg) -> None:
+    def _on_message(self, message: Msg) -> None:
         if self.is_broken:
             return
         if not message.reply.startswith("$JS.ACK."):

@@ -11,7 +11,8 @@ import msgspec
 from msgspec import Struct
 
 from natter.agent.errors import BusError, JetStreamError, NoAnswer, PayloadTooLarge
-from natter.bus.connection import Connection, Headers
+from natter.bus.connection import Connection
+from natter.bus.frames import Headers
 
 R = TypeVar("R", bound="Response")
 T = TypeVar("T")

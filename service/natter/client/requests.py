@@ -11,7 +11,8 @@ from nats.aio.msg import Msg
 from natter.agent.errors import AgentError, BusError, JetStreamError, NoAnswer, NoResponders, NotSent, PayloadTooLarge
 from natter.agent.events import Failure
 from natter.agent.text import decode_json
-from natter.bus.connection import Connection, Headers
+from natter.bus.connection import Connection
+from natter.bus.frames import Headers
 from natter.bus.jetstream import Response
 
 T = TypeVar("T")
