@@ -5,14 +5,13 @@ import math
 import os
 from collections.abc import Sequence
 
-import aiohttp
 import httpx
 import msgspec
 from msgspec import Struct
 
 from natter.agent.errors import ConfigError, ToolError
 from natter.demo.cellar import Unavailable
-from natter.llm.network import transport_for
+from natter.llm.network import trust_and_proxy
 
 Vector = list[float]
 
@@ -52,7 +51,9 @@ class Embeddings:
 
     def __init__(self, base_url: str, model: str) -> None:
         self._url, self._model = _endpoint(base_url), model
-        self._http = httpx.AsyncClient(transport=transport_for(self._url), headers=_login(), timeout=_TIMEOUT_S)
+        trust, proxy = trust_and_proxy(self._url)
+        transport = httpx.AsyncHTTPTransport(trust, proxy=proxy)
+        self._http = httpx.AsyncClient(transport=transport, headers=_login(), timeout=_TIMEOUT_S)
 
     async def embed(self, texts: Sequence[str]) -> tuple[Fingerprint, list[Vector]]:
         """A vector for each text, and which model made them."""
@@ -73,7 +74,7 @@ class Embeddings:
         try:
             async with asyncio.timeout(_TIMEOUT_S):
                 answer = await self._http.post(self._url, json={"model": self._model, "input": texts})
-        except (httpx.HTTPError, aiohttp.ClientError, OSError) as error:
+        except (httpx.HTTPError, OSError) as error:
             raise _unavailable(type(error).__name__) from None
         status = answer.status_code
         if status in (408, 429) or answer.is_server_error:

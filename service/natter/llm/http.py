@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncIterable, Mapping
 from typing import cast
 
-import aiohttp
 import httpx
 
 from natter.agent.deltas import BEAT_S, next_beat
@@ -15,16 +14,15 @@ from natter.llm.api import Api
 from natter.llm.dialects import base_url_of
 from natter.llm.failures import FailedAttempt, from_response
 from natter.llm.headers import checked_headers
-from natter.llm.network import transport_for
+from natter.llm.network import trust_and_proxy
 from natter.llm.reader import AnswerReader
+from natter.llm.transport import BROKEN, PostTransport
 from natter.llm.watchdog import Watchdog
 from natter.version import __version__
 
-_EXTENSIONS = {"timeout": {"connect": 15}}
 _MAX_ERROR_BYTES = 64 << 10
 _MANY_STREAMS = 32
 _SMALL_PACKET = 4096  # after a larger one, more is likely to be waiting already
-_BROKEN = (httpx.TransportError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 
 class HttpChannel:
@@ -39,6 +37,7 @@ class HttpChannel:
         self._key_header = settings.api_key_header or api.dialect.key_header or api.key_header
         self._headers = httpx.Headers(
             {
+                "Host": self._url.netloc.decode(),
                 "Content-Type": "application/json",
                 "Accept": "text/event-stream, application/json" if api.streams else "application/json",
                 "Accept-Encoding": "identity",
@@ -49,16 +48,15 @@ class HttpChannel:
         self._headers.update(settings.headers)
         self._signed = "", self._headers
         self._open_streams = 0
-        self._transport: httpx.AsyncBaseTransport | None = transport_for(self._url)
+        self._transport = PostTransport(self._url, *trust_and_proxy(self._url))
 
     async def send(self, body: bytes, key: str, request: ModelRequest, reader: AnswerReader) -> None:
         headers = self._headers_for(key, request.headers)
-        sent = httpx.Request("POST", self._url, headers=headers, stream=httpx.ByteStream(body), extensions=_EXTENSIONS)
-        sent.read()
+        sent = httpx.Request("POST", self._url, headers=headers, stream=httpx.ByteStream(body))
         try:
             with Watchdog(self._settings, reader) as watchdog:
                 await self._exchange(sent, request, reader, watchdog)
-        except (FailedAttempt, ModelUnavailable, *_BROKEN) as error:
+        except (FailedAttempt, ModelUnavailable, *BROKEN) as error:
             if reader.done or (reader.finish_reason and not isinstance(error, ModelUnavailable)):
                 return  # The answer is whole; at most its usage is lost.
             if isinstance(error, FailedAttempt | ModelUnavailable):
@@ -66,14 +64,11 @@ class HttpChannel:
             raise FailedAttempt(f"the connection to the model failed: {describe(error)}") from None
 
     async def aclose(self) -> None:
-        transport, self._transport = self._transport, None
-        if transport:
-            await transport.aclose()
+        await self._transport.aclose()
 
     async def _exchange(
         self, sent: httpx.Request, request: ModelRequest, reader: AnswerReader, watchdog: Watchdog
     ) -> None:
-        self._transport = self._transport or transport_for(self._url)
         response = await self._transport.handle_async_request(sent)
         stream = cast(httpx.AsyncByteStream, response.stream)
         self._open_streams += 1

@@ -1,4 +1,4 @@
-"""The HTTP transport, with the proxy and the certificates that the environment names."""
+"""The proxy and the certificates that the environment names."""
 
 import ipaddress
 import os
@@ -6,20 +6,18 @@ import ssl
 import urllib.request
 
 import httpx
-from httpx_aiohttp import AiohttpTransport
 
 from natter.agent.errors import ConfigError
 
 _CA_FILE_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 
 
-def transport_for(url: httpx.URL) -> httpx.AsyncBaseTransport:
-    """It has no limit on connections: the caller limits how many calls run at once."""
+def trust_and_proxy(url: httpx.URL) -> tuple[ssl.SSLContext, httpx.Proxy | None]:
     proxy = _proxy_for(url)
     uses_tls = url.scheme == "https" or (proxy and proxy.url.scheme == "https")
     # Loading certificates takes tens of milliseconds, which plain HTTP can do without.
     trust = _certificates() if uses_tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    return AiohttpTransport(trust, proxy=proxy, limits=httpx.Limits(max_connections=None, keepalive_expiry=30))
+    return trust, proxy
 
 
 def _certificates() -> ssl.SSLContext:

@@ -1,0 +1,143 @@
+"""What servers and proxies do to a connection, played on bare sockets."""
+
+import asyncio
+import contextlib
+import ssl
+import types
+
+import httpx
+import pytest
+import trustme
+
+from natter.agent.errors import ModelRejected, ModelUnavailable
+from natter.agent.messages import Text
+from natter.llm.network import trust_and_proxy
+from natter.llm.transport import PostTransport
+from tests.llm.wire import OK, RawServer, ask, user
+
+ANSWER = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(OK), OK)
+
+
+@contextlib.asynccontextmanager
+async def listening(converse):
+    """Calls `converse` for each connection, and hangs up when it returns."""
+    server = types.SimpleNamespace(connections=0)
+
+    async def accept(reader, writer):
+        server.connections += 1
+        with contextlib.closing(writer), contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
+            await converse(reader, writer)
+
+    listener = await asyncio.start_server(accept, "127.0.0.1", 0)
+    server.url = f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
+    with contextlib.closing(listener):
+        yield server
+
+
+async def read_request(reader):
+    head = await reader.readuntil(b"\r\n\r\n")
+    await reader.readexactly(int(head.partition(b"Content-Length: ")[2].split()[0]))
+
+
+def answering(response):
+    async def converse(reader, writer):
+        await read_request(reader)
+        writer.write(response)
+
+    return listening(converse)
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        pytest.param(b"HTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n" + ANSWER, id="after early hints"),
+        pytest.param(b"HTTP/1.1 100 Continue\r\n\r\n" + ANSWER, id="after a continue"),
+        pytest.param(b"HTTP/1.0 200 OK\r\n\r\n" + OK, id="ended by hanging up"),
+    ],
+)
+async def test_an_answer_is_read_in_any_framing(connect, response):
+    async with answering(response) as server:
+        assert (await connect(server, attempts=1).complete(ask())).content == [Text("ok")]
+
+
+@pytest.mark.parametrize("response", [b"", b"SSH-2.0-OpenSSH\r\n\r\n", ANSWER[:20], ANSWER[:60]])
+async def test_what_is_no_whole_response_is_a_failed_connection_and_tried_again(connect, response):
+    async with answering(response) as server:
+        with pytest.raises(ModelUnavailable, match="connection to the model failed"):
+            await connect(server, attempts=2).complete(ask())
+        assert server.connections == 2
+
+
+async def test_a_connection_that_the_server_closed_after_its_answer_costs_no_call(connect):
+    async with answering(ANSWER) as server:
+        model = connect(server, attempts=2)
+        assert [(await model.complete(ask())).content for _ in range(3)] == [[Text("ok")]] * 3
+
+
+async def test_a_refusal_is_heard_while_the_request_is_still_being_sent(connect):
+    finished = asyncio.Event()
+
+    async def refuse_unread(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 7\r\n\r\nnot you")
+        await finished.wait()
+
+    async with listening(refuse_unread) as server:
+        model = connect(server, attempts=1)
+        for _ in range(2):
+            with pytest.raises(ModelRejected, match="403"):
+                await model.complete(ask(user("x" * 30_000_000)))
+        await model.aclose()
+        finished.set()
+        assert server.connections == 2
+
+
+async def test_https_goes_through_a_tunnel_whose_login_the_model_never_sees(connect, tmp_path, monkeypatch):
+    authority, context, asked = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), []
+    authority.issue_cert("model.localhost").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "ca")
+
+    async def copy(reader, writer):
+        with contextlib.closing(writer):
+            while data := await reader.read(65536):
+                writer.write(data)
+
+    async def tunnel(reader, writer):
+        asked.append(await reader.readuntil(b"\r\n\r\n"))
+        from_model, to_model = await asyncio.open_connection("127.0.0.1", httpx.URL(server.url).port)
+        writer.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
+        await asyncio.gather(copy(reader, to_model), copy(from_model, writer))
+
+    async with RawServer(context) as server, listening(tunnel) as proxy:
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca"))
+        monkeypatch.setenv("HTTPS_PROXY", proxy.url.replace("//", "//ann:p%40ss@"))
+        model = connect(server, base_url="https://model.localhost/v1", attempts=1)
+        assert [(await model.complete(ask())).content for _ in range(2)] == [[Text("ok")]] * 2
+        await model.aclose()
+    [head] = asked
+    assert head.startswith(b"CONNECT model.localhost:443 ")
+    assert b"Proxy-Authorization: Basic YW5uOnBAc3M=" in head
+    assert [(seen.url, seen.headers.get("Proxy-Authorization")) for seen in server.seen] == [
+        ("/v1/chat/completions", None)
+    ] * 2
+
+
+async def test_a_tunnel_that_is_refused_says_so_without_the_password(connect, monkeypatch):
+    async def refuse(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 407 Proxy Authentication Required\r\nContent-Length: 0\r\n\r\n")
+
+    async with listening(refuse) as proxy:
+        monkeypatch.setenv("HTTPS_PROXY", proxy.url.replace("//", "//ann:hunter2@"))
+        with pytest.raises(ModelUnavailable, match="407") as failure:
+            await connect(proxy, base_url="https://model.localhost/v1", attempts=1).complete(ask())
+    assert "hunter2" not in str(failure.value)
+
+
+async def test_a_header_with_a_line_break_is_never_sent(server):
+    url = httpx.URL(server.url)
+    request = httpx.Request("POST", url, headers={"X-A": "1\r\nX-B: 2"}, stream=httpx.ByteStream(b"{}"))
+    async with PostTransport(url, *trust_and_proxy(url)) as transport:
+        with pytest.raises(httpx.LocalProtocolError, match="line break"):
+            await transport.handle_async_request(request)
+    assert not server.seen
