@@ -11,7 +11,8 @@ from natter.agent.errors import AgentError, JetStreamError, NatterError, NotSent
 from natter.agent.events import AnyEvent, ToolApprovalRequested, ToolApprovalResolved
 from natter.agent.messages import Image
 from natter.agent.reply import Reply
-from natter.bus.connection import Connection, Headers
+from natter.bus.connection import Connection
+from natter.bus.frames import Headers
 from natter.bus.subjects import Names, to_token
 from natter.bus.views import SessionState
 from natter.bus.wire import RELAYED_HEADER
