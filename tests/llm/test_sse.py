@@ -28,6 +28,12 @@ def test_packet_boundaries_never_change_what_is_read(pieces, size):
     assert events_of(*split(data, size)) == events_of(data)
 
 
+@given(st.lists(st.lists(st.sampled_from([b"data: ", b"x", b"\n", b"\n\n", b"\r", b"event:error\n"])).map(b"".join)))
+def test_packets_that_look_like_whole_events_are_read_like_single_bytes(middles):
+    packets = [b"data: " + middle + b"\n\n" if index % 2 else middle for index, middle in enumerate(middles)]
+    assert events_of(*packets) == events_of(*split(b"".join(packets), 1))
+
+
 def test_lines_end_at_cr_and_lf_only():
     text = "a\u2028b\u2029c\x85d\x0be\x0cf\x1cg".encode()
     assert events_of(b"data:" + text + b"\n\n") == [text]

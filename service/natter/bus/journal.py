@@ -4,7 +4,7 @@ import asyncio
 import collections
 import contextlib
 import itertools
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 
 import msgspec
 from msgspec import Raw, Struct
@@ -62,13 +62,13 @@ class JetStreamJournal(Journal):
         self._records_since_snapshot = self._bytes_since_snapshot = 0
 
     async def open(self) -> None:
-        with _as_storage_error():
+        with _AsStorageError():
             last = await patiently(self._js.last, self._names.journal_stream, self._subject)
         self.position = last.seq if last else 0
 
     async def read(self, after: int = 0) -> AsyncGenerator[tuple[int, Sequence[Item]]]:
         until = self.position
-        with _as_storage_error():
+        with _AsStorageError():
             async with contextlib.aclosing(self._messages(after, until)) as messages:
                 async for message in messages:
                     after = message.seq
@@ -81,7 +81,7 @@ class JetStreamJournal(Journal):
     async def append(self, items: Sequence[Item]) -> None:
         if items:
             self._unsent.append(_Record(FORMAT_VERSION, new_id(), Raw(msgspec.json.encode(items))))
-        with _as_storage_error():
+        with _AsStorageError():
             while self._unsent:
                 record = self._unsent[0]
                 if len(record.items) > self._js.connection.max_payload // 2:
@@ -94,7 +94,7 @@ class JetStreamJournal(Journal):
     async def erase(self, marker: Deleted) -> None:
         await self.append([marker])
         names, token = self._names, self._token
-        with _as_storage_error():
+        with _AsStorageError():
             await patiently(self._js.purge, names.snapshot_stream, names.snapshot(token))
             for subject in (self._subject, names.journal_part(token)):
                 await patiently(self._js.purge, names.journal_stream, subject, self.position)
@@ -102,7 +102,7 @@ class JetStreamJournal(Journal):
     async def load_snapshot(self) -> tuple[int, bytes] | None:
         if not self.position:
             return None
-        with _as_storage_error():
+        with _AsStorageError():
             stored = await patiently(self._js.last, self._names.snapshot_stream, self._names.snapshot(self._token))
             try:
                 snapshot = msgspec.json.decode(stored.data if stored else b"", type=_Snapshot)
@@ -220,9 +220,12 @@ def _record_in(message: StoredMessage) -> _Record | None:
         raise UnreadableSession(f"the session's journal is damaged: {error}") from None
 
 
-@contextlib.contextmanager
-def _as_storage_error() -> Iterator[None]:
-    try:
-        yield
-    except BusError as error:
-        raise StorageError(f"the journal cannot be reached: {error}") from error
+class _AsStorageError:
+    """A class, since `contextmanager` would cost a generator for each append."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, BusError):
+            raise StorageError(f"the journal cannot be reached: {error}") from error

@@ -19,6 +19,8 @@ from natter.bus.jetstream import JetStream, patiently
 from natter.bus.subjects import Names
 from natter.bus.wire import Body
 
+_DELTAS = (MessageUpdate, ToolExecutionUpdate)
+
 
 class DeadLetter(Struct, kw_only=True, omit_defaults=True):
     """The input is in `body`, or in `body_base64` if it is not UTF-8 or is smaller that way."""
@@ -37,8 +39,7 @@ class Outbox:
         self._js, self._connection, self._names, self._agent_name = js, js.connection, names, agent_name
 
     def event(self, token: str, event: Event) -> None:
-        is_delta = isinstance(event, MessageUpdate | ToolExecutionUpdate)
-        subject = self._names.delta(token) if is_delta else self._names.event(token, event.type)
+        subject = self._names.delta(token) if type(event) in _DELTAS else self._names.event(token, event.type)
         self._connection.notify(subject, fit(event, self._connection.max_payload))
 
     async def reply(self, token: str, reply: Reply, answered: Sequence[Body]) -> None:

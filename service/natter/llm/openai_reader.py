@@ -85,7 +85,12 @@ class CompletionReader(AnswerReader):
                 self._read_leniently(odd_chunk, whole=False)
             return
         choice = chunk.choices[0]
-        self._read_message(choice.delta, whole=False)
+        text = choice.delta.content
+        if text and type(text) is str and self._tags.passed and choice.delta == _Message(text):
+            self._written["text"].append(text)  # the next word and nothing else, as in most chunks
+            self._emit("text", text)
+        else:
+            self._read_message(choice.delta, whole=False)
         if choice.finish_reason:
             self.finish_reason = choice.finish_reason
         if chunk.usage:

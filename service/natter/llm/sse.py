@@ -21,6 +21,11 @@ class EventParser:
 
     def feed(self, packet: bytes) -> list[bytes]:
         """The data of each event that this packet completes. An error event comes as `{"error": "<its data>"}`."""
+        if packet.startswith(b"data: ") and packet.endswith(b"\n\n") and self._is_between_events:
+            # Nearly every packet is whole events of one line each, and needs no walk through its lines.
+            whole = packet[6:-2].split(b"\n\ndata: ")
+            if packet.count(b"\n") == 2 * len(whole) and b"\r" not in packet:
+                return whole
         events = []
         data = self._data
         for line in self._lines(packet):
@@ -40,6 +45,10 @@ class EventParser:
     def end(self) -> list[bytes]:
         """The last event, if the server left out the blank line after it."""
         return self.feed(b"\r\n\r\n")
+
+    @property
+    def _is_between_events(self) -> bool:
+        return self._data is None and not (self._line or self._is_error or self._after_cr)
 
     def _lines(self, packet: bytes) -> list[bytes]:
         if not packet:
