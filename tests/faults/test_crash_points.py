@@ -17,21 +17,22 @@ class Tripwire:
     def __init__(self, service, point, lands):
         self.passed, self.tripped = [], False
         self._point, self._lands = point, lands
-        self._publish, service.connection.publish = service.connection.publish, self._intercept
+        self._send, service.connection.client.send = service.connection.client.send, self._intercept
 
     def is_over(self):
         return self.tripped or any(subject.startswith("$JS.ACK.") for subject in self.passed)
 
-    def _intercept(self, subject, data=b"", **options):
+    def _intercept(self, frame):
         if self.tripped:
             return
+        subject = frame.split(maxsplit=2)[1].decode()
         marks = (".journal.", ".event.", ".reply.", "$JS.ACK.", ".PURGE.")
-        if any(mark in subject for mark in marks) or b'"tools/call"' in data:
+        if any(mark in subject for mark in marks) or b'"tools/call"' in frame:
             self.tripped = len(self.passed) == self._point
             if self.tripped and not self._lands:
                 return
             self.passed.append(subject)
-        self._publish(subject, data, **options)
+        self._send(frame)
 
 
 async def crashes(rig, lands, prepare=None, **message):

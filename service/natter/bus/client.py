@@ -41,6 +41,7 @@ class HardyClient(Client):
             self._flush_queue.put_nowait(asyncio.Future())
         self._pending.append(frame)
         self._pending_data_size += len(frame)
+        self.stats["out_msgs"] += 1
 
     async def subscribe_inline(self, subject: str, handler: Callable[[Msg], None]) -> Subscription:
         """The read loop calls the handler itself, which saves a queue and a task's wake-up for each message."""
@@ -61,6 +62,7 @@ class HardyClient(Client):
         if not (handler := self._inline.get(sid)):
             await super()._process_msg(sid, subject, reply, data, headers)
             return
+        self.stats["in_msgs"] += 1
         parsed = await self._process_headers(headers) if headers else None
         try:
             handler(self._build_message(sid, subject, reply, data, parsed))
