@@ -83,8 +83,9 @@ async def test_a_request_still_buffered_when_the_connection_is_lost_is_known_to_
             pytest.skip("needs a server that can be frozen")
         connection = await Connection.open(server.url)
         server.process.send_signal(signal.SIGSTOP)
-        for _ in range(40):
-            connection.publish("more.than.the.socket.takes", bytes(1_000_000))
+        # More than the socket takes, so the flusher stops. In some Pythons its own `writelines` would not stop it.
+        connection.client._transport.write(b"PONG\r\n" * 7_000_000)
+        connection.publish("last.to.be.written")
         await until(lambda: not connection.client.pending_data_size)
         asking = asyncio.create_task(connection.request("work", timeout_s=None, survive_disconnect=True))
         await until(lambda: connection.client.pending_data_size)
