@@ -4,6 +4,7 @@ Prints each figure's median over the rounds, with its range. A ratio is taken wi
 """
 
 import argparse
+import inspect
 import os
 import platform
 import resource
@@ -20,7 +21,7 @@ from tests.bench.measures import MEASURES
 
 
 def run(name, rounds):
-    print(f"\n{name}: {MEASURES[name].__doc__}", flush=True)
+    print(f"\n{name}: {inspect.getdoc(MEASURES[name])}", flush=True)
     results, medians = [uvloop.run(MEASURES[name]()) for _ in range(rounds)], {}
     for key, first in results[0].items():
         if isinstance(first, str):

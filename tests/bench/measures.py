@@ -1,6 +1,8 @@
 """What is measured. Each measure is one round, and returns its figures by name."""
 
 import asyncio
+import contextlib
+import statistics
 import time
 
 from tests.bench.peer_runner import PI, PYTHON_PEERS, run_peer
@@ -61,7 +63,10 @@ async def context():
 
 
 async def replicas():
-    """CPU a turn over 4 replicas against 1 with 100 senders at once: with 100 for each replica, and 100 among them."""
+    """CPU a turn over 4 replicas against 1 with 100 senders at once: with 100 for each replica, and 100 among them.
+
+    As a control, 4 services that know nothing of each other share the same cores, with 25 senders each.
+    """
     cpu_ms = {}
     with model_server() as url:
         for count, loads in {1: {"one": 100}, 4: {"four_each": 400, "four_among": 100}}.items():
@@ -69,8 +74,17 @@ async def replicas():
                 await world.talk(senders(100 * count, "warm"), 2)
                 for name, at_once in loads.items():
                     cpu_ms[name] = (await world.measure(senders(400, name), 5, at_once))["cpu_ms"]
-    ratios = {f"{name}_ratio": cpu_ms[name] / cpu_ms["one"] for name in ("four_each", "four_among")}
+        cpu_ms["four_apart"] = await apart(url, 4)
+    ratios = {f"{name}_ratio": cpu_ms[name] / cpu_ms["one"] for name in cpu_ms if name != "one"}
     return {f"{name}_ms": value for name, value in cpu_ms.items()} | ratios
+
+
+async def apart(url, count):
+    async with contextlib.AsyncExitStack() as stack:
+        worlds = [await stack.enter_async_context(World(url)) for _ in range(count)]
+        await asyncio.gather(*(world.talk(senders(100, "warm"), 2) for world in worlds))
+        figures = await asyncio.gather(*(world.measure(senders(400 // count), 5, 100 // count) for world in worlds))
+    return statistics.mean(one["cpu_ms"] for one in figures)
 
 
 async def streams():
