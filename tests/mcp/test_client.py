@@ -1,6 +1,7 @@
 import asyncio
 import base64
 import json
+import math
 
 import pytest
 from mcp_types import _v2025_11_25 as older
@@ -174,6 +175,18 @@ async def test_a_bad_answer_is_an_error_result_and_the_call_is_not_sent_again(se
     assert len(server.received("tools/call")) == 1
     server.on_call = lambda params: b'{"result": {"content": [{"type": "text", "text": "ok \\ud800 \xff"}]}}'
     assert await says(buy) == "ok \ufffd \ufffd"
+
+
+@pytest.mark.parametrize("envelope", ["none", "msghandler"])
+async def test_numbers_that_json_lacks_are_read_as_their_names(server, envelope):
+    tool = {"name": "measure", "inputSchema": {"properties": {"floor": {"default": -math.inf}}}}
+    figures = {"mean": math.nan, "range": [-math.inf, math.inf], "note": 'a "NaN" \\', "after": math.nan}
+    server.on_list = lambda params: {"result": {"tools": [tool]}}
+    server.on_call = lambda params: {"result": {"structuredContent": figures}}
+
+    said = await says((await server.tools(envelope=envelope))["measure"])
+
+    assert json.loads(said) == figures | {"mean": "NaN", "range": ["-Infinity", "Infinity"], "after": "NaN"}
 
 
 async def test_a_call_that_reached_nobody_says_it_did_not_run(server, connection, monkeypatch):

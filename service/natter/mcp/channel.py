@@ -36,6 +36,8 @@ _NOT_INITIALIZED = re.compile(
     r"|request before (server )?initiali[sz]ation|during session initiali[sz]ation|\binitialize\W+(first|required)",
     re.IGNORECASE,
 )
+# A string need not end, or a broken one would be scanned again from each quote in it.
+_STRING_OR_NON_FINITE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|(NaN|-?Infinity)')
 
 
 class _Response(Struct):
@@ -185,7 +187,7 @@ class Channel:
         if answer.headers and (failure := answer.headers.get("Nats-Service-Error")):
             raise RpcError(None, failure)
         try:
-            response = decode_json(self._unwrap(answer.data), _RESPONSE)
+            response = _read_response(self._unwrap(answer.data))
         except (ValueError, msgspec.DecodeError) as error:
             raise UnreadableAnswer(f"its answer cannot be read: {error}") from None
         if isinstance(problem := response.error, dict):
@@ -205,6 +207,15 @@ class Channel:
             return
         if progress := self._listeners.get(params.progress_token):
             progress((params.message or "")[:2000], progress=params.progress, total=params.total)
+
+
+def _read_response(data: bytes) -> _Response:
+    """Python's `json` writes `NaN` and `Infinity` bare. They are read as strings, so as not to lose the rest."""
+    try:
+        return decode_json(data, _RESPONSE)
+    except msgspec.DecodeError:
+        quoted = _STRING_OR_NON_FINITE.sub(lambda found: b'"%s"' % found[1] if found[1] else found[0], data)
+        return decode_json(quoted, _RESPONSE)
 
 
 def _demands_handshake(error: RpcError) -> bool:
