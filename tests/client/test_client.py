@@ -77,9 +77,23 @@ async def test_a_steered_message_streams_from_where_it_joins(rig, client):
     await rig.start(python_tools=[shout], tools={"approval": ["shout"]})
     first = await client.send("call shout first")
     await rig.event("tool_approval_requested")
-    *seen, reply = await collect(client.stream("rather not", message_id="m2"))
-    assert (seen[0].type, seen[0].message_id, reply.in_reply_to) == ("message_end", "m2", [first, "m2"])
+    *seen, reply = await collect(client.stream("rather not"))
+    assert (seen[0].type, reply.in_reply_to) == ("message_end", [first, seen[0].message_id])
     assert streamed_text(seen) == reply.text
+
+
+async def test_a_stream_under_a_known_id_takes_up_the_question_that_its_run_waits_at(rig, client):
+    await rig.start(python_tools=[shout], tools={"approval": ["shout"]})
+    message_id = await client.send("call shout hello")
+    await rig.event("tool_approval_requested")
+
+    stream = client.stream("call shout hello", message_id=message_id)
+    question = await anext(stream)
+    await client.approve(question.call_id)
+    *seen, reply = await collect(stream)
+
+    assert (question.type, question.arguments) == ("tool_approval_requested", {"value": "hello"})
+    assert streamed_text(seen) == reply.text == "tool said HELLO"
 
 
 async def test_an_error_reply_is_raised_with_its_code_and_the_run_can_be_resumed(rig, client):

@@ -13,7 +13,6 @@ from natter.agent import events
 from natter.agent.errors import AgentError, NatterError, NoResponders
 from natter.agent.messages import ToolMessage, text_of
 from natter.agent.reply import Reply
-from natter.bus.views import RunView, SessionState
 from natter.cli import slash
 from natter.cli.printable import escaped, one_line, shortened
 from natter.cli.screens import Screen
@@ -22,7 +21,6 @@ from natter.client.client import Client, MessageOptions
 _DECISIONS = {"y": True, "yes": True, "n": False, "no": False, "": False}
 _PATH_AND_TEXT = re.compile(r"""(?P<quote>["'])?(?P<path>(?(quote).+?|\S+))(?(quote)(?P=quote))\s*(?P<text>.*)""")
 _MAX_JOBS = 64
-_POLL_S = 0.5
 
 
 class Chat:
@@ -74,29 +72,11 @@ class Chat:
         else:
             if state.run and state.pending_approvals:
                 self._screen.note("an earlier message is waiting for your approval")
-                self._start(self._take_up(state.run, state))
+                # A known ID starts nothing, whatever the text.
+                self._start(self._follow(self._client.stream("(sent again)", message_id=state.run.message_ids[0])))
                 await self._wait_for_turn()
             elif state.running:
                 self._screen.note("an earlier message is still being answered: type to join it, or /abort")
-
-    async def _take_up(self, run: RunView, state: SessionState) -> None:
-        """Asks the questions of a run that began before this chat, whose events it does not get."""
-        # A known ID starts nothing, whatever the text, and brings the reply.
-        reply = asyncio.create_task(self._client.ask("(sent again)", message_id=run.message_ids[0]))
-        asked: set[str] = set()
-        try:
-            while not reply.done():
-                for pending in state.pending_approvals if state.run and state.run.id == run.id else ():
-                    if pending.call_id not in asked:
-                        asked.add(pending.call_id)
-                        self._show_event(events.ToolApprovalRequested(**msgspec.structs.asdict(pending)))
-                await asyncio.wait([reply], timeout=_POLL_S)
-                if not (self._questions or reply.done()):
-                    with contextlib.suppress(NatterError):
-                        state = await self._client.state()
-            self._show_reply(reply.result())
-        finally:
-            reply.cancel()
 
     async def _wait_for_turn(self) -> None:
         while self._jobs and not self._questions:

@@ -91,8 +91,12 @@ class Client:
         return await self._reply_to(await self._message(text, options))
 
     async def stream(self, text: str, **options: Unpack[MessageOptions]) -> AsyncGenerator[AnyEvent | Reply]:
-        """The events and deltas of the run that answers the message, then the reply, whatever its status."""
-        async with contextlib.aclosing(self._exchange(await self._message(text, options), events=True)) as items:
+        """The events and deltas of the run that answers the message, then the reply, whatever its status.
+
+        With the `message_id` of an earlier message, the approvals that its run waits for and the rest of that run.
+        """
+        message, has_own_id = await self._message(text, options), bool(options.get("message_id"))
+        async with contextlib.aclosing(self._exchange(message, events=True, may_be_running=has_own_id)) as items:
             async for item in items:
                 yield item
 
@@ -184,10 +188,13 @@ class Client:
         data = msgspec.json.encode(plain(body))
         await store(self._connection, self._names.chat(self._token), data, min(patience_s, _DELIVERY_S))
 
-    async def _exchange(self, body: dict[str, Any], *, events: bool) -> AsyncGenerator[AnyEvent | Reply]:
+    async def _exchange(
+        self, body: dict[str, Any], *, events: bool, may_be_running: bool = False
+    ) -> AsyncGenerator[AnyEvent | Reply]:
         feed = Feed(self._connection, self._names, self._token, events=events, deltas=events)
         send, read_state = functools.partial(self._store, body), self.state if events else None
-        async with contextlib.aclosing(exchange(feed, body["id"], send, read_state, self._timeout_s)) as items:
+        items = exchange(feed, body["id"], send, read_state, self._timeout_s, may_be_running=may_be_running)
+        async with contextlib.aclosing(items):
             async for item in items:
                 yield item
 

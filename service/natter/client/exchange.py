@@ -11,6 +11,7 @@ from natter.client.feed import Feed, Item
 from natter.client.run_filter import RunFilter
 
 _FIRST_REMINDER_S = 30
+_START_S = 0.1  # a new input's run is heard of sooner, which spares it a read of the state
 
 
 async def exchange(
@@ -25,24 +26,28 @@ async def exchange(
     """Sends the input, and again whenever its reply may have been missed: a copy only fetches that reply.
 
     `send` is told how long it may take. `read_state` finds the approvals that were asked for unheard.
+    An input that `may_be_running` was perhaps sent before, so the start of its run may have been missed.
     """
     run = RunFilter(input_id)
     deadline, gaps, silence_s = time.monotonic() + timeout_s, 0, _FIRST_REMINDER_S
     async with contextlib.aclosing(feed):
         await feed.open()
         await send(timeout_s)
-        if may_be_running:
-            for question in await _missed_questions(run, read_state):
-                yield question
-        quiet_since = time.monotonic()
-        while not run.reply:
+        sent_at = quiet_since = time.monotonic()
+        while True:
             items = await feed.read()
             for event in run.take(items):
                 yield event
-            if (now := time.monotonic()) > deadline and not run.reply:
+            if run.reply:
+                break
+            if (now := time.monotonic()) > deadline:
                 raise NoAnswer(f"no reply to {input_id} within {timeout_s:g} s; it may still be answered")
             quiet_since = now if items else quiet_since
-            if not run.reply and (feed.gaps > gaps or now - quiet_since > silence_s):
+            if may_be_running and not run.is_found and now - sent_at > _START_S:
+                may_be_running = False
+                for question in await _missed_questions(run, read_state):
+                    yield question
+            if feed.gaps > gaps or now - quiet_since > silence_s:
                 silence_s = _FIRST_REMINDER_S if feed.gaps > gaps else silence_s * 2
                 gaps, quiet_since = feed.gaps, now
                 with contextlib.suppress(NatterError):

@@ -29,6 +29,11 @@ class RunFilter:
         self._ended_entries: set[str] = set()
         self._asked_calls: set[str] = set()
 
+    @property
+    def is_found(self) -> bool:
+        """Whether it is known which run answers the message."""
+        return self._run_id is not None
+
     def take(self, items: Iterable[AnyEvent | Reply]) -> Iterator[AnyEvent]:
         """The events to pass on. It stops at the reply, and sets `reply`."""
         for item in items:
