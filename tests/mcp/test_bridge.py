@@ -18,7 +18,8 @@ from natter.mcp.settings import McpSettings
 from natter.testing.nats_server import free_port
 from natter.tools.catalogue import Catalogue
 from natter.tools.settings import ToolSettings
-from tests.tools.support import by_name, run, says, until
+from tests.rig import until
+from tests.tools.support import by_name, run, says
 
 SDK_SERVER = [sys.executable, str(Path(__file__).with_name("sdk_server.py"))]
 HANDSHAKE_SERVER = [sys.executable, str(Path(__file__).with_name("handshake_server.py"))]

@@ -13,7 +13,8 @@ from natter.agent.messages import text_of
 from natter.mcp import client, listing
 from natter.mcp.client import McpServer
 from natter.mcp.settings import McpSettings
-from tests.tools.support import by_name, context, run, says, until
+from tests.rig import until
+from tests.tools.support import by_name, context, run, says
 
 DONE = {"result": {"content": [{"type": "text", "text": "done"}]}}
 

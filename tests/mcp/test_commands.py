@@ -15,7 +15,8 @@ from natter.mcp.client import McpServer
 from natter.mcp.settings import McpSettings
 from natter.testing import ToolServer
 from tests.mcp.test_bridge import SDK_SERVER
-from tests.tools.support import by_name, run, says, until
+from tests.rig import until
+from tests.tools.support import by_name, run, says
 
 NATTER = [sys.executable, "-c", "from natter.cli.main import main; main()"]
 

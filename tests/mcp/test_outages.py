@@ -8,7 +8,8 @@ from natter.testing import NatsServer, ToolServer
 from natter.tools.catalogue import Catalogue
 from natter.tools.python import tool
 from natter.tools.settings import ToolSettings
-from tests.tools.support import by_name, says, until
+from tests.rig import until
+from tests.tools.support import by_name, says
 
 
 async def test_a_server_that_starts_late_or_restarts_is_found(nats_url, connection, prefix):

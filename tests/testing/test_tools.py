@@ -12,7 +12,8 @@ from natter.mcp.client import McpServer
 from natter.mcp.settings import McpSettings
 from natter.testing import ToolServer
 from natter.tools.python import tool
-from tests.tools.support import by_name, run, says, until
+from tests.rig import until
+from tests.tools.support import by_name, run, says
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(20)
 

@@ -1,5 +1,3 @@
-import asyncio
-
 from natter.agent.messages import text_of
 from natter.agent.tool import ToolContext
 
@@ -23,9 +21,3 @@ async def says(tool, arguments=None, **fields):
 
 def by_name(tools):
     return {tool.name: tool for tool in tools}
-
-
-async def until(condition, seconds=30):
-    async with asyncio.timeout(seconds):
-        while not condition():
-            await asyncio.sleep(0.01)

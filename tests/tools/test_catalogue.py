@@ -14,7 +14,8 @@ from natter.tools.clock import getTime
 from natter.tools.naming import Candidate, assign_names
 from natter.tools.python import tool
 from natter.tools.settings import ToolSettings
-from tests.tools.support import by_name, says, until
+from tests.rig import until
+from tests.tools.support import by_name, says
 
 
 def named(name, origin=""):
