@@ -134,17 +134,16 @@ def test_names_are_acceptable_unique_and_the_same_in_any_order(pairs, random):
 
 
 async def test_the_tuple_changes_only_when_the_tools_do(started):
-    source, changes = Source("a", "y", "x"), []
+    source = Source("a", "y", "x")
     catalogue = await started(source, deny=("hidden",))
-    catalogue.on_change = lambda: changes.append(names(catalogue))
     before = catalogue.tools
     for source.tools in (source.tools[::-1], [*source.tools, named("hidden")], None):  # noqa: B020
         await catalogue.refresh()
         assert catalogue.tools is before
     assert catalogue.problems == {"a": "OSError: down"}
     source.tools = [named("z")]
-    await until(lambda: changes)
-    assert (changes, catalogue.problems) == ([["z", "listTools"]], {})
+    await until(lambda: catalogue.tools is not before)
+    assert (names(catalogue), catalogue.problems) == (["z", "listTools"], {})
 
 
 async def test_a_source_that_hangs_delays_the_start_only_briefly(started, monkeypatch):

@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import fnmatch
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 import structlog
@@ -13,7 +13,7 @@ from natter.agent.tool import LIST_TOOLS, Tool, Toolbox, ToolContext, ToolResult
 from natter.tools.naming import Candidate, assign_names
 from natter.tools.schema import ArgumentSchema
 from natter.tools.settings import ToolSettings
-from natter.tools.source import Feed, RemoteTool, ToolSource
+from natter.tools.source import RemoteTool, ToolList, ToolSource
 
 log = structlog.get_logger()
 
@@ -47,37 +47,36 @@ class Catalogue:
         names = [source.name for source in sources]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ConfigError(f"mcp.name: two servers are named {twice[0]!r}")
-        self.on_change: Callable[[], None] | None = None
         self.tools: tuple[Tool, ...] = ()
         self._settings = settings
         self.workspace = workspace
         self._fixed = list(dict.fromkeys([*tools, *(workspace.tools if workspace else ())]))
         self._for_skills: tuple[Tool, ...] = ()
-        self._feeds = [Feed(source, self._rebuild) for source in sources]
+        self._lists = [ToolList(source, self._rebuild) for source in sources]
         self._offered: dict[tuple[Tool, str], Tool] = {}
-        lists = list_tools and not _matches(settings.deny, LIST_TOOLS)
-        if settings.discovery == "lazy" and list_tools and not lists:
+        may_list = list_tools and not _matches(settings.deny, LIST_TOOLS)
+        if settings.discovery == "lazy" and list_tools and not may_list:
             raise ConfigError(f'tools.deny: {LIST_TOOLS} is needed with tools.discovery = "lazy"')
-        self._built_in = (self._list_tools(),) if lists else ()
+        self._built_in = (self._list_tools(),) if may_list else ()
         self._rebuild()
 
     @property
     def problems(self) -> dict[str, str]:
         """Why a source's tools could not be listed last time, by its name."""
-        return {feed.source.name: feed.problem for feed in self._feeds if feed.problem}
+        return {listed.source.name: listed.problem for listed in self._lists if listed.problem}
 
     async def start(self) -> None:
         """Tries each source once, then keeps its tools up to date in the background."""
-        for feed in self._feeds:
-            feed.follow()
+        for listed in self._lists:
+            listed.follow()
         await self.refresh()
         if self._settings.approval and not self.problems and not any(tool.needs_approval for tool in self.tools):
             log.warning("approval_matches_no_tool", patterns=self._settings.approval)
 
     async def refresh(self) -> None:
         """Lists every source again. One that is down keeps the tools it had."""
-        if self._feeds:
-            await asyncio.wait([feed.refresh() for feed in self._feeds], timeout=_WAIT_S)
+        if self._lists:
+            await asyncio.wait([listed.refresh() for listed in self._lists], timeout=_WAIT_S)
 
     def offer_skills(self, tool: Tool | None) -> bool:
         """Adds the tool that loads skills, or takes it away. False if the operator denies it."""
@@ -87,24 +86,22 @@ class Catalogue:
         return allowed
 
     async def aclose(self) -> None:
-        await asyncio.gather(*[feed.aclose() for feed in self._feeds])
+        await asyncio.gather(*[listed.aclose() for listed in self._lists])
 
     def _rebuild(self) -> None:
         allow, deny = self._settings.allow, self._settings.deny
         candidates = [Candidate("", tool) for tool in self._fixed]
-        candidates += [Candidate(feed.source.name, tool) for feed in self._feeds for tool in feed.tools]
+        candidates += [Candidate(listed.source.name, tool) for listed in self._lists for tool in listed.tools]
         names = assign_names(candidates, reserved=[LIST_TOOLS, LOAD_SKILL])
         self._offered = {
             (candidate.tool, name): self._offered.get((candidate.tool, name)) or self._configure(candidate, name)
             for candidate, name in zip(candidates, names, strict=True)
             if _matches(allow, name, candidate.own()) and not _matches(deny, *_aliases(candidate, name))
         }
-        tools = (*self._offered.values(), *self._built_in) if self._offered or self._feeds else ()
+        tools = (*self._offered.values(), *self._built_in) if self._offered or self._lists else ()
         tools += self._for_skills
-        if tools != self.tools:
+        if tools != self.tools:  # an unchanged list keeps its identity, which is how its users know it
             self.tools = tools
-            if self.on_change:
-                self.on_change()
 
     def _configure(self, candidate: Candidate, name: str) -> Tool:
         settings, tool = self._settings, candidate.tool

@@ -39,7 +39,7 @@ class ToolSource(Protocol):
     async def aclose(self) -> None: ...
 
 
-class Feed:
+class ToolList:
     """The last good list of one source. `problem` says why there is no newer one."""
 
     def __init__(self, source: ToolSource, on_change: Callable[[], None]) -> None:
