@@ -5,16 +5,14 @@ import json
 import os
 import tempfile
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from natter.agent.errors import ConfigError
 from natter.demo.model import scripted_model
 from natter.demo.replica import Replica
 from natter.demo.shop import SUBJECT, open_shop
-from natter.testing import NatsServer, ScriptedModel, ToolServer
-from natter.testing.answers import Completion
+from natter.testing import NatsServer, ToolServer
 from natter.testing.nats_server import free_port
 
 _OPENAI_MODEL = "gpt-5-mini"
@@ -59,25 +57,13 @@ async def run_stack(
         await parts.enter_async_context(ToolServer(nats.url, SUBJECT, shop.tools))
         llm = {"model": model or "scripted"}
         if not model:
-            llm["base_url"] = (await parts.enter_async_context(_paced(scripted_model(), pace_s))).url
+            llm["base_url"] = (await parts.enter_async_context(scripted_model(pace_s=pace_s))).url
         listen, log = f"127.0.0.1:{free_port()}", folder / "service.log"
         (folder / "natter.toml").write_text(_configuration(nats.url, listen, llm), "utf-8")
         replica = Replica(folder / "natter.toml", listen, log, environment)
         parts.callback(replica.kill)
         await replica.start()
         yield Stack(nats.url, model, log, replica)
-
-
-def _paced(model: ScriptedModel, pace_s: float | None) -> ScriptedModel:
-    """With `pace_s` between the words of its text. Tool calls come as fast as ever."""
-    script = model.script
-
-    def paced(request: dict[str, Any]) -> Any:
-        answer = script(request) if callable(script) else None
-        return replace(answer, pace_s=pace_s) if pace_s and isinstance(answer, Completion) and answer.text else answer
-
-    model.script = paced
-    return model
 
 
 def _service_environment(base_url: str | None, model: str | None) -> dict[str, str]:

@@ -9,10 +9,8 @@ from typing import Any, Self
 from aiohttp import web
 
 from natter.agent.text import describe
-from natter.testing.answers import Answer, Completion, Failure, call, fail, say
+from natter.testing.answers import Answer, Completion, Failure, fail, say
 from natter.testing.objections import count_tokens, objection_to
-
-__all__ = ["Answer", "ScriptedModel", "call", "fail", "say"]
 
 Script = Iterable[Answer] | Callable[[dict[str, Any]], Answer | Awaitable[Answer]]
 
