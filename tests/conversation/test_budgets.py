@@ -1,7 +1,7 @@
 import pytest
 
 from natter import AgentError, MemoryStore, Usage
-from natter.conversation.waiting import RateLimit
+from natter.conversation.budgets import RateLimit
 from natter.session.state import Totals
 from natter.testing import call, say
 from tests.agents import Gate, look, result_texts

@@ -1,6 +1,7 @@
-"""The limits that end a run."""
+"""The limits on what a sender and a run may use."""
 
 import asyncio
+import collections
 import contextlib
 from collections.abc import AsyncIterator, Iterator
 
@@ -8,6 +9,8 @@ from natter.agent.errors import AgentError
 from natter.agent.stamps import timestamp
 from natter.conversation.settings import Budget
 from natter.session.state import RunState, Totals
+
+_MINUTE_NS = 60_000_000_000
 
 
 def check_run(run: RunState, max_turns: int, budget: Budget) -> None:
@@ -24,7 +27,23 @@ def check_day(totals: Totals, budget: Budget) -> None:
         raise AgentError("budget_exceeded", f"today's {budget.daily_tokens} tokens are used up, until 00:00 UTC")
 
 
-class Clock:
+class RateLimit:
+    """Goes by when input was sent, not by when it is read, so a backlog is not taken for a flood."""
+
+    def __init__(self, per_minute: int) -> None:
+        self._per_minute = per_minute
+        self._arrivals: collections.deque[int] = collections.deque()
+
+    def count(self, arrived: int) -> None:
+        while self._arrivals and self._arrivals[0] <= arrived - _MINUTE_NS:
+            self._arrivals.popleft()
+        if len(self._arrivals) >= self._per_minute:
+            wait_s = (self._arrivals[0] + _MINUTE_NS - arrived) // 1_000_000_000 + 1
+            raise AgentError("rate_limited", f"more than {self._per_minute} messages a minute; try again in {wait_s} s")
+        self._arrivals.append(arrived)
+
+
+class RunClock:
     """A run's wall time. It stands still while the run waits for a person."""
 
     def __init__(self) -> None:

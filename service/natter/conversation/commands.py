@@ -18,7 +18,7 @@ from natter.session.entries import ActiveToolsChange, Label, Leaf, ModelChange, 
 
 Result = dict[str, Any]
 
-_MAX_NAME_CHARS = 1000
+_MAX_TEXT_CHARS = 1000  # of a name, a label or a reason
 
 
 def approve(ledger: Ledger, command: Approve, arrived_ns: int) -> Result:
@@ -28,7 +28,7 @@ def approve(ledger: Ledger, command: Approve, arrived_ns: int) -> Result:
         if min(arrived_ns / 1e9, time.time()) > asked.expires:
             decide(ledger, run, command.call_id, False, EXPIRED)
         else:
-            decide(ledger, run, command.call_id, command.approved, cut(command.reason or "", _MAX_NAME_CHARS))
+            decide(ledger, run, command.call_id, command.approved, cut(command.reason or "", _MAX_TEXT_CHARS))
     if not run or command.call_id not in run.decided:
         raise AgentError("not_found", f"no call {cut(command.call_id, 100)!r} is waiting for approval")
     return {"call_id": command.call_id, "approved": run.decided[command.call_id].approved}
@@ -76,7 +76,7 @@ def configure(setup: Setup, ledger: Ledger, command: Configure) -> Result:
 async def set_label(ledger: Ledger, command: SetLabel) -> Result:
     session, label = ledger.session, _short("label", command.label)
     if command.entry_id not in session.state.branch.entry_ids:
-        (await session.tree()).get(command.entry_id)
+        (await session.tree()).get(command.entry_id)  # raises `not_found`
     session.add(Label, command.entry_id, label)
     return {"entry_id": command.entry_id, "label": label or None}
 
@@ -87,8 +87,8 @@ def set_name(ledger: Ledger, command: SetName) -> Result:
 
 
 def _short(field: str, text: str | None) -> str:
-    if text and len(text) > _MAX_NAME_CHARS:
-        raise AgentError("too_large", f"`{field}` has more than {_MAX_NAME_CHARS} characters")
+    if text and len(text) > _MAX_TEXT_CHARS:
+        raise AgentError("too_large", f"`{field}` has more than {_MAX_TEXT_CHARS} characters")
     return (text or "").strip()
 
 

@@ -9,7 +9,7 @@ from natter.agent.events import ToolsUpdate
 from natter.agent.history import last_batch
 from natter.agent.run import Ending
 from natter.conversation import commands
-from natter.conversation.budgets import check_day
+from natter.conversation.budgets import RateLimit, check_day
 from natter.conversation.inputs import (
     Abort,
     Approve,
@@ -31,7 +31,7 @@ from natter.conversation.offer import offered_tools
 from natter.conversation.run import AgentRun
 from natter.conversation.setup import Host, Setup
 from natter.conversation.summaries import CommandJob
-from natter.conversation.waiting import RateLimit, Waiting
+from natter.conversation.waiting import Waiting
 from natter.session.notes import Deleted, Held, Released
 from natter.session.session import Session
 
@@ -49,7 +49,7 @@ class Conversation:
         self._setup, self._host = setup, host
         self._rate = RateLimit(setup.messages_per_minute) if setup.messages_per_minute else None
         self._memo: dict[object, Any] = {}
-        self._catalogue = setup.toolbox.tools
+        self._announced_tools = setup.toolbox.tools
         self._worker: asyncio.Task[None] | None = None
         self._job: Job | None = None
         self._aborting = self._pausing = False
@@ -233,8 +233,8 @@ class Conversation:
             return None
         if isinstance(inputs[0].body, Compact | Navigate):
             return CommandJob(self._setup, self.ledger, inputs[0])
-        if self._catalogue is not self._setup.toolbox.tools:
-            self._catalogue = self._setup.toolbox.tools
+        if self._announced_tools is not self._setup.toolbox.tools:
+            self._announced_tools = self._setup.toolbox.tools
             self.ledger.emit(ToolsUpdate([tool.name for tool in offered_tools(self._setup, self.session.state.branch)]))
         return AgentRun(self._setup, self.ledger, self.waiting, self._memo, inputs)
 

@@ -18,7 +18,7 @@ from natter.agent.run import CallRules, Ending
 from natter.agent.stamps import new_id
 from natter.agent.tool import Tool
 from natter.conversation.approvals import Approvals, decide
-from natter.conversation.budgets import Clock, check_day, check_run
+from natter.conversation.budgets import RunClock, check_day, check_run
 from natter.conversation.inputs import Input, Prompt
 from natter.conversation.job import Job, joined
 from natter.conversation.ledger import Ledger
@@ -54,7 +54,7 @@ class AgentRun(Job):
         self.open_turn: int | None = None
         self._waiting, self._fresh = waiting, fresh
         self._state = unfinished or RunState(run_id)
-        self._clock = Clock()
+        self._clock = RunClock()
         self._approvals: Approvals | None = None
         self._compaction_failed = False
         self.emit(AgentStart(self.input_ids, resumed=not fresh))

@@ -43,8 +43,8 @@ async def compact(
         raise
     if isinstance(outcome, Block):
         return outcome.reason
-    before = branch.tokens(fixed)
-    entry = job.session.add(Compaction, outcome[0], plan.first_kept_id, before, outcome[1])
+    (summary, usage), before = outcome, branch.tokens(fixed)
+    entry = job.session.add(Compaction, summary, plan.first_kept_id, before, usage)
     event = Compacted(entry.id, reason, before, branch.tokens(fixed), run_id=job.run_id)
     job.ledger.emit(event)
     return event
@@ -90,8 +90,9 @@ class CommandJob(Job):
         previous = self.session.state.leaf_id
         self.session.move_leaf(target.id, tree)
         if summary:
+            text, usage = summary
             self.session.close_open_calls()
-            self.session.add(BranchSummary, summary[0], previous, summary[1])
+            self.session.add(BranchSummary, text, previous, usage)
         self.ledger.emit(SessionTree(self.session.state.leaf_id, previous))
         return Ending(result={"moved": True, "leaf_id": self.session.state.leaf_id})
 

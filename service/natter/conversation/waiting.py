@@ -1,13 +1,10 @@
 """Input that waits for the run under way. It is not journaled: until it is answered, the inbox keeps it."""
 
-import collections
 import itertools
 
 from natter.agent.errors import AgentError
 from natter.conversation.inputs import Input, Prompt
 from natter.conversation.settings import AgentSettings
-
-_MINUTE_NS = 60_000_000_000
 
 
 class Waiting:
@@ -60,19 +57,3 @@ class Waiting:
 
 def _is_prompt(one: Input) -> bool:
     return isinstance(one.body, Prompt)
-
-
-class RateLimit:
-    """Goes by when input was sent, not by when it is read, so a backlog is not taken for a flood."""
-
-    def __init__(self, per_minute: int) -> None:
-        self._per_minute = per_minute
-        self._arrivals: collections.deque[int] = collections.deque()
-
-    def count(self, arrived: int) -> None:
-        while self._arrivals and self._arrivals[0] <= arrived - _MINUTE_NS:
-            self._arrivals.popleft()
-        if len(self._arrivals) >= self._per_minute:
-            wait_s = (self._arrivals[0] + _MINUTE_NS - arrived) // 1_000_000_000 + 1
-            raise AgentError("rate_limited", f"more than {self._per_minute} messages a minute; try again in {wait_s} s")
-        self._arrivals.append(arrived)
