@@ -135,4 +135,4 @@ async def test_jetstream_loads_the_same_state_from_a_snapshot_as_from_the_start(
     quick = await Session.load("ann", journal)
     await rig.js.purge(rig.names.snapshot_stream, rig.names.snapshot("ann"))
     assert quick.state == (await Session.load("ann", store.journal("ann"))).state
-    assert (await quick.stored_reply("m3", "")).in_reply_to == ["m3"]
+    assert (await quick.stored_reply("m3")).in_reply_to == ["m3"]

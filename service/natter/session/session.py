@@ -1,6 +1,7 @@
 """A journal and the state folded from it, kept in step."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 import msgspec
@@ -113,19 +114,22 @@ class Session:
         """Reads all that is committed, at a cost that grows with the past."""
         return await read_tree(self._journal)
 
-    def has_reply(self, input_id: str, refusal_id: str) -> bool:
+    def has_reply(self, input_id: str, refusal_id: str | None = None) -> bool:
         return refusal_id in self.state.refused or input_id in self.state.answered
 
-    async def stored_reply(self, input_id: str, refusal_id: str) -> Reply:
+    async def stored_reply(self, input_id: str, refusal_id: str | None = None) -> Reply:
         """The refusal with this ID, or else the reply that answered this input."""
-        state = self.state
-        refused = refusal_id in state.refused
-        position = state.refused[refusal_id] if refused else state.answered[input_id][0]
+        if refusal_id in self.state.refused:
+            return await self._find_reply(self.state.refused[refusal_id], lambda reply: reply.id == refusal_id)
+        position, _ = self.state.answered[input_id]
+        return await self._find_reply(position, lambda reply: reply.kind != "refusal" and input_id in reply.in_reply_to)
+
+    async def _find_reply(self, position: int, is_wanted: Callable[[Reply], bool]) -> Reply:
         async with contextlib.aclosing(self._journal.read(position)) as batches:
             async for _, items in batches:
-                for reply in (item.reply for item in items if isinstance(item, Replied)):
-                    if reply.id == refusal_id if refused else reply.kind != "refusal" and input_id in reply.in_reply_to:
-                        return reply
+                for item in items:
+                    if isinstance(item, Replied) and is_wanted(item.reply):
+                        return item.reply
         raise UnreadableSession("the stored reply to this message is missing from the journal")
 
     def _rebuild_branch(self, tree: Tree) -> None:

@@ -26,7 +26,7 @@ def import_tree(data: bytes) -> Tree:
     numbered = [(number, item) for number, _, item in decode_lines(data)]
     if not numbered:
         raise UnreadableSession("the file is empty")
-    checked = _Checked({item.id for _, item in numbered if isinstance(item, Entry)})
+    checked = _CheckedTree({item.id for _, item in numbered if isinstance(item, Entry)})
     for number, item in numbered:
         if isinstance(item, Entry):
             try:
@@ -46,7 +46,7 @@ def _as_utf8(data: bytes) -> bytes:
         raise UnreadableSession("the file starts as UTF-16, but is cut off or damaged") from None
 
 
-class _Checked:
+class _CheckedTree:
     """Entries may refer only to earlier ones, which also rules out cycles."""
 
     def __init__(self, all_ids: set[str]) -> None:

@@ -140,6 +140,6 @@ class Relay:
         if reply.status != "ok":
             return reply
         session = await self._backend.load(self._prompt.sender_id)
-        if not session.has_reply(self._prompt.message_id, ""):
+        if not session.has_reply(self._prompt.message_id):
             raise AgentError("not_found", "the session was erased before its answer could be read")
-        return await session.stored_reply(self._prompt.message_id, "")
+        return await session.stored_reply(self._prompt.message_id)
