@@ -22,8 +22,6 @@ from natter.client.feed import Feed
 from natter.client.requests import query, store
 from natter.conversation.inputs import Mode
 
-_DELIVERY_S = 60
-
 
 class MessageOptions(TypedDict, total=False):
     images: Sequence[ImageSource]
@@ -186,7 +184,7 @@ class Client:
 
     async def _store(self, body: dict[str, Any], patience_s: float) -> None:
         data = msgspec.json.encode(plain(body))
-        await store(self._connection, self._names.chat(self._token), data, min(patience_s, _DELIVERY_S))
+        await store(self._connection, self._names.chat(self._token), data, patience_s)
 
     async def _exchange(
         self, body: dict[str, Any], *, events: bool, may_be_running: bool = False

@@ -17,6 +17,7 @@ from natter.bus.jetstream import Response
 
 T = TypeVar("T")
 
+_LONGEST_DELIVERY_S = 60.0
 _RECEIPT_TIMEOUT_S = 1.0
 _QUERY_TIMEOUT_S = 10.0
 _ELECTION_S = 5.0
@@ -63,7 +64,7 @@ async def ask_jetstream(
 async def store(
     connection: Connection, subject: str, data: bytes, patience_s: float, headers: Headers | None = None
 ) -> None:
-    """Publishes until JetStream has the message. The service knows copies by the ID in them."""
+    """Publishes until JetStream has the message, for a minute at most. The service knows copies by the ID in them."""
     unsure = False
 
     def worth_repeating(attempt: tenacity.RetryCallState) -> bool:
@@ -76,7 +77,8 @@ async def store(
             return unsure or (attempt.seconds_since_start or 0) < _ELECTION_S or connection.reconnects > 0
         return isinstance(error, NotSent) and not isinstance(error, PayloadTooLarge) and not connection.is_connected
 
-    stop, wait = tenacity.stop_after_delay(patience_s), tenacity.wait_exponential(0.05, max=1)
+    stop = tenacity.stop_after_delay(min(patience_s, _LONGEST_DELIVERY_S))
+    wait = tenacity.wait_exponential(0.05, max=1)
     try:
         async for attempt in tenacity.AsyncRetrying(retry=worth_repeating, stop=stop, wait=wait, reraise=True):
             with attempt:

@@ -25,7 +25,6 @@ log = structlog.get_logger()
 
 _ABSENCE_PAUSES_S = (0.05, 0.1, 0.2, 0.4, 0.5)  # while a server reconnects
 _MAX_RESENDS = 3
-_OUTAGE_S = 30
 
 trace_context: ContextVar[Mapping[str, str] | None] = ContextVar("trace_context", default=None)
 """The trace headers of the tool call under way, when tracing is on."""
@@ -122,7 +121,7 @@ class McpServer:
             except (NoAnswer, NotSent) as error:
                 lost = error if isinstance(error, NoAnswer) else lost
                 final = isinstance(error, NoResponders | PayloadTooLarge)
-                if final or not resends or not await wire.reconnected(self._connection, _OUTAGE_S):
+                if final or not resends or not await wire.reconnected(self._connection):
                     raise lost or error from None
                 resends -= 1
                 await context.go_ahead()

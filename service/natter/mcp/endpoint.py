@@ -26,7 +26,6 @@ log = structlog.get_logger()
 
 _QUEUE_GROUP = "mcp"
 _MAX_REQUESTS = 4096
-_OUTAGE_S = 30
 _FRAME_BYTES = 512  # room for the JSON-RPC around a result
 _CAPABILITIES = {"tools": {"listChanged": True}}
 _UNCACHED = {"ttlMs": 0, "cacheScope": "private"}
@@ -103,6 +102,11 @@ class Endpoint:
             with contextlib.suppress(nats.errors.Error):
                 await self._cancellations.unsubscribe()
 
+    @property
+    def _room(self) -> int:
+        """The bytes that a result may take."""
+        return self._connection.max_payload - _FRAME_BYTES
+
     async def _on_request(self, message: Msg) -> None:
         try:
             request = decode_json(message.data, _REQUEST)
@@ -139,7 +143,7 @@ class Endpoint:
                 self._reply(message, request.id, RpcError(wire.INTERNAL_ERROR, "the server stopped: outcome unknown"))
             raise
         if not self._connection.is_connected:  # the caller waits through the outage, and may not ask again
-            await wire.reconnected(self._connection, _OUTAGE_S)
+            await wire.reconnected(self._connection)
             await asyncio.sleep(1)  # for the caller's own reconnect
         self._reply(message, request.id, outcome)
 
@@ -163,12 +167,11 @@ class Endpoint:
         """A cursor is the last name on its page, so it holds for any member of the group and through changes."""
         if not isinstance(cursor, str | None):
             raise RpcError(wire.INVALID_PARAMS, "Invalid cursor")
-        limit = self._connection.max_payload - _FRAME_BYTES
         tools = sorted(await self._backend.list_tools(), key=lambda tool: tool["name"])
         rest = [tool for tool in tools if tool["name"] > (cursor or "")]
         if not rest:
             return {"tools": []}
-        page = fit_page(rest[: self._page_size], limit)
+        page = fit_page(rest[: self._page_size], self._room)
         if not page:
             log.warning("tool_left_out", tool_name=rest[0]["name"], error="too large for one NATS message")
         last = (page or rest[:1])[-1]
@@ -184,8 +187,7 @@ class Endpoint:
             result = await self._backend.call_tool(name, arguments, meta, progress)
         finally:
             progress.stop()
-        limit = self._connection.max_payload - _FRAME_BYTES
-        return result if size_of(result) <= limit else fit_result(result, limit)
+        return result if size_of(result) <= self._room else fit_result(result, self._room)
 
     def _reply(self, message: Msg, request_id: str | int | None, outcome: dict[str, Any] | RpcError) -> None:
         body: dict[str, Any]

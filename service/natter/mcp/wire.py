@@ -32,6 +32,8 @@ MISSING_CAPABILITY = -32021
 UNSUPPORTED_VERSION = -32022
 URL_ELICITATION_REQUIRED = -32042
 
+_OUTAGE_S = 30  # both ends wait equally long for NATS to come back
+
 
 class RpcError(NatterError):
     """A JSON-RPC error, received or to be sent."""
@@ -68,9 +70,9 @@ def error_result(text: str) -> dict[str, Any]:
     return {"content": [{"type": "text", "text": text}], "isError": True}
 
 
-async def reconnected(connection: Connection, wait_s: float) -> bool:
+async def reconnected(connection: Connection) -> bool:
     """Waits out an outage of NATS, and says whether it ended in time."""
-    deadline = time.monotonic() + wait_s
+    deadline = time.monotonic() + _OUTAGE_S
     while not (connection.is_connected or connection.client.is_closed) and time.monotonic() < deadline:
         await asyncio.sleep(0.05)
     return connection.is_connected

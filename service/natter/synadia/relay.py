@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -27,8 +28,6 @@ from natter.synadia.settings import SynadiaSettings
 from natter.synadia.transcript import Transcript
 
 log = structlog.get_logger()
-
-_DELIVERY_S = 60
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +70,7 @@ class Relay:
         prompt, stream = self._prompt, self._settings.stream
         feed = Feed(self._connection, self._backend.names, self._token, events=True, deltas=stream)
         items = exchange(
-            feed, prompt.message_id, self._send_prompt, self._state, float("inf"), may_be_running=prompt.may_be_repeat
+            feed, prompt.message_id, self._send_prompt, self._state, math.inf, may_be_running=prompt.may_be_repeat
         )
         async with contextlib.aclosing(items):
             while not isinstance(item := await anext(items), Reply):
@@ -112,7 +111,7 @@ class Relay:
         while True:
             command = await ask_caller(self._connection, self._chunks, call)
             try:
-                return await self._store(command, _DELIVERY_S)
+                return await self._store(command)
             except NatterError as error:
                 log.warning("approval_not_stored", session_id=self._prompt.sender_id, error=str(error))
 
@@ -123,13 +122,13 @@ class Relay:
 
     async def _send_prompt(self, patience_s: float) -> None:
         try:
-            await self._store(self._prompt.message, min(patience_s, _DELIVERY_S))
+            await self._store(self._prompt.message, patience_s)
         except PayloadTooLarge:
             raise AgentError("too_large", "written as JSON, the prompt is over the NATS limit") from None
         except (JetStreamError, NotSent) as error:
             raise AgentError("busy", f"the inbox did not take the prompt: {error}") from None
 
-    async def _store(self, data: bytes, patience_s: float) -> None:
+    async def _store(self, data: bytes, patience_s: float = math.inf) -> None:
         await store(self._connection, self._backend.names.control(self._token), data, patience_s, self._headers)
 
     async def _state(self) -> SessionState:
