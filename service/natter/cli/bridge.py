@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from natter.agent.errors import ConfigError
+from natter.cli.connecting import connected
 from natter.cli.signals import run_until_signalled
 
 if TYPE_CHECKING:
@@ -77,11 +78,7 @@ def _header(option: str) -> tuple[str, str]:
 async def _serve(
     settings: "NatsSettings", subject: str, transport: Callable[[], "Transport"], *, wait_for_server: bool
 ) -> None:
-    from natter.bus.settings import connect
     from natter.mcp.bridge import Bridge
 
-    connection = await connect(settings)
-    try:
+    async with connected(settings) as connection:
         await Bridge(connection, subject, transport).run(wait_for_server=wait_for_server)
-    finally:
-        await connection.close()

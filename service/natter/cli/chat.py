@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
+from natter.cli.connecting import connected
 from natter.cli.options import ConfigFile, NatsUrl, Prefix, command_config
 from natter.cli.signals import run_until_signalled
 
@@ -30,24 +31,22 @@ def chat(
 
 async def converse(settings: "NatsSettings", sender: str, script: Sequence[str] = ()) -> bool:
     """Says whether all went well, which only counts for piped lines: a person has seen the errors."""
-    from natter.bus.settings import connect
     from natter.cli.chat_loop import Chat
     from natter.cli.screens import PlainScreen
     from natter.client.client import Client
 
-    connection = await connect(settings)
-    try:
-        async with Client(sender, connection, prefix=settings.prefix, timeout_s=_PATIENCE_S) as client:
-            if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()) or os.environ.get("TERM") == "dumb":
-                return await Chat(client, PlainScreen(script)).run()
-            from natter.cli.terminal import TerminalScreen
+    async with (
+        connected(settings) as connection,
+        Client(sender, connection, prefix=settings.prefix, timeout_s=_PATIENCE_S) as client,
+    ):
+        if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()) or os.environ.get("TERM") == "dumb":
+            return await Chat(client, PlainScreen(script)).run()
+        from natter.cli.terminal import TerminalScreen
 
-            screen = TerminalScreen()
-            screen.note(f"You are {sender}. /help lists the commands; Ctrl-D leaves.")
-            await Chat(client, screen).run()
-            return True
-    finally:
-        await connection.close()
+        screen = TerminalScreen()
+        screen.note(f"You are {sender}. /help lists the commands; Ctrl-D leaves.")
+        await Chat(client, screen).run()
+        return True
 
 
 def exit_after(job: Coroutine[Any, Any, bool]) -> NoReturn:

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from natter.agent.errors import AgentError, ConfigError
+from natter.cli.connecting import connected
 from natter.cli.options import ConfigFile, NatsUrl, Prefix, command_config
-from natter.cli.printable import escaped, one_line, shortened
+from natter.cli.printable import json_line, one_line, shortened
 from natter.cli.signals import run_until_signalled
 
 if TYPE_CHECKING:
@@ -60,25 +61,20 @@ def replay(
 async def _opened(settings: "NatsSettings") -> AsyncIterator["DeadLetters"]:
     from natter.bus.dead_letters import DeadLetters
     from natter.bus.jetstream import JetStream
-    from natter.bus.settings import connect
     from natter.bus.streams import read_inbox
     from natter.bus.subjects import Names
 
-    js, names = JetStream(await connect(settings)), Names(settings.prefix)
-    try:
+    async with connected(settings) as connection:
+        js, names = JetStream(connection), Names(settings.prefix)
         yield DeadLetters(js, names, await read_inbox(js, names))
-    finally:
-        await js.connection.close()
 
 
 async def _list(settings: "NatsSettings", sender: str | None, as_json: bool) -> None:
-    import msgspec
-
     found = False
     async with _opened(settings) as letters:
         async for letter in letters.read(sender):
             found = True
-            print(escaped(msgspec.json.encode(letter).decode()) if as_json else _summary(letter))
+            print(json_line(letter) if as_json else _summary(letter))
     if not found:
         print("natter: there are no dead letters", file=sys.stderr)
 

@@ -10,6 +10,7 @@ import typer
 
 from natter.agent.errors import ConfigError
 from natter.cli.chat import converse, exit_after, login_name
+from natter.cli.connecting import connected
 from natter.cli.options import ConfigFile, NatsUrl, Prefix, command_config
 from natter.cli.printable import one_line
 from natter.cli.signals import run_until_signalled
@@ -133,15 +134,11 @@ async def _serve_tools(settings: "NatsSettings", database: str, embeddings_url: 
 
 
 async def _send_customers(settings: "NatsSettings", count: int, at_once: int, seed: int, timeout_s: float) -> bool:
-    from natter.bus.settings import connect
     from natter.demo.customer import plan_visits, send_customers
 
-    connection = await connect(settings)
-    try:
+    async with connected(settings) as connection:
         visits = plan_visits(count, seed)
         report = await send_customers(connection, settings.prefix, visits, at_once=at_once, timeout_s=timeout_s)
-    finally:
-        await connection.close()
     print(*map(one_line, report.problems), f"{count} conversations: {report}", sep="\n")
     return not report.problems
 

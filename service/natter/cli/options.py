@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,8 +16,6 @@ Prefix = Annotated[str | None, typer.Option("--prefix", help="Overrides nats.pre
 
 def command_config(path: Path | None, nats: str | None = None, prefix: str | None = None) -> "Config":
     """The configuration for a command other than `serve`. Only errors are logged, and not among its output."""
-    import os
-
     from natter.runtime.config import load_config
     from natter.runtime.logs import configure_logging
     from natter.runtime.settings import LogSettings

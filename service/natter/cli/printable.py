@@ -19,6 +19,17 @@ def shortened(text: str, limit: int = 200) -> str:
     return line if len(line) <= limit else f"{line[: limit - 3]}..."
 
 
-def escaped(json_line: str) -> str:
+def image_note(url: str) -> str:
+    """What stands for an image: its address, or only the type of one that is inline."""
+    return f"[image: {url[:200].partition(';base64,')[0]}]"
+
+
+def json_line(value: object) -> str:
+    import msgspec
+
+    return escaped(msgspec.json.encode(value).decode())
+
+
+def escaped(json_text: str) -> str:
     """The same JSON value, spelt without what a terminal would act on."""
-    return _UNSAFE.sub(lambda unsafe: f"\\u{ord(unsafe[0]):04x}", json_line)
+    return _UNSAFE.sub(lambda unsafe: f"\\u{ord(unsafe[0]):04x}", json_text)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import msgspec
 
 from natter.agent.messages import Image, Reasoning, Text, ToolCall, ToolMessage
-from natter.cli.printable import one_line, printable, shortened
+from natter.cli.printable import image_note, one_line, printable, shortened
 from natter.runtime.views import stats_view
 from natter.session.entries import BranchSummary, Compaction, CustomMessageEntry, Entry, Leaf, MessageEntry
 from natter.session.session import Session
@@ -86,7 +86,7 @@ def _part(part: Text | Image | Reasoning | ToolCall) -> str:
         case Text():
             return part.text
         case Image():
-            return f"[image: {part.url[:200].partition(';base64,')[0]}]"
+            return image_note(part.url)
         case Reasoning():
             return f"[reasoning] {part.text}"
         case ToolCall():

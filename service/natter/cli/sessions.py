@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from natter.agent.errors import AgentError, ConfigError, NatterError, UnreadableSession
+from natter.cli.connecting import connected
 from natter.cli.options import ConfigFile, NatsUrl, Prefix, command_config
 from natter.cli.printable import one_line
 from natter.cli.signals import run_until_signalled
@@ -195,7 +196,6 @@ def _run(
 @contextlib.asynccontextmanager
 async def _opened(folder: Path | None, config: "Config") -> AsyncIterator["Store"]:
     from natter.bus.jetstream import JetStream
-    from natter.bus.settings import connect
     from natter.bus.store import JetStreamStore
     from natter.bus.streams import read_inbox
     from natter.bus.subjects import Names
@@ -204,13 +204,10 @@ async def _opened(folder: Path | None, config: "Config") -> AsyncIterator["Store
     if folder:
         yield JsonlStore(folder)
         return
-    connection = await connect(config.nats)
-    try:
+    async with connected(config.nats) as connection:
         js, names = JetStream(connection), Names(config.nats.prefix)
         await read_inbox(js, names)  # the journal would wait a minute for streams that are not there
         yield JetStreamStore(js, names)
-    finally:
-        await connection.close()
 
 
 async def _load(store: "Store", session_id: str) -> "Session":

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from natter.cli.connecting import connected
 from natter.cli.options import ConfigFile, NatsUrl, Prefix, command_config
-from natter.cli.printable import escaped, one_line
+from natter.cli.printable import json_line, one_line
 from natter.cli.signals import run_until_signalled
 
 if TYPE_CHECKING:
@@ -26,19 +27,13 @@ def status(
 
 
 async def _show(settings: "NatsSettings", as_json: bool) -> bool:
-    import msgspec
-
     from natter.bus.jetstream import JetStream
-    from natter.bus.settings import connect
     from natter.bus.status import read_status
     from natter.bus.subjects import Names
 
-    connection = await connect(settings)
-    try:
+    async with connected(settings) as connection:
         found = await read_status(JetStream(connection), Names(settings.prefix))
-    finally:
-        await connection.close()
-    print(escaped(msgspec.json.encode(found).decode()) if as_json else _page(found))
+    print(json_line(found) if as_json else _page(found))
     return all(partition.owner for partition in found.partitions)
 
 

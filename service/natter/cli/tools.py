@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from natter.agent.errors import ConfigError, NatterError
-from natter.cli.printable import one_line, printable, shortened
+from natter.cli.connecting import connected
+from natter.cli.printable import image_note, one_line, printable, shortened
 from natter.cli.signals import run_until_signalled
 
 if TYPE_CHECKING:
@@ -48,15 +49,13 @@ def _parse(arguments: str) -> dict[str, Any]:
 
 async def _run(config: "Config", name: str | None, arguments: dict[str, Any] | None, sender: str) -> bool:
     from natter.bus.connection import Connection
-    from natter.bus.settings import connect
     from natter.resources.loading import load_shelf
     from natter.runtime.toolbox import build_catalogue
 
     async with contextlib.AsyncExitStack() as stack:
         connection = Connection()  # Python tools alone need no NATS
         if config.mcp:
-            connection = await connect(config.nats)
-            stack.push_async_callback(connection.close)
+            connection = await stack.enter_async_context(connected(config.nats))
         catalogue = await stack.enter_async_context(contextlib.aclosing(build_catalogue(config, connection)))
         load_shelf(config.resources, catalogue, config.tools.max_result_chars)
         await catalogue.start()
@@ -98,7 +97,7 @@ async def _call(tool: "Tool", arguments: dict[str, Any], sender: str) -> bool:
 
     result = await call_directly(tool, arguments, ToolContext(sender, new_id(), new_id(), _print_progress))
     for part in result.content:
-        text = part.text if isinstance(part, Text) else f"[image: {part.url[:200].partition(';base64,')[0]}]"
+        text = part.text if isinstance(part, Text) else image_note(part.url)
         print(printable(text), file=sys.stderr if result.is_error else sys.stdout)
     return not result.is_error
 

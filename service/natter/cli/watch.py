@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from natter.agent.errors import ConfigError
+from natter.cli.connecting import connected
 from natter.cli.options import ConfigFile, NatsUrl, Prefix, command_config
-from natter.cli.printable import escaped, shortened
+from natter.cli.printable import json_line, shortened
 from natter.cli.signals import run_until_signalled
 
 if TYPE_CHECKING:
@@ -36,26 +37,17 @@ def watch(
 
 
 async def _watch(settings: "NatsSettings", token: str, deltas: bool, as_json: bool) -> None:
-    from natter.bus.settings import connect
     from natter.bus.subjects import Names
     from natter.client.feed import Feed
 
-    names, connection = Names(settings.prefix), await connect(settings)
-    try:
+    names = Names(settings.prefix)
+    async with connected(settings) as connection:
         feed = Feed(connection, names, token, events=True, deltas=deltas)
         await feed.open()
         print(f"watching {names.event(token, '*')}", file=sys.stderr, flush=True)
         while True:
             for item in await feed.read():
-                print(_json(item) if as_json else _summary(item), flush=True)
-    finally:
-        await connection.close()
-
-
-def _json(value: object) -> str:
-    import msgspec
-
-    return escaped(msgspec.json.encode(value).decode())
+                print(json_line(item) if as_json else _summary(item), flush=True)
 
 
 def _summary(item: "Item") -> str:
@@ -63,5 +55,5 @@ def _summary(item: "Item") -> str:
 
     fields = {"type": "reply"} | msgspec.to_builtins(item)
     heading = [fields.pop(key, "") for key in ("timestamp", "sender_id", "type")]
-    details = [f"{key}={shortened(_json(value), 120)}" for key, value in fields.items() if key not in _IDS]
+    details = [f"{key}={shortened(json_line(value), 120)}" for key, value in fields.items() if key not in _IDS]
     return " ".join([*map(shortened, heading), *details])
