@@ -60,6 +60,19 @@ async def test_slash_commands_reach_the_service_and_an_error_sets_the_exit_statu
     assert (status, user_texts(rig.model.requests[-1])) == (1, ["/unknown word"])
 
 
+async def test_history_shows_the_latest_messages_however_many_pages_back_they_are(rig):
+    rig.model.script = lambda _: "noted"
+    await rig.start(limits={"messages_per_minute": 1000})
+    for number in range(16):
+        await rig.answer("ann", f"wish {number}")
+    for _ in range(90):
+        await rig.ask("ann", type="name", name="Dinner")
+
+    _, output = await piped(rig, "/history")
+
+    assert re.findall(r"user: wish (\d+)\n +\w+ assistant: noted", output) == [str(n) for n in range(1, 16)]
+
+
 async def test_sigint_stops_the_answer_and_control_sequences_stay_out_of_the_transcript(rig):
     rig.model.script = [say("on and " * 5000, pace_s=0.02), HOSTILE]
     await rig.start()

@@ -1,6 +1,5 @@
 """The chat's slash commands that only have a result to report."""
 
-import collections
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -8,6 +7,7 @@ import msgspec
 
 from natter.agent.messages import text_of
 from natter.agent.reply import Reply
+from natter.bus.views import History
 from natter.cli.printable import shortened
 from natter.client.client import Client
 from natter.session.entries import MessageEntry
@@ -36,17 +36,21 @@ async def _help(client: Client, rest: str) -> str:
 
 
 async def _history(client: Client, rest: str) -> str:
-    lines: collections.deque[str] = collections.deque(maxlen=_HISTORY_LINES)
-    after = None
-    while True:
-        page = await client.history(after=after)
-        for entry in page.entries:
-            if isinstance(entry, MessageEntry) and (text := text_of(entry.message.content)):
-                label = f" [{page.labels[entry.id]}]" if entry.id in page.labels else ""
-                lines.append(f"{entry.id}{label} {entry.message.__struct_config__.tag}: {shortened(text, 80)}")
-        if not (page.has_more and page.entries):
-            return "\n".join(lines) or "no messages yet"
-        after = page.entries[-1].id
+    page = await client.history(latest=True)
+    lines = _message_lines(page)
+    while len(lines) < _HISTORY_LINES and page.has_more:
+        page = await client.history(before=page.entries[0].id)
+        lines = _message_lines(page) + lines
+    return "\n".join(lines[-_HISTORY_LINES:]) or "no messages yet"
+
+
+def _message_lines(page: History) -> list[str]:
+    lines = []
+    for entry in page.entries:
+        if isinstance(entry, MessageEntry) and (text := text_of(entry.message.content)):
+            label = f" [{page.labels[entry.id]}]" if entry.id in page.labels else ""
+            lines.append(f"{entry.id}{label} {entry.message.__struct_config__.tag}: {shortened(text, 80)}")
+    return lines
 
 
 def _label(client: Client, rest: str) -> Awaitable[Reply]:
