@@ -1,4 +1,7 @@
 import asyncio
+import importlib
+import inspect
+import re
 import subprocess
 import sys
 
@@ -172,8 +175,12 @@ def test_a_wrong_setting_is_named():
         Agent(parrot, settings={"agent": {"max_turn": 3}})
 
 
-def test_every_export_exists():
-    assert all(getattr(natter, name) for name in natter.__all__)
+def test_every_export_is_what_type_checkers_are_told():
+    told = re.findall(r"^    from (natter\S+) import (\w+) as \2$", inspect.getsource(natter), re.MULTILINE)
+
+    assert {name: getattr(natter, name) for name in natter.__all__} == {
+        name: getattr(importlib.import_module(module), name) for module, name in told
+    }
 
 
 def test_the_library_loads_no_nats():
