@@ -175,6 +175,11 @@ def test_a_wrong_setting_is_named():
         Agent(parrot, settings={"agent": {"max_turn": 3}})
 
 
+def test_a_second_model_named_default_is_refused():
+    with pytest.raises(ConfigError, match='models: "default"'):
+        Agent(parrot, models={"default": parrot})
+
+
 def test_every_export_is_what_type_checkers_are_told():
     told = re.findall(r"^    from (natter\S+) import (\w+) as \2$", inspect.getsource(natter), re.MULTILINE)
 

@@ -8,7 +8,7 @@ from msgspec import field
 from msgspec.structs import replace
 
 from natter.agent.callbacks import import_object
-from natter.agent.errors import AgentError
+from natter.agent.errors import AgentError, ConfigError
 from natter.agent.history import paired, storable
 from natter.agent.hooks import HookChain
 from natter.agent.messages import Content, CustomMessage, Message, Text, UserMessage
@@ -47,6 +47,8 @@ def build_setup(
     hooks: Iterable[object],
     sections: Mapping[str, Mapping[str, Any]],
 ) -> Setup:
+    if DEFAULT_MODEL in models:
+        raise ConfigError(f'models: "{DEFAULT_MODEL}" is the name of `model`; choose another')
     settings = to_section(sections, _Settings)
     agent = (
         settings.agent if system_prompt is None else replace(settings.agent, system_prompt=well_formed(system_prompt))
