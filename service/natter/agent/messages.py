@@ -80,7 +80,9 @@ class Usage(Struct, frozen=True):
 
 
 class _Message(Struct, frozen=True, omit_defaults=True, tag_field="role"):
-    pass
+    @property
+    def role(self) -> str:
+        return str(self.__struct_config__.tag)
 
 
 class UserMessage(_Message, frozen=True, tag="user"):

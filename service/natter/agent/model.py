@@ -10,6 +10,8 @@ from natter.agent.tool import Tool
 ThinkingLevel = Literal["off", "minimal", "low", "medium", "high", "xhigh", "max"]
 DeltaKind = Literal["text", "reasoning", "tool_call"]
 
+DEFAULT_MODEL = "default"
+
 
 def _ignore(*_: object) -> None:
     pass

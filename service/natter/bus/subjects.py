@@ -30,11 +30,13 @@ def from_token(token: str) -> str:
     return urllib.parse.unquote_to_bytes(token).decode() if "%" in token else token
 
 
+def is_publishable(subject: str) -> bool:
+    return len(subject.encode()) <= 1024 and bool(_LITERAL_SUBJECT.fullmatch(subject))
+
+
 def is_allowed(subject: str, patterns: list[str]) -> bool:
     """Whether this is a subject one can publish to, and matches a NATS wildcard pattern."""
-    if len(subject.encode()) > 1024 or not _LITERAL_SUBJECT.fullmatch(subject):
-        return False
-    return any(_matches(subject.split("."), pattern.split(".")) for pattern in patterns)
+    return is_publishable(subject) and any(_matches(subject.split("."), pattern.split(".")) for pattern in patterns)
 
 
 def _matches(tokens: list[str], pattern: list[str]) -> bool:

@@ -28,11 +28,11 @@ def mcp_bridge(
     header: Annotated[list[str] | None, typer.Option(help="'Name: value' for --url; ${NAME} is a variable.")] = None,
 ) -> None:
     """Put an ordinary MCP server on a NATS subject."""
-    from natter.bus.subjects import is_allowed
+    from natter.bus.subjects import is_publishable
     from natter.runtime.config import load_config
     from natter.runtime.logs import configure_logging
 
-    if not is_allowed(subject, [">"]):
+    if not is_publishable(subject):
         raise ConfigError(f"--subject: {subject!r} is not a NATS subject without wildcards")
     transport = _transport(command or [], url, env or [], header or [])
     loaded = load_config(config, os.environ | {"NATTER_NATS__URL": nats} if nats else None)

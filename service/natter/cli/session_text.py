@@ -63,7 +63,7 @@ def _indented(siblings: list[Entry], indent: str) -> list[tuple[Entry, str, str]
 def _heading(entry: Entry, tree: Tree) -> str:
     kind = entry.type
     if isinstance(entry, MessageEntry):
-        message, kind = entry.message, str(entry.message.__struct_config__.tag)
+        message, kind = entry.message, entry.message.role
         if isinstance(message, ToolMessage):
             kind += f" {message.tool_name}{' (error)' if message.is_error else ''}"
     label = f" [{tree.labels[entry.id]}]" if entry.id in tree.labels else ""

@@ -49,7 +49,7 @@ def _message_lines(page: History) -> list[str]:
     for entry in page.entries:
         if isinstance(entry, MessageEntry) and (text := text_of(entry.message.content)):
             label = f" [{page.labels[entry.id]}]" if entry.id in page.labels else ""
-            lines.append(f"{entry.id}{label} {entry.message.__struct_config__.tag}: {shortened(text, 80)}")
+            lines.append(f"{entry.id}{label} {entry.message.role}: {shortened(text, 80)}")
     return lines
 
 

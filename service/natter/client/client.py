@@ -14,7 +14,7 @@ from natter.agent.reply import Reply
 from natter.agent.stamps import new_id
 from natter.agent.text import plain
 from natter.bus.connection import Connection
-from natter.bus.subjects import Names, check_native, is_allowed, to_token
+from natter.bus.subjects import Names, check_native, is_publishable, to_token
 from natter.bus.views import History, SessionState, Stats
 from natter.client.content import ImageSource, build_content
 from natter.client.exchange import exchange
@@ -51,7 +51,7 @@ class Client:
             check_native(sender_id)
         except ValueError as error:
             raise ConfigError(f"sender_id: {error}") from None
-        if not is_allowed(prefix, [">"]):
+        if not is_publishable(prefix):
             raise ConfigError(f"prefix: {prefix!r} is not a NATS subject")
         self.sender_id = sender_id
         self._names = Names(prefix)

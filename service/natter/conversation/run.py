@@ -116,10 +116,9 @@ class AgentRun(Job):
 
     def add(self, message: Message, entry_id: str | None = None, message_id: str | None = None) -> None:
         entry = self.session.add_message(message, entry_id, message_id)
-        role = str(message.__struct_config__.tag)
         if entry_id is None:
-            self.emit(MessageStart(entry.id, role))
-        self.emit(MessageEnd(entry.id, role, visible(message, self.show_reasoning), message_id))
+            self.emit(MessageStart(entry.id, message.role))
+        self.emit(MessageEnd(entry.id, message.role, visible(message, self.show_reasoning), message_id))
 
     async def save(self) -> None:
         await self.ledger.save()

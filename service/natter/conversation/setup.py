@@ -9,7 +9,7 @@ from typing import Protocol
 from natter.agent.events import Event
 from natter.agent.hooks import HookChain
 from natter.agent.messages import Usage
-from natter.agent.model import Model
+from natter.agent.model import DEFAULT_MODEL, Model
 from natter.agent.reply import Reply
 from natter.agent.run import Ending
 from natter.agent.stamps import new_id
@@ -18,8 +18,6 @@ from natter.conversation.inputs import Input
 from natter.conversation.settings import AgentSettings, Budget
 from natter.session.compaction import CompactionSettings
 from natter.tools.settings import ToolSettings
-
-DEFAULT_MODEL = "default"
 
 
 class Resources(Protocol):

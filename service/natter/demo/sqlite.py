@@ -107,7 +107,7 @@ class SqliteCellar:
         """Commits at the end of the block. In the mode `rw`, a file that has gone is not replaced by an empty one."""
         address = f"{self._file.as_uri()}?mode={mode}"
         try:
-            with contextlib.closing(sqlite3.connect(address, _LOCK_WAIT_S, uri=True)) as db, db:
+            with contextlib.closing(sqlite3.connect(address, timeout=_LOCK_WAIT_S, uri=True)) as db, db:
                 db.row_factory = sqlite3.Row
                 db.create_function("casefold", 1, lambda text: text and text.casefold(), deterministic=True)
                 yield db

@@ -12,12 +12,12 @@ from natter.agent.errors import AgentError, ConfigError
 from natter.agent.history import paired, storable
 from natter.agent.hooks import HookChain
 from natter.agent.messages import Content, CustomMessage, Message, Text, UserMessage
-from natter.agent.model import Model
+from natter.agent.model import DEFAULT_MODEL, Model
 from natter.agent.settings import Section, to_section
 from natter.agent.text import plain, well_formed
 from natter.agent.tool import Tool
 from natter.conversation.settings import AgentSettings, Budget
-from natter.conversation.setup import DEFAULT_MODEL, Setup
+from natter.conversation.setup import Setup
 from natter.llm.callable import FunctionModel
 from natter.resources.loading import load_shelf
 from natter.resources.settings import ResourceSettings

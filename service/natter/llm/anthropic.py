@@ -17,7 +17,7 @@ from natter.agent.messages import (
 from natter.agent.model import ModelRequest, ThinkingLevel
 from natter.agent.tool import Tool
 from natter.llm.anthropic_reader import MessageReader
-from natter.llm.api import NO_TEXT, Api, acceptable_name, visible
+from natter.llm.api import NO_TEXT, Api, acceptable_name, not_blank
 from natter.llm.history import CallIds
 from natter.llm.schemas import acceptable_schema
 
@@ -137,7 +137,7 @@ def _result(message: ToolMessage, ids: CallIds) -> dict[str, Any]:
 
 
 def _blocks(content: Sequence[Content]) -> list[dict[str, Any]]:
-    return [_block(part) for part in visible(content) or [Text(NO_TEXT)]]
+    return [_block(part) for part in not_blank(content) or [Text(NO_TEXT)]]
 
 
 def _block(part: Content) -> dict[str, Any]:

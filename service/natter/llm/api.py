@@ -104,6 +104,6 @@ def acceptable_name(name: str) -> str:
     return _NOT_IN_A_NAME.sub("_", name[:64]) or "unnamed"
 
 
-def visible(content: Sequence[object]) -> list[Content]:
+def not_blank(content: Sequence[object]) -> list[Content]:
     """The images, and the texts that are not blank."""
     return [part for part in content if (isinstance(part, Text) and part.text.strip()) or isinstance(part, Image)]

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable
 
 from natter.agent.errors import ConfigError
-from natter.agent.secrets import read_secret
+from natter.agent.secrets import HIDDEN, read_secret
 from natter.agent.text import cut
 
 _REREAD_S = 5
@@ -44,7 +44,7 @@ def redacted(message: str, secrets: Iterable[str]) -> str:
     """A short message without the secrets, nor the half-masked keys that providers quote back."""
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _MIN_SECRET:
-            message = message.replace(secret, "[secret]")
+            message = message.replace(secret, HIDDEN)
         elif secret:
-            message = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "[secret]", message)
-    return _ECHOED_KEY.sub("[secret]", cut(message, 600))
+            message = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", HIDDEN, message)
+    return _ECHOED_KEY.sub(HIDDEN, cut(message, 600))

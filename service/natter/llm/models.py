@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 import msgspec
 
 from natter.agent.errors import ConfigError
-from natter.agent.model import Model
+from natter.agent.model import DEFAULT_MODEL, Model
 from natter.llm.anthropic import Messages
 from natter.llm.api import Api
 from natter.llm.fallback import WithFallbacks
@@ -17,8 +17,6 @@ from natter.llm.settings import ModelSettings
 
 if TYPE_CHECKING:
     from natter.bus.connection import Connection
-
-DEFAULT = "default"
 
 
 class ChatModel(Provider):
@@ -47,9 +45,9 @@ def build_models(
     wrap: Callable[[Model], Model] = lambda model: model,
 ) -> dict[str, Model]:
     """`[llm]` as "default", and each `[models.<name>]`. `wrap` gets each provider, before fallbacks are added."""
-    if DEFAULT in named:
-        raise ConfigError(f'models.{DEFAULT}: "{DEFAULT}" is the name of [llm]; choose another')
-    settings = {DEFAULT: default, **named}
+    if DEFAULT_MODEL in named:
+        raise ConfigError(f'models.{DEFAULT_MODEL}: "{DEFAULT_MODEL}" is the name of [llm]; choose another')
+    settings = {DEFAULT_MODEL: default, **named}
     for name, each in settings.items():
         if unknown := [other for other in each.fallback if other not in settings or other == name]:
             raise ConfigError(f"{_section(name)}.fallback: no other model is named {unknown[0]!r}")
@@ -61,7 +59,7 @@ def build_models(
 
 
 def _section(name: str) -> str:
-    return "llm" if name == DEFAULT else f"models.{name}"
+    return "llm" if name == DEFAULT_MODEL else f"models.{name}"
 
 
 def _parts(settings: ModelSettings, connection: "Connection | None", section: str) -> tuple[Api, Channel, str]:

@@ -18,7 +18,7 @@ from natter.agent.messages import (
 )
 from natter.agent.model import ModelRequest, ThinkingLevel
 from natter.agent.tool import Tool
-from natter.llm.api import NO_TEXT, Api, acceptable_name, encode, visible
+from natter.llm.api import NO_TEXT, Api, acceptable_name, encode, not_blank
 from natter.llm.history import CallIds
 from natter.llm.openai_reader import CompletionReader
 from natter.llm.schemas import acceptable_schema
@@ -106,7 +106,7 @@ class ChatCompletions(Api):
         first = messages[0]
         if isinstance(first, AssistantMessage):
             return [self._assistant(first, ids)]
-        said = [part for message in messages if isinstance(message, UserMessage) for part in visible(message.content)]
+        said = [part for message in messages if isinstance(message, UserMessage) for part in not_blank(message.content)]
         if isinstance(first, UserMessage):
             return [_user(said)]
         results, shown = _results([message for message in messages if isinstance(message, ToolMessage)], ids)
@@ -162,7 +162,7 @@ def _results(results: list[ToolMessage], ids: CallIds) -> tuple[list[dict[str, A
     wire: list[dict[str, Any]] = []
     shown: list[Content] = []
     for result in results:
-        content = visible(result.content)
+        content = not_blank(result.content)
         text = "\n".join([part.text for part in content if isinstance(part, Text)])
         if images := [part for part in content if isinstance(part, Image)]:
             shown += [Text(f"From the result of {result.tool_name}:"), *images]

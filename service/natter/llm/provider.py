@@ -35,7 +35,7 @@ class Channel(Protocol):
 class Provider:
     def __init__(self, api: Api, channel: Channel, section: str) -> None:
         self._api, self._channel = api, channel
-        self._settings = settings = api.settings
+        self.settings = settings = api.settings
         self.name = settings.model
         self.context_window = settings.context_window
         default_variable = "" if settings.api == "nats" else api.dialect.key_variable or api.key_variable
@@ -44,7 +44,7 @@ class Provider:
         self._refused: frozenset[str] = frozenset()
 
     async def complete(self, request: ModelRequest) -> AssistantMessage:
-        return await with_retries(self._attempt, request, self._settings)
+        return await with_retries(self._attempt, request, self.settings)
 
     async def aclose(self) -> None:
         await self._channel.aclose()
@@ -81,12 +81,12 @@ class Provider:
         body = self._api.body(request, options)
         if request.edit_payload:
             body = encode(await request.edit_payload(parse_json(body)))
-        reader = self._api.reader(request, self._settings, self._api.author)
+        reader = self._api.reader(request, self.settings, self._api.author)
         await self._channel.send(body, key, request, reader)
         return reader.finish()
 
     def _redact(self, failure: FailedAttempt | AgentError, request: ModelRequest, key: str) -> None:
-        settings = self._settings
+        settings = self.settings
         in_url = dict(urllib.parse.parse_qsl(urllib.parse.urlsplit(settings.base_url or "").query))
         sent = {**in_url, **settings.query, **settings.headers, **(request.headers or {})}
         secrets = [key, *(value.removeprefix("Bearer ") for name, value in sent.items() if _SECRET_NAME.search(name))]

@@ -17,7 +17,7 @@ from natter.agent.errors import NotSent
 from natter.agent.text import decode_json, describe, plain
 from natter.agent.tool import Progress
 from natter.bus.connection import Connection
-from natter.bus.subjects import is_allowed
+from natter.bus.subjects import is_publishable
 from natter.mcp import wire
 from natter.mcp.fitting import fit_page, fit_result, size_of
 from natter.mcp.wire import RpcError
@@ -52,7 +52,7 @@ _REQUEST = msgspec.json.Decoder(_Request)
 
 class Endpoint:
     def __init__(self, connection: Connection, subject: str, backend: Backend, *, page_size: int | None = None) -> None:
-        if not is_allowed(subject, [">"]):
+        if not is_publishable(subject):
             raise ValueError(f"{subject!r} is not a NATS subject without wildcards")
         self._connection = connection
         self._subject = subject
@@ -220,7 +220,7 @@ class _Reporter:
 
     def __call__(self, message: str = "", *, progress: float | None = None, total: float | None = None) -> None:
         subject = self._subject
-        if not subject or not is_allowed(subject, [">"]):
+        if not subject or not is_publishable(subject):
             return
         params = {"progressToken": self._token, "progress": next(self._steps) if progress is None else progress}
         params |= {key: value for key, value in (("total", total), ("message", message)) if value}

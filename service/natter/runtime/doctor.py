@@ -14,13 +14,13 @@ from natter.agent.callbacks import within
 from natter.agent.errors import AgentError, ConfigError, NatterError, NoResponders, Overdue
 from natter.agent.hooks import HookChain, RunInfo
 from natter.agent.messages import Text, UserMessage
-from natter.agent.model import ModelRequest
+from natter.agent.model import DEFAULT_MODEL, ModelRequest
 from natter.agent.stamps import new_id
 from natter.agent.text import describe
 from natter.bus.advice import advice_on
 from natter.bus.connection import Connection
 from natter.bus.settings import connect_options, without_login
-from natter.llm.models import DEFAULT, build_models
+from natter.llm.models import build_models
 from natter.llm.settings import ModelSettings
 from natter.mcp.client import McpServer
 from natter.mcp.settings import McpSettings
@@ -187,7 +187,7 @@ async def _check_model(config: Config, section: str, settings: ModelSettings, co
     if settings.api == "nats" and not connection:
         raise _Skipped(_NEEDS_NATS)
     try:
-        model = build_models(replace(settings, fallback=(), attempts=1), {}, connection)[DEFAULT]
+        model = build_models(replace(settings, fallback=(), attempts=1), {}, connection)[DEFAULT_MODEL]
     except ConfigError:
         raise _Skipped("not checked until its keys are right") from None
     statuses: list[int] = []

@@ -70,7 +70,7 @@ class TracedModel:
     def __init__(self, model: Provider, tracer: Tracer) -> None:
         self.name, self.context_window = model.name, model.context_window
         self._model, self._tracer = model, tracer
-        self._attributes = _model_attributes(model._settings)
+        self._attributes = _model_attributes(model.settings)
 
     async def complete(self, request: ModelRequest) -> AssistantMessage:
         with _child(self._tracer, f"chat {self.name}", SpanKind.CLIENT, self._attributes) as span:
