@@ -50,7 +50,7 @@ async def test_the_model_is_unavailable_after_four_attempts_and_the_next_call_wo
 
 async def test_a_server_that_is_down_is_unavailable(server, connect):
     await server.__aexit__()
-    with pytest.raises(ModelUnavailable, match="Cannot connect"):
+    with pytest.raises(ModelUnavailable, match=rf"cannot connect to {server.url.removeprefix('http://')}: \[Errno"):
         await connect(server).complete(ask())
 
 

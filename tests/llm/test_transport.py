@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gzip
 import ssl
 import types
 
@@ -53,6 +54,7 @@ def answering(response):
         pytest.param(b"HTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n" + ANSWER, id="after early hints"),
         pytest.param(b"HTTP/1.1 100 Continue\r\n\r\n" + ANSWER, id="after a continue"),
         pytest.param(b"HTTP/1.0 200 OK\r\n\r\n" + OK, id="ended by hanging up"),
+        pytest.param(b"HTTP/1.0 200 OK\r\nContent-Encoding: gzip\r\n\r\n" + gzip.compress(OK), id="compressed unasked"),
     ],
 )
 async def test_an_answer_is_read_in_any_framing(connect, response):

@@ -44,7 +44,7 @@ class PostTransport(httpx.AsyncBaseTransport):
             protocol, socket = connection.protocol, connection.transport
             if protocol is None or socket is None or socket.is_closing():
                 raise aiohttp.ServerDisconnectedError
-            protocol.set_response_params(read_until_eof=True, auto_decompress=False, read_bufsize=_READ_AHEAD_BYTES)
+            protocol.set_response_params(read_until_eof=True, read_bufsize=_READ_AHEAD_BYTES)
             socket.write(message)
             head, body = await protocol.read()
             while head.code < 200:  # such as 103 Early Hints
@@ -74,6 +74,8 @@ class PostTransport(httpx.AsyncBaseTransport):
             return await self._connector.connect(self._route, [], _CONNECTING)
         except TimeoutError:
             raise httpx.ConnectTimeout(f"no connection to {self._url.host} within {_CONNECT_S} s") from None
+        except aiohttp.ClientConnectorError as error:
+            raise httpx.ConnectError(f"cannot connect to {error.host}:{error.port}: {error.os_error}") from None
 
     def _new_route(self) -> aiohttp.ClientRequest:
         """Never sent: it tells the connector where to connect, and how."""
