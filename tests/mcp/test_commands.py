@@ -79,12 +79,12 @@ async def test_natter_tools_lists_shows_and_calls(nats_url, prefix, tmp_path):
 
     config = tmp_path / "natter.toml"
     config.write_text(
-        f'[nats]\nurl = "{nats_url}"\n[tools]\npython = ["natter.tools.clock"]\napproval = ["greet"]\n'
+        '[tools]\npython = ["natter.tools.clock"]\napproval = ["greet"]\n'
         f'[[mcp]]\nname = "up"\nsubject = "{prefix}.up"\n[[mcp]]\nname = "down"\nsubject = "{prefix}.down"\n'
     )
 
     def natter_tools(*arguments):
-        command = [*NATTER, "tools", "--config", str(config), *arguments]
+        command = [*NATTER, "tools", "--config", str(config), "--nats", nats_url, *arguments]
         return asyncio.to_thread(subprocess.run, command, capture_output=True, text=True, timeout=60)
 
     async with ToolServer(nats_url, f"{prefix}.up", [greet]):

@@ -49,7 +49,7 @@ def _transport(command: list[str], url: str | None, env: list[str], headers: lis
         raise ConfigError("--url must start with http:// or https://")
     environment, fields = dict(map(_variable, env)), dict(map(_header, headers))
     if not importlib.util.find_spec("mcp"):
-        raise ConfigError("mcp-bridge needs the official MCP SDK: install natter with its extra, as natter[bridge]")
+        raise ConfigError("mcp-bridge needs the official MCP SDK, from natter's extra: pip install '.[bridge]'")
     from natter.mcp.transports import stdio, streamable_http
 
     return lambda: streamable_http(url, fields) if url else stdio(command, environment)

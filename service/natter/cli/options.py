@@ -14,12 +14,14 @@ NatsUrl = Annotated[str | None, typer.Option("--nats", metavar="URL", help="Over
 Prefix = Annotated[str | None, typer.Option("--prefix", help="Overrides nats.prefix.")]
 
 
-def command_config(path: Path | None, nats: str | None = None, prefix: str | None = None) -> "Config":
-    """The configuration for a command other than `serve`. Only errors are logged, and not among its output."""
+def command_config(
+    path: Path | None, nats: str | None = None, prefix: str | None = None, *, warnings: bool = False
+) -> "Config":
+    """The configuration for a command other than `serve`. Only trouble is logged, and not among its output."""
     from natter.runtime.config import load_config
     from natter.runtime.logs import configure_logging
     from natter.runtime.settings import LogSettings
 
-    configure_logging(LogSettings(level="error"))
+    configure_logging(LogSettings(level="warning" if warnings else "error"))
     flags = {"NATTER_NATS__URL": nats, "NATTER_NATS__PREFIX": prefix}
     return load_config(path, {**os.environ, **{name: value for name, value in flags.items() if value is not None}})

@@ -3,13 +3,13 @@
 import contextlib
 import json
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from natter.agent.errors import ConfigError, NatterError
 from natter.cli.connecting import connected
+from natter.cli.options import ConfigFile, NatsUrl, command_config
 from natter.cli.printable import image_note, one_line, printable, shortened
 from natter.cli.signals import run_until_signalled
 
@@ -23,17 +23,13 @@ _FLAGS = ("read_only", "idempotent", "parallel", "needs_approval")
 def tools(
     name: Annotated[str | None, typer.Argument(help="Show this tool, with its schema.")] = None,
     arguments: Annotated[str | None, typer.Argument(help="Call it with this JSON object, without approval.")] = None,
-    config: Annotated[Path | None, typer.Option(help="The configuration file.")] = None,
+    config: ConfigFile = None,
+    nats: NatsUrl = None,
     sender: Annotated[str, typer.Option(help="The sender ID that the tool is told.")] = "operator",
 ) -> None:
     """List the tools that the model is offered, or call one by hand."""
-    from natter.runtime.config import load_config
-    from natter.runtime.logs import configure_logging
-    from natter.runtime.settings import LogSettings
-
-    configure_logging(LogSettings(level="warning"))
     parsed = None if arguments is None else _parse(arguments)
-    if run_until_signalled(_run(load_config(config), name, parsed, sender)) is not True:
+    if run_until_signalled(_run(command_config(config, nats, warnings=True), name, parsed, sender)) is not True:
         raise typer.Exit(1)
 
 

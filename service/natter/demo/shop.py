@@ -88,7 +88,7 @@ async def _cellar(database: str, embeddings: Embeddings | None) -> Cellar:
     if not embeddings:
         raise ConfigError("a PostgreSQL database needs --embeddings-url and --embeddings-model")
     if not importlib.util.find_spec("asyncpg"):
-        raise ConfigError("PostgreSQL needs asyncpg: install natter with its extra, as natter[postgres]")
+        raise ConfigError("PostgreSQL needs asyncpg, from natter's extra: pip install '.[postgres]'")
     from natter.demo.postgres import PostgresCellar
     from natter.demo.postgres_pool import Pool
 
