@@ -93,3 +93,12 @@ async def test_receipts_that_a_client_aims_at_natters_own_subjects_change_nothin
     await rig.start()
     assert await rig.answer("ann", "three") == "heard one|two|three"
     assert len(rig.model.requests) == 3
+
+
+async def test_a_carriage_return_in_a_subject_holds_up_nobody(rig):
+    service, prefix = await rig.start(nats={"partitions": 1}), rig.prefix.encode()
+    frames = [frame(b"%s.chat.a\rb" % prefix, b"hello"), frame(b"%s.api.state.ann" % prefix, b"", reply=b"_INBOX.a\rb")]
+    await send_raw(rig.nats_url, frames)
+    assert await rig.answer("ann", "next") == "heard next"
+    await until(lambda: any(reply["sender_id"] == "a\rb" for reply in rig.replies))
+    assert service.connection.reconnects == 0

@@ -1,6 +1,6 @@
 """nats-py's client, kept reading whatever a publisher sends, and with a short way in and out.
 
-Its read loop dies on a subject that is not UTF-8 or holds a form feed, and on a malformed header block.
+Its read loop dies on a subject that is not UTF-8 or holds a form feed or a CR, and on a malformed header block.
 The inbox would deliver that message again after each reconnect, and no replica would ever get past it.
 """
 
@@ -15,7 +15,7 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 from nats.protocol import parser
 
-_FIELDS = rb"[ \t]+([^ \t\r\n]+)[ \t]+(\d+)[ \t]+(([^ \t\r\n]+)[ \t]+)?(\d+)"
+_FIELDS = rb"[ \t]+([^ \t\n]+)[ \t]+(\d+)[ \t]+(([^ \t\n]+)[ \t]+)?(\d+)"
 parser.MSG_RE = re.compile(rb"\AMSG" + _FIELDS + rb"\r\n")
 parser.HMSG_RE = re.compile(rb"\AHMSG" + _FIELDS + rb"[ \t]+(\d+)\r\n")
 
