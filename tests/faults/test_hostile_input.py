@@ -102,3 +102,12 @@ async def test_a_carriage_return_in_a_subject_holds_up_nobody(rig):
     assert await rig.answer("ann", "next") == "heard next"
     await until(lambda: any(reply["sender_id"] == "a\rb" for reply in rig.replies))
     assert service.connection.reconnects == 0
+
+
+async def test_a_long_reply_subject_that_is_not_utf8_does_not_end_the_replica(rig):
+    service, pongs = await rig.start(), await rig.collect("_INBOX.pong")
+    replies = (b"_INBOX." + b"\xff" * 2000, b"_INBOX.pong")
+    await send_raw(rig.nats_url, [frame(b"$SRV.PING.natter", b"", reply=reply) for reply in replies])
+    await until(lambda: pongs)
+    assert await rig.answer("ann", "hello") == "heard hello"
+    assert service.connection.reconnects == 0

@@ -79,7 +79,7 @@ class HardyClient(Client):
         try:
             return self._message_type(self, subject.decode(), reply.decode(), data, headers, _sid=sid)
         except UnicodeDecodeError:
-            return self._message_type(self, _escaped(subject), _escaped(reply), data, headers, _sid=sid)
+            return self._message_type(self, _escaped(subject), _answerable(reply), data, headers, _sid=sid)
 
     async def _process_headers(self, headers: bytes | None) -> dict[str, str] | None:
         try:
@@ -90,3 +90,11 @@ class HardyClient(Client):
 
 def _escaped(subject: bytes) -> str:
     return urllib.parse.quote_from_bytes(subject, safe="%$")
+
+
+def _answerable(reply: bytes) -> str:
+    """Escaped, it would reach nobody, and could be so long that the server hangs up on whoever answers."""
+    try:
+        return reply.decode()
+    except UnicodeDecodeError:
+        return ""
