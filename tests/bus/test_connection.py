@@ -128,3 +128,15 @@ async def test_it_reconnects_after_any_number_of_tries_and_sends_nothing_late():
         await until(lambda: b"after" in heard)
         assert heard == [b"early", b"after"]
         await connection.close()
+
+
+async def test_a_frozen_server_is_left_for_another_however_much_is_still_to_be_written():
+    with NatsServer(jetstream=False) as frozen, NatsServer(jetstream=False) as other:
+        if not frozen.process:
+            pytest.skip("needs a server that can be frozen")
+        connection = await Connection.open([frozen.url, other.url], dont_randomize=True, ping_interval=0.2)
+        frozen.process.send_signal(signal.SIGSTOP)
+        for _ in range(40):
+            connection.publish("more.than.the.socket.takes", bytes(1_000_000))
+        await until(lambda: connection.reconnects)
+        await connection.close()

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
+from nats.aio.transport import TcpTransport
 from nats.protocol import parser
 
 _FIELDS = rb"[ \t]+([^ \t\n]+)[ \t]+(\d+)[ \t]+(([^ \t\n]+)[ \t]+)?(\d+)"
@@ -57,6 +58,16 @@ class HardyClient(Client):
         """For a lost connection. The client would send this after the reconnect, however late that is."""
         unsent, self._pending, self._pending_data_size = self._pending, [], 0
         return unsent
+
+    async def _attempt_reconnect(self) -> None:
+        self._hang_up()
+        await super()._attempt_reconnect()
+
+    def _hang_up(self) -> None:
+        """nats-py closes gracefully: it waits until a silent server has taken the rest, which then arrives late."""
+        writer = self._transport._io_writer if isinstance(self._transport, TcpTransport) else None
+        if writer and not writer.is_closing():
+            writer.transport.abort()
 
     async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
         if not (handler := self._inline.get(sid)):
