@@ -140,3 +140,21 @@ async def test_a_frozen_server_is_left_for_another_however_much_is_still_to_be_w
             connection.publish("more.than.the.socket.takes", bytes(1_000_000))
         await until(lambda: connection.reconnects)
         await connection.close()
+
+
+def test_a_reset_during_the_handshake_does_not_end_reconnecting_under_uvloop(nats_url):
+    async def reconnect():
+        connection = await Connection.open(nats_url, reconnect_time_wait=0.001)
+        client = connection.client
+
+        async def lose_the_socket_after_the_greeting(*_, **__):
+            del client._process_info
+            client._transport._io_writer.transport.abort()
+            await client._transport.wait_closed()
+
+        client._process_info = lose_the_socket_after_the_greeting
+        await client.force_reconnect()
+        await until(lambda: connection.reconnects)
+        await connection.close()
+
+    pytest.importorskip("uvloop").run(reconnect())

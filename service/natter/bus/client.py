@@ -60,8 +60,16 @@ class HardyClient(Client):
         return unsent
 
     async def _attempt_reconnect(self) -> None:
-        self._hang_up()
-        await super()._attempt_reconnect()
+        """nats-py gives up for good on an error that it does not expect, such as uvloop's for a closed socket."""
+        while not self.is_closed:
+            self._status = Client.RECONNECTING
+            self._hang_up()
+            try:
+                await super()._attempt_reconnect()
+                return
+            except Exception as error:
+                await self._error_cb(error)
+                await asyncio.sleep(self.options["reconnect_time_wait"])
 
     def _hang_up(self) -> None:
         """nats-py closes gracefully: it waits until a silent server has taken the rest, which then arrives late."""
