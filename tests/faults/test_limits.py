@@ -204,3 +204,15 @@ async def test_an_inbox_that_is_full_of_input_to_be_routed_still_drains(rig):
     await rig.start(nats=settings)
     assert {code_of(await rig.reply(one)) for one in accepted} == {"ok", "busy"}
     await until(rig.inbox_is_empty)
+
+
+async def test_follow_ups_behind_an_approval_leave_room_for_the_decision(rig, shop):
+    await rig.serve_tools(*shop.tools)
+    await rig.start(tools={"approval": ["buy"]}, limits={"input_bytes": 50_000}, nats={"partitions": 1})
+    shop.open.set()
+    first = rig.send("ann", "call buy wine")
+    asked = await rig.event("tool_approval_requested")
+    follow_ups = [rig.send("ann", "next", mode="follow_up") for _ in range(20)]
+    rig.send("ann", type="approve", call_id=asked["call_id"], approved=True)
+    assert text_of(await rig.reply(first)) == "tool said bought wine"
+    assert (await rig.reply(follow_ups[-1]))["status"] == "ok"

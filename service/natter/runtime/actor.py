@@ -212,6 +212,8 @@ class Actor:
         if not is_known and not isinstance(new.body, Delete):
             self._announce(conversation)
         await conversation.submit(new)
+        if (run := conversation.session.state.run) and run.asked:
+            delivery.release()  # like the input that was here when the approval was requested
 
     def _announce(self, conversation: Conversation) -> None:
         if not self._announced:
