@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import time
 from collections.abc import Callable
 
@@ -41,6 +42,7 @@ class Feed:
         self._pull_subject = f"$JS.API.CONSUMER.MSG.NEXT.{names.inbox_stream}.{consumer}"
         self._stored_as, self._prefix = names.partition(partition)[:-1], names.prefix
         self._inbox = connection.client.new_inbox()
+        self._numbers, self._pull_inbox = itertools.count(), ""
         self._subscription: Subscription | None = None
         self._task: asyncio.Task[None] | None = None
         self._pull_over = asyncio.Event()
@@ -48,7 +50,7 @@ class Feed:
         self._heard_at = 0.0
 
     async def start(self) -> None:
-        self._subscription = await self._connection.client.subscribe_inline(self._inbox, self._on_message)
+        self._subscription = await self._connection.client.subscribe_inline(f"{self._inbox}.*", self._on_message)
         self._task = asyncio.create_task(self._keep_pulling())
 
     async def stop(self) -> None:
@@ -73,6 +75,7 @@ class Feed:
         while not self.is_broken:
             await self._budget.has_room.wait()
             self._pull_over.clear()
+            self._pull_inbox = f"{self._inbox}.{next(self._numbers)}"
             self._heard_at = time.monotonic()
             self._wanted = max(1, min(_BATCH, self._budget.room_for // 16))
             request = {
@@ -82,14 +85,14 @@ class Feed:
                 "idle_heartbeat": int(_HEARTBEAT_S * _NS),
             }
             with contextlib.suppress(NotSent):
-                self._connection.publish(self._pull_subject, msgspec.json.encode(request), reply=self._inbox)
+                self._connection.publish(self._pull_subject, msgspec.json.encode(request), reply=self._pull_inbox)
             await self._pull_over.wait()
 
     def _on_message(self, message: Msg) -> None:
         if self.is_broken:
             return
         if not message.reply.startswith("$JS.ACK."):
-            self._on_status(message.headers or {})
+            self._on_status(message.headers or {}, message.subject)
             return
         self._heard_at, self._silent_pulls = time.monotonic(), 0
         tokens = message.reply.split(".")
@@ -109,12 +112,14 @@ class Feed:
             Delivery(subject, message.data, headers, self._partition, sequence, arrived, message.reply, self._budget)
         )
 
-    def _on_status(self, headers: dict[str, str]) -> None:
+    def _on_status(self, headers: dict[str, str], inbox: str) -> None:
         status, description = headers.get("Status"), headers.get("Description", "")
         if status == "100":
             self._heard_at, self._silent_pulls = time.monotonic(), 0
             # With no later delivery to show the gap, this is how a lost one is found.
             self.is_broken |= int(headers.get("Nats-Last-Consumer", self._last_delivered)) != self._last_delivered
+        elif inbox != self._pull_inbox:
+            return  # that pull has a successor already, and with a second one they would pile up
         elif status == "408" or (status == "409" and ("MaxBytes" in description or "Batch" in description)):
             self._pull_over.set()
         elif status in ("409", "503"):
