@@ -143,3 +143,18 @@ async def test_a_header_with_a_line_break_is_never_sent(server):
         with pytest.raises(httpx.LocalProtocolError, match="line break"):
             await transport.handle_async_request(request)
     assert not server.seen
+
+
+async def test_a_whole_answer_counts_if_the_connection_breaks_before_it_is_read(connect):
+    hung_up = asyncio.Event()
+
+    async def leave_out_the_last_chunk(reader, writer):
+        await read_request(reader)
+        writer.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n%x\r\n%s\r\n" % (len(OK), OK))
+        writer.write_eof()
+        await reader.read()
+        hung_up.set()
+
+    async with listening(leave_out_the_last_chunk) as server:
+        answer = await connect(server, attempts=1).complete(ask(on_response=lambda *_: hung_up.wait()))
+    assert answer.content == [Text("ok")]

@@ -94,7 +94,15 @@ class _Body(httpx.AsyncByteStream):
         self._body, self._connection = body, connection
 
     def __aiter__(self) -> AsyncIterator[bytes]:
-        return self._body.iter_any()
+        return self
+
+    async def __anext__(self) -> bytes:
+        body = self._body
+        if body.exception() and body._buffer:
+            return body._buffer.popleft()  # aiohttp would raise at once, and what came before the break would be lost
+        if not (packet := await body.readany()):
+            raise StopAsyncIteration
+        return packet
 
     async def aclose(self) -> None:
         socket = self._connection.transport
