@@ -4,6 +4,8 @@ import asyncio
 import json
 import urllib.parse
 
+import pytest
+
 from tests.rig import text_of, until
 
 TOKENS = [b"\xff\xfe", b"a\x0cb", b"a\x0bb", b"a\x00b", b"*", b">", b"a.*.>", b"%", b"%FF", b"%0D%0A", b"x" * 3900]
@@ -111,3 +113,14 @@ async def test_a_long_reply_subject_that_is_not_utf8_does_not_end_the_replica(ri
     await until(lambda: pongs)
     assert await rig.answer("ann", "hello") == "heard hello"
     assert service.connection.reconnects == 0
+
+
+@pytest.mark.parametrize("verb", ["PING", "INFO", "STATS"])
+@pytest.mark.parametrize("name", ["natter", "agents"])
+async def test_discovery_is_answered_only_on_an_allowed_reply_subject(rig, verb, name):
+    await rig.start(synadia={"enabled": True})
+    elsewhere, inbox = await rig.collect(f"{rig.prefix}-elsewhere"), await rig.collect(f"_INBOX.{rig.prefix}")
+    for reply in (f"{rig.prefix}-elsewhere", f"_INBOX.{rig.prefix}"):
+        rig.connection.publish(f"$SRV.{verb}.{name}", reply=reply)
+    await until(lambda: inbox)
+    assert not elsewhere

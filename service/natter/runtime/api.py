@@ -4,11 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 import msgspec
-import nats.micro
 import structlog
 from nats.aio.msg import Msg
 from nats.micro.request import Request
-from nats.micro.service import Service
 
 from natter.agent.errors import AgentError, BusError, JetStreamError, NotSent, PayloadTooLarge, StorageError
 from natter.agent.events import Failure
@@ -16,6 +14,7 @@ from natter.agent.stamps import new_id
 from natter.agent.text import decode_json
 from natter.bus.fit import fit
 from natter.bus.journal import JetStreamJournal
+from natter.bus.micro import GuardedService
 from natter.bus.router import trace_headers
 from natter.bus.subjects import check_native, from_token, is_allowed, to_token
 from natter.bus.views import ApiError
@@ -25,7 +24,6 @@ from natter.runtime.replica import Replica
 from natter.runtime.views import Page, history_view, state_view, stats_view
 from natter.session.session import Session
 from natter.session.tree import read_recent
-from natter.version import __version__
 
 log = structlog.get_logger()
 
@@ -44,16 +42,17 @@ class Api:
     def __init__(self, replica: Replica, reply_subjects: list[str]) -> None:
         self._replica, self._reply_subjects = replica, reply_subjects
         self._connection = replica.js.connection
-        self._service: Service | None = None
+        self._service: GuardedService | None = None
         self._asks: set[asyncio.Task[None]] = set()
         self._reads: set[asyncio.Task[None]] = set()
         self._read_slots = asyncio.Semaphore(_READS_AT_ONCE)
 
     async def start(self) -> None:
         names = self._replica.names
-        self._service = await nats.micro.add_service(
-            self._connection.client, name="natter", version=__version__, metadata={"prefix": names.prefix}
+        self._service = GuardedService(
+            self._connection, self._reply_subjects, name="natter", metadata={"prefix": names.prefix}
         )
+        await self._service.start()
         endpoints = {"ask": self._ask, "history": self._history, "state": self._state, "stats": self._stats}
         for verb, endpoint in endpoints.items():
             await self._service.add_endpoint(

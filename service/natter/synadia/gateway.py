@@ -5,14 +5,13 @@ import contextlib
 from collections.abc import Callable
 
 import msgspec
-import nats.micro
 import structlog
 from nats.aio.msg import Msg
 from nats.micro.request import Request
-from nats.micro.service import Service
 
 from natter.agent.errors import AgentError, NatterError
 from natter.agent.stamps import timestamp
+from natter.bus.micro import GuardedService
 from natter.bus.router import trace_headers
 from natter.bus.subjects import is_allowed
 from natter.synadia.chunks import Chunks
@@ -20,7 +19,6 @@ from natter.synadia.one_offs import OneOffSweep
 from natter.synadia.relay import Backend, Relay
 from natter.synadia.request import Prompt, read_prompt
 from natter.synadia.settings import SynadiaSettings
-from natter.version import __version__
 
 log = structlog.get_logger()
 
@@ -45,18 +43,15 @@ class Gateway:
         self._limits = {"max_payload": f"{self._max_bytes}B", "attachments_ok": "true"}
         self._name = settings.name or backend.names.prefix.replace(".", "_")
         self._identity = {"agent": _AGENT, "owner": settings.owner, "session": self._name, "protocol_version": "0.3"}
-        self._service: Service | None = None
+        self._service: GuardedService | None = None
         self._prompts: set[asyncio.Task[None]] = set()
         self._is_leaving = False
 
     async def start(self, description: str) -> None:
-        self._service = await nats.micro.add_service(
-            self._connection.client,
-            name=_SERVICE,
-            version=__version__,
-            description=description,
-            metadata=self._identity,
+        self._service = GuardedService(
+            self._connection, self._reply_subjects, name=_SERVICE, description=description, metadata=self._identity
         )
+        await self._service.start()
         for verb, handler, metadata in (("prompt", self._on_prompt, self._limits), ("status", self._on_status, None)):
             await self._service.add_endpoint(
                 name=verb, subject=self._subject(verb), queue_group=_QUEUE_GROUP, handler=handler, metadata=metadata
