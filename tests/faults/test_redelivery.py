@@ -46,6 +46,18 @@ async def test_no_kind_of_input_is_answered_or_acted_on_again(rig, shop, monkeyp
     assert shop.bought == ["wine"]
 
 
+async def test_a_message_that_was_refused_for_its_file_stays_refused_once_the_file_is_there(rig, monkeypatch):
+    service = await rig.start()
+    lose_acknowledgements(service, monkeypatch)
+    refused = await rig.ask("ann", [{"type": "object", "name": "ann/photo"}])
+    assert refused["error"]["code"] == "not_found"
+    files = await rig.connection.client.jetstream().object_store(rig.names.files_bucket)
+    await files.put("ann/photo", b"\xff\xd8\xffphoto")
+    await redeliver(rig, service)
+    assert [reply["id"] for reply in await stored_replies(rig.js, rig.names, "ann")] == [refused["id"]]
+    assert not rig.model.requests
+
+
 async def test_delete_erases_every_trace_and_redelivered_input_brings_none_back(rig, monkeypatch):
     service, names = await rig.start(), rig.names
     files = await rig.connection.client.jetstream().object_store(names.files_bucket)

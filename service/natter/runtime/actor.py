@@ -204,13 +204,18 @@ class Actor:
             await self._unanswered.dead_letter(received, "redelivered after its ID was forgotten; not run again")
             self._unanswered.ack(received)
             return
-        try:
-            new = await self._unanswered.to_input(received, is_known=is_known)
-        except AgentError as error:
-            await self._unanswered.refuse(received, error)
+        if received.body.error:
+            await self._unanswered.refuse(received, received.body.error)
             return
-        if not is_known and not isinstance(new.body, Delete):
+        if not is_known and not isinstance(received.body.command, Delete):
             self._announce(conversation)
+        try:
+            new = await self._unanswered.to_input(received, with_files=not is_known)
+        except AgentError as error:
+            # Through the journal, since the file may be there by the time the input is redelivered.
+            conversation.ledger.refuse(await self._unanswered.to_input(received, with_files=False), error)
+            await conversation.ledger.save()
+            return
         await conversation.submit(new)
         if (run := conversation.session.state.run) and run.asked:
             delivery.release()  # like the input that was here when the approval was requested

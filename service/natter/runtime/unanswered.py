@@ -55,12 +55,10 @@ class Unanswered:
         delivery.charge()
         return received
 
-    async def to_input(self, received: Received, *, is_known: bool) -> Input:
-        """Raises `AgentError` to refuse it. Files are not read for an input that the session knows already."""
+    async def to_input(self, received: Received, *, with_files: bool) -> Input:
+        """Raises `AgentError` for a file that cannot be used. Without its files, a message is no more than its ID."""
         body, delivery = received.body, received.delivery
-        if body.error:
-            raise body.error
-        said = body.command or (Open() if is_known else await self._prompt(received))
+        said = body.command or (await self._prompt(received) if with_files else Open())
         return Input(
             received.id,
             received.key,
