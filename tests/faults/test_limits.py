@@ -216,3 +216,11 @@ async def test_follow_ups_behind_an_approval_leave_room_for_the_decision(rig, sh
     rig.send("ann", type="approve", call_id=asked["call_id"], approved=True)
     assert text_of(await rig.reply(first)) == "tool said bought wine"
     assert (await rig.reply(follow_ups[-1]))["status"] == "ok"
+
+
+async def test_input_that_routing_would_take_over_the_inboxs_own_size_limit_is_refused(rig):
+    await rig.start()
+    js = rig.connection.client.jetstream()
+    await js.update_stream((await js.stream_info(rig.names.inbox_stream)).config.evolve(max_msg_size=1000))
+    rig.publish("chat", {"id": "m1", "sender_id": "ann", "content": "x" * 940})
+    assert code_of(await rig.reply("m1")) == "too_large"

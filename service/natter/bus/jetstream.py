@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 CONSUMER_NOT_FOUND = 10014
 NO_MESSAGE = 10037
+MESSAGE_TOO_LARGE = 10054
 STREAM_NAME_IN_USE = 10058
 STREAM_NOT_FOUND = 10059
 STORE_FAILED = 10077
@@ -55,7 +56,6 @@ class _Found(Response):
 class StreamState(Struct):
     messages: int = 0
     bytes: int = 0
-    first_seq: int = 0
     last_seq: int = 0
     subjects: dict[str, int] | None = None
 

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from natter.agent.errors import AgentError, BusError, JetStreamError, PayloadTooLarge
 from natter.bus.delivery import Delivery
-from natter.bus.jetstream import STORE_FAILED, JetStream
+from natter.bus.jetstream import MESSAGE_TOO_LARGE, STORE_FAILED, JetStream
 from natter.bus.outbox import Outbox
 from natter.bus.streams import Inbox
 from natter.bus.subjects import Names, check_native, from_token, to_token
@@ -95,11 +95,14 @@ class Router:
         return sender_id
 
     async def _work(self, sender: str | _Nobody) -> None:
-        lane = self._lanes[sender]
+        lane, logged = self._lanes[sender], False
         while lane:
             try:
                 await (self._route(lane[0], sender) if isinstance(sender, str) else self._bury(lane[0], sender))
-            except BusError:
+            except BusError as error:
+                if not logged:
+                    log.warning("routing_failed", error=str(error))
+                logged = True
                 await asyncio.sleep(0.2)
             else:
                 self._held.pop(lane.popleft().identity).ack(self._js.connection)
@@ -128,9 +131,9 @@ class Router:
     async def _publish(self, subject: str, data: bytes, headers: dict[str, str]) -> AgentError | None:
         try:
             await self._js.publish(subject, data, headers)
-        except PayloadTooLarge:
-            return AgentError("too_large", f"the message is too large to be routed; send it to {subject}")
-        except JetStreamError as error:
+        except (PayloadTooLarge, JetStreamError) as error:
+            if isinstance(error, PayloadTooLarge) or error.number == MESSAGE_TOO_LARGE:
+                return AgentError("too_large", f"the message is too large to be routed; send it to {subject}")
             if error.number != STORE_FAILED:
                 raise
             # An inbox that is full of input to be routed would never drain: refusing some is what makes room.
