@@ -84,6 +84,11 @@ class Connection:
         return self.client.is_connected
 
     @property
+    def number(self) -> int:
+        """Unlike `reconnects`, it rises before anything is sent or received on the new connection."""
+        return self.client.stats["reconnects"]
+
+    @property
     def max_payload(self) -> int:
         return self.client.max_payload
 

@@ -52,7 +52,7 @@ class Feed:
         self._arrived = asyncio.Event()
         self._seen: collections.OrderedDict[int, None] = collections.OrderedDict()
         self._complete_at = time.time()
-        self._reconnects = self._count_reconnects()
+        self._connection_number = self._connection.number
 
     async def open(self) -> None:
         self._connection.client.number_arrivals()
@@ -75,7 +75,7 @@ class Feed:
                 await self._arrived.wait()
         if self._connection.client.is_closed:
             raise BusError("the connection to NATS is closed")
-        if self._reconnects != self._count_reconnects() or self._waiting_bytes > _MAX_WAITING_BYTES:
+        if self._connection_number != self._connection.number or self._waiting_bytes > _MAX_WAITING_BYTES:
             if self._connection.is_connected:
                 return await self._catch_up()
             await asyncio.sleep(_POLL_S)
@@ -87,7 +87,7 @@ class Feed:
 
     async def _catch_up(self) -> list[Item]:
         self.gaps += 1
-        self._reconnects = self._count_reconnects()
+        self._connection_number = self._connection.number
         live = self._take_waiting()
         # Replies are read first and passed on last, so that each still follows the events of its run.
         replies, *events = [await self._replay(subject) for subject in self._stored_subjects]
@@ -165,10 +165,6 @@ class Feed:
             return decode_json(message.data, _EVENT)
         except msgspec.DecodeError:
             return None
-
-    def _count_reconnects(self) -> int:
-        """nats-py's own count, which rises before any message of the new connection arrives."""
-        return self._connection.client.stats["reconnects"]
 
 
 async def _unsubscribe(subscription: Subscription) -> None:

@@ -33,7 +33,7 @@ class Chunks:
     @property
     def may_have_holes(self) -> bool:
         """What was on its way when the connection broke is gone, and the caller cannot tell."""
-        return self._dropped_response or self._first_response_on not in (None, connection_number(self._connection))
+        return self._dropped_response or self._first_response_on not in (None, self._connection.number)
 
     def status(self, word: str) -> None:
         self._send("status", word)
@@ -68,14 +68,9 @@ class Chunks:
 
     def _respond(self, data: object) -> None:
         if self._first_response_on is None:
-            self._first_response_on = connection_number(self._connection)
+            self._first_response_on = self._connection.number
         chunk = msgspec.json.encode({"type": "response", "data": data})
         self._dropped_response |= not self._connection.notify(self._subject, chunk)
 
     def _send(self, kind: str, data: object) -> bool:
         return self._connection.notify(self._subject, fit({"type": kind, "data": data}, self._connection.max_payload))
-
-
-def connection_number(connection: Connection) -> int:
-    """nats-py's own count, which rises before anything can be sent on the new connection."""
-    return connection.client.stats["reconnects"]

@@ -11,7 +11,7 @@ from nats.aio.msg import Msg
 from natter.agent.events import ToolApprovalRequested
 from natter.agent.stamps import new_id
 from natter.bus.connection import Connection
-from natter.synadia.chunks import Chunks, connection_number
+from natter.synadia.chunks import Chunks
 from natter.synadia.request import read_answer
 
 _YES = frozenset({"y", "yes", "ok", "approve", "allow"})
@@ -43,7 +43,7 @@ async def _ask(connection: Connection, chunks: Chunks, question: str) -> str:
     subscription = await connection.subscribe(f"{inbox}.*", on_answer)
     try:
         while not answer.done():
-            number = connection_number(connection)
+            number = connection.number
             if number != asked_on and chunks.query(str(uuid.uuid4()), f"{inbox}.{number}", question):
                 asked_on = number
             await asyncio.wait([answer], timeout=_LOOK_EVERY_S)
