@@ -1,10 +1,12 @@
-"""Keeps the gauges that have to be sampled up to date."""
+"""Keeps the gauges up to date."""
 
 import asyncio
 import time
+from collections.abc import Callable
 
 from natter.agent.errors import BusError
 from natter.bus.backlog import read_backlog
+from natter.bus.delivery import InputBudget
 from natter.runtime.metrics import Metrics
 from natter.runtime.replica import Replica
 from natter.runtime.sessions import Sessions
@@ -13,7 +15,18 @@ _LAG_EVERY_S = 0.25
 _BACKLOG_EVERY_S = 5.0
 
 
-def count_busy(sessions: Sessions) -> int:
+def export_gauges(replica: Replica, sessions: Sessions, budget: InputBudget, is_ready: Callable[[], bool]) -> None:
+    """Those that are read at each scrape."""
+    metrics = replica.metrics
+    metrics.ready.set_function(is_ready)
+    metrics.busy.set_function(lambda: _count_busy(sessions))
+    metrics.sessions.set_function(lambda: len(sessions.actors))
+    metrics.cache_bytes.set_function(lambda: sessions.size_bytes)
+    metrics.input_bytes.set_function(lambda: budget.held_bytes)
+    metrics.owned.set_function(lambda: replica.ownership.owned)
+
+
+def _count_busy(sessions: Sessions) -> int:
     """More replicas would not help a session that waits for a person."""
     working = (actor.conversation for actor in sessions.actors.values() if not actor.is_idle)
     runs = (conversation.session.state.run if conversation else None for conversation in working)

@@ -12,9 +12,7 @@ import nats.errors
 import structlog
 
 from natter.agent.errors import BusError, NatterError
-from natter.agent.events import ResourcesUpdate
 from natter.agent.stamps import new_id
-from natter.agent.text import describe
 from natter.agent.tool import Tool
 from natter.bus.delivery import InputBudget
 from natter.bus.files import Files
@@ -30,9 +28,10 @@ from natter.llm.models import build_models
 from natter.resources.loading import load_shelf
 from natter.runtime.api import Api
 from natter.runtime.config import Config
-from natter.runtime.gauges import count_busy, watch_backlog, watch_loop_lag
+from natter.runtime.gauges import export_gauges, watch_backlog, watch_loop_lag
 from natter.runtime.http import start_http
 from natter.runtime.metrics import MeteredModel, Metrics
+from natter.runtime.reloading import reload_on_request
 from natter.runtime.replica import Replica
 from natter.runtime.retention import keep_sweeping
 from natter.runtime.sessions import Sessions
@@ -151,13 +150,13 @@ class Service:
         api = Api(replica, self.config.nats.reply_subjects)
         stack.callback(sessions.close)
         stack.callback(api.close)
-        self._export_gauges(sessions)
+        export_gauges(replica, sessions, self._budget, lambda: self.why_not_ready() is None)
         await api.start()
         synadia = await self._start_synadia(replica, api, stack) if self.config.synadia.enabled else None
         await self.ownership.membership.beat()
         self._spawn(self.ownership.membership.keep_beating())
         self._spawn(self._reconcile(replica, sessions))
-        self._spawn(self._reload_on_request(sessions))
+        self._spawn(reload_on_request(self._reload_wanted, self._shelf, sessions))
         self._spawn(watch_backlog(replica))
         if retention_days := self.config.session.retention_days:
             self._spawn(keep_sweeping(replica, retention_days))
@@ -197,22 +196,6 @@ class Service:
             sessions.drop_idle()
             await self.ownership.settle()
 
-    async def _reload_on_request(self, sessions: Sessions) -> None:
-        while await self._reload_wanted.wait():
-            self._reload_wanted.clear()
-            if not (shelf := self._shelf):
-                log.info("nothing_to_reload")
-                continue
-            try:
-                await shelf.reload()
-            except Exception as error:
-                log.error("resources_not_reloaded", error=describe(error))
-                continue
-            skills, templates = list(shelf.skills), list(shelf.templates)
-            for actor in list(sessions.actors.values()):
-                actor.tell(ResourcesUpdate(skills, templates))
-                await asyncio.sleep(0)
-
     async def _drain(self, sessions: Sessions, api: Api, synadia: "Synadia | None") -> None:
         log.info("draining")
         seconds, started = self.config.agent.drain_timeout_s, time.monotonic()
@@ -223,14 +206,6 @@ class Service:
         await self._cancel_tasks()
         await _briefly(self.ownership.leave())
         log.info("stopped")
-
-    def _export_gauges(self, sessions: Sessions) -> None:
-        self.metrics.ready.set_function(lambda: self.why_not_ready() is None)
-        self.metrics.busy.set_function(lambda: count_busy(sessions))
-        self.metrics.sessions.set_function(lambda: len(sessions.actors))
-        self.metrics.cache_bytes.set_function(lambda: sessions.size_bytes)
-        self.metrics.input_bytes.set_function(lambda: self._budget.held_bytes)
-        self.metrics.owned.set_function(lambda: self.ownership.owned)
 
     def _check_open(self) -> None:
         if self.connection.client.is_closed:
