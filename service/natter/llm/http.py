@@ -6,11 +6,12 @@ from typing import cast
 
 import httpx
 
-from natter.agent.deltas import BEAT_S, next_beat
+from natter.agent.deltas import BEAT_S
 from natter.agent.errors import ConfigError, ModelUnavailable
 from natter.agent.model import ModelRequest
 from natter.agent.text import describe
 from natter.llm.api import Api
+from natter.llm.beat import Beat
 from natter.llm.dialects import base_url_of
 from natter.llm.failures import FailedAttempt, from_response
 from natter.llm.headers import checked_headers
@@ -47,7 +48,7 @@ class HttpChannel:
         )
         self._headers.update(settings.headers)
         self._signed = "", self._headers
-        self._open_streams = 0
+        self._open_streams, self._beat = 0, Beat()
         self._transport = PostTransport(self._url, *trust_and_proxy(self._url))
 
     async def send(self, body: bytes, key: str, request: ModelRequest, reader: AnswerReader) -> None:
@@ -88,14 +89,14 @@ class HttpChannel:
         Among many streams, a fast one is read once a beat: its deltas are joined until then anyway,
         and waking up for each small packet is most of what it costs.
         """
-        clock, asked_at = asyncio.get_running_loop().time, 0.0
+        loop, asked_at = asyncio.get_running_loop(), 0.0
         async for packet in stream:
             watchdog.heard()
             reader.feed(packet)
             if self._open_streams >= _MANY_STREAMS and len(packet) < _SMALL_PACKET and not reader.finish_reason:
-                if (now := clock()) - asked_at < BEAT_S:
-                    await asyncio.sleep(next_beat(now) - now)
-                asked_at = clock()
+                if loop.time() - asked_at < BEAT_S:
+                    await self._beat.wait(loop)
+                asked_at = loop.time()
 
     def _headers_for(self, key: str, extra: Mapping[str, str] | None) -> httpx.Headers:
         if key != self._signed[0]:
