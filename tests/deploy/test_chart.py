@@ -1,8 +1,10 @@
 """What the chart renders, and natter running on it."""
 
 import asyncio
+import contextlib
 import json
 import re
+import shutil
 import tomllib
 
 import pytest
@@ -14,7 +16,8 @@ from natter.testing.nats_binary import find_nats_server
 from natter.testing.nats_server import free_port
 from natter.version import __version__
 from tests.deploy.image import volume
-from tests.deploy.programs import CHART, EXAMPLE, ROOT, Failed, answers, pod_of, render, run
+from tests.deploy.programs import CHART, EXAMPLE, ROOT, Failed, answers, pod_of, render, run, running
+from tests.faults.fleet import can_place_a_stream
 from tests.rig import Rig, until
 
 NATS_VALUES = yaml.safe_load((ROOT / "deploy/helm/nats-values.yaml").read_text())
@@ -111,7 +114,7 @@ def test_its_rules_are_the_alerts_for_this_release_alone(tmp_path):
 
 
 @pytest.fixture
-async def nats_cluster(start, tmp_path):
+async def nats_cluster(tmp_path):
     """Three servers with what nats-values.yaml merges into the official chart's configuration, unquoted as it does."""
     config, secrets = NATS_VALUES["config"], {"STORE_KEY": "k" * 32, "TOKEN": "t0ken"}
     assert secrets.keys() <= NATS_VALUES["container"]["env"].keys()
@@ -121,10 +124,17 @@ async def nats_cluster(start, tmp_path):
         server["cluster"] = {"name": "nats", "listen": route, "routes": [f"nats://{one[1]}" for one in places]}
         server["jetstream"] = config["jetstream"]["merge"] | {"store_dir": str(tmp_path / f"store/{n}")}
         (tmp_path / f"{n}.conf").write_text(re.sub(r'"<< (.*?) >>"', r"\1", json.dumps(server, indent=2)))
-        start(find_nats_server(), "--config", tmp_path / f"{n}.conf", **secrets)
-    for *_, monitor in places:
-        await until(lambda monitor=monitor: answers(f"http://{monitor}/healthz"), 60)
-    return places[0][0], secrets["TOKEN"]
+    for _ in range(6):
+        shutil.rmtree(tmp_path / "store", ignore_errors=True)
+        with contextlib.ExitStack() as servers:
+            for n in range(len(places)):
+                servers.enter_context(running(find_nats_server(), "--config", tmp_path / f"{n}.conf", **secrets))
+            for *_, monitor in places:
+                await until(lambda monitor=monitor: answers(f"http://{monitor}/healthz"), 60)
+            if await can_place_a_stream(f"nats://{secrets['TOKEN']}@{places[0][0]}", len(places)):
+                yield places[0][0], secrets["TOKEN"]
+                return
+    pytest.fail("the servers form no cluster")
 
 
 async def test_the_rendered_pods_answer_through_a_bridge_on_an_encrypted_cluster(image, nats_cluster, start, tmp_path):

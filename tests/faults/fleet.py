@@ -162,11 +162,10 @@ def _toml(value):
 async def nats_servers(count, binary=None):
     """One server, or a cluster whose clients know only the addresses that they were given."""
     binary = binary or find_nats_server()
-    # Now and then, three new 2.10 servers that start together never come to place a stream on all three.
     for _ in range(6):
         with contextlib.ExitStack() as stack:
             servers = [stack.enter_context(NatsServer(config=one, binary=binary)) for one in _configs(count)]
-            if await _hold_a_stream(servers):
+            if await can_place_a_stream(servers[0].url, count):
                 yield servers
                 return
     raise AssertionError("the servers form no cluster")
@@ -179,14 +178,13 @@ def _configs(count):
     return [cluster.format(port, routes) if count > 1 else "" for port in ports]
 
 
-async def _hold_a_stream(servers):
-    js, deadline = JetStream(await Connection.open(servers[0].url)), time.monotonic() + 10
+async def can_place_a_stream(url, copies):
+    """Now and then, three new 2.10 servers that start together never come to place a stream on all three."""
+    js, deadline = JetStream(await Connection.open(url)), time.monotonic() + 10
     try:
         while time.monotonic() < deadline:
             with contextlib.suppress(BusError):
-                return await js.call(
-                    "STREAM.CREATE.TRIAL", {"name": "TRIAL", "num_replicas": len(servers)}, Response, 1
-                )
+                return await js.call("STREAM.CREATE.TRIAL", {"name": "TRIAL", "num_replicas": copies}, Response, 1)
             await asyncio.sleep(0.2)
     finally:
         await js.connection.close()
