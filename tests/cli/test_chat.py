@@ -138,9 +138,9 @@ async def test_a_run_that_was_left_at_a_question_is_taken_up(rig):
 
     status, output = await piped(rig, "y", "n")
 
-    assert (
+    assert output.endswith(
         '  allow buy {"value": "a"}? [y/N]\nyou> y\n  tool: buy {"value": "a"}\n'
-        '  allow buy {"value": "b"}? [y/N]\nyou> n\n'
-    ) in output
-    assert output.endswith("\nagent> one bought\n")
+        '  allow buy {"value": "b"}? [y/N]\nyou> n\n  tool: buy {"value": "b"}\n'
+        "  buy failed: The call was not approved, and was not run: the user declined\nagent> one bought\n"
+    )
     assert (status, len(server.calls), user_texts(rig.model.requests[-1])) == (0, 1, ["two, please"])

@@ -73,12 +73,13 @@ async def waiting_inputs(rig, count):
     return (await rig.js.info(rig.names.inbox_stream)).state.messages == count
 
 
-async def test_a_steered_message_streams_from_where_it_joins(rig, client):
+async def test_a_steered_message_streams_from_where_it_joins(rig, client, monkeypatch):
     await rig.start(python_tools=[shout], tools={"approval": ["shout"]})
     first = await client.send("call shout first")
     await rig.event("tool_approval_requested")
+    monkeypatch.setattr("natter.client.client.new_id", lambda: "m2")  # the caller's own ID might be a repeat
     *seen, reply = await collect(client.stream("rather not"))
-    assert (seen[0].type, reply.in_reply_to) == ("message_end", [first, seen[0].message_id])
+    assert (seen[0].type, seen[0].message_id, reply.in_reply_to) == ("message_end", "m2", [first, "m2"])
     assert streamed_text(seen) == reply.text
 
 
