@@ -32,6 +32,7 @@ class Api(ABC):
     key_variable: ClassVar[str]
     key_header: ClassVar[str]
     headers: ClassVar[dict[str, str]] = {}
+    history_field: ClassVar[bytes] = b"messages"
     reader: ClassVar[type[AnswerReader]]
 
     def __init__(self, settings: ModelSettings) -> None:
@@ -70,7 +71,7 @@ class Api(ABC):
         tools = self._encoded_tools(request.tools) if request.tools else b""
         # The one join is the only time that a long history is copied.
         parts = self._framed(request, self._history(request))
-        parts[0] = b'%s%s,"messages":[%s' % (head, tools, parts[0])
+        parts[0] = b'%s%s,"%s":[%s' % (head, tools, self.history_field, parts[0])
         parts[-1] += b"]}"
         return b",".join(parts)
 
