@@ -104,6 +104,47 @@ async def test_thinking_takes_the_form_that_the_model_knows(server, claude, mode
     assert "temperature" not in server.body
 
 
+@pytest.mark.parametrize(
+    ("model", "settings", "room"),
+    [
+        ("claude-sonnet-5", {}, 16_384),
+        ("us.anthropic.claude-opus-5-5", {}, 16_384),
+        ("claude-fable-5", {"thinking_level": "off"}, 16_384),
+        ("claude-sonnet-5", {"thinking_level": "off"}, 0),
+        ("claude-sonnet-5", {"body": {"thinking": {"type": "disabled"}}}, 0),
+        ("claude-haiku-4-5", {"body": {"thinking": {"type": "enabled", "budget_tokens": 3000}}}, 3000),
+        ("claude-opus-4-8", {}, 0),
+        ("claude-3-5-haiku", {}, 0),
+    ],
+)
+async def test_a_model_that_will_think_has_room_to_answer(server, claude, model, settings, room):
+    await claude(model, max_tokens=100, **settings).complete(ask())
+    assert server.body["max_tokens"] == 100 + room
+
+
+async def test_a_model_that_refuses_to_stop_thinking_has_room_to_answer(server, claude):
+    server.answers = [error(400, '"thinking.type.disabled" is not supported for this model.')]
+    await claude("claude-haiku-6", max_tokens=100, thinking_level="off").complete(ask())
+    assert [seen.body["max_tokens"] for seen in server.seen] == [100, 100 + 16_384]
+
+
+@pytest.mark.parametrize(
+    ("model", "level", "kind", "effort"),
+    [
+        ("claude-opus-5", "off", "disabled", None),
+        ("claude-sonnet-5-20260601", "off", "disabled", None),
+        ("claude-sonnet-5-5", "off", "between_tools", None),
+        ("claude-opus-5-5", "off", None, "low"),
+        ("claude-sonnet-4-6", "xhigh", "adaptive", "high"),
+        ("claude-sonnet-5", "xhigh", "adaptive", "xhigh"),
+    ],
+)
+async def test_a_level_becomes_the_nearest_that_the_model_has(server, claude, model, level, kind, effort):
+    await claude(model).complete(ask(thinking_level=level))
+    assert server.body.get("thinking", {}).get("type") == kind
+    assert server.body.get("output_config", {}).get("effort") == effort
+
+
 async def test_a_failure_with_an_image_is_told_in_words_as_the_flag_allows_only_text(server, claude):
     failed = ToolMessage("a", "look", [Image("https://example.com/a.png")], is_error=True)
     await claude().complete(ask(user(), assistant(ToolCall("a", "look", {})), failed))

@@ -104,6 +104,29 @@ async def test_reasoning_goes_back_to_providers_that_want_it(strict, connect, se
     assert [m.get("reasoning_content") for m in strict.requests[-1]["messages"] if m["role"] == "assistant"] == expected
 
 
+@pytest.mark.parametrize(
+    ("provider", "came_as", "expected"),
+    [
+        ("ollama", "reasoning", {"reasoning": "hm"}),
+        ("vllm", "reasoning", {"reasoning": "hm"}),
+        ("vllm", "reasoning_content", {"reasoning_content": "hm"}),
+        ("groq", "reasoning", {}),
+    ],
+)
+async def test_reasoning_goes_back_in_the_field_that_the_server_reads(server, connect, provider, came_as, expected):
+    server.answers = [sse(chunk(**{came_as: "hm"}), fragment("add", "{}"), chunk("tool_calls"))]
+    model = connect(server, provider=provider)
+    answer = stored(await model.complete(ask()))
+    await model.complete(ask(user(), answer, *results(answer)))
+    assert {key: value for key, value in server.body["messages"][1].items() if "reasoning" in key} == expected
+
+
+@pytest.mark.parametrize(("model", "effort"), [("gpt-5-mini", "minimal"), ("gpt-5.2", "low"), ("gpt-6", "low")])
+async def test_minimal_thinking_is_low_where_openai_has_dropped_it(server, connect, model, effort):
+    await connect(server, model, api="openai", provider="openai").complete(ask(thinking_level="minimal"))
+    assert server.body["reasoning_effort"] == effort
+
+
 async def test_user_messages_are_joined_only_for_templates_that_need_it(server, connect):
     await connect(server).complete(ask(user("a"), user("b")))
     await connect(server, alternate_roles=True).complete(ask(user("a"), user("b")))

@@ -19,11 +19,15 @@ from natter.agent.tool import Tool
 from natter.llm.anthropic_reader import MessageReader
 from natter.llm.api import NO_TEXT, Api, acceptable_name, not_blank
 from natter.llm.history import CallIds
-from natter.llm.schemas import acceptable_schema
 
 _ANSWER_TOKENS = 8192
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16_384, "xhigh": 20_480, "max": 23_552}
 _TAKES_A_BUDGET = re.compile(r"claude-3|claude-[a-z]+-4(?![-.]([6-9]|\d\d)(?!\d))")  # before 4.6
+_THINKS_UNASKED = re.compile(r"claude-(fable|mythos|[a-z]+-[5-9])")
+_FROM_5_5 = r"(5[-.][5-9](?!\d)|[6-9])"
+_ALWAYS_THINKS = re.compile(rf"claude-(fable|mythos|opus-{_FROM_5_5})")
+_OFF_IS_BETWEEN_TOOLS = re.compile(rf"claude-sonnet-{_FROM_5_5}")
+_LACKS_XHIGH = re.compile(r"claude-[a-z]+-4[-.]6")
 _CACHE_MARK = b',"cache_control":{"type":"ephemeral"}'
 _END_OF_MESSAGE = b"}]}"
 
@@ -41,16 +45,24 @@ class Messages(Api):
             return thinking  # which rules out a temperature
         options: dict[str, Any] = {}
         if level == "off" and self.settings.thinking_format != "none":
-            options["thinking"] = {"type": "disabled"}
+            options |= self._least_thinking()
         if self.settings.temperature is not None:
             options["temperature"] = self.settings.temperature
         return options
+
+    def _least_thinking(self) -> dict[str, Any]:
+        if _ALWAYS_THINKS.search(self.settings.model):
+            return {"output_config": {"effort": "low"}}
+        kind = "between_tools" if _OFF_IS_BETWEEN_TOOLS.search(self.settings.model) else "disabled"
+        return {"thinking": {"type": kind}}
 
     def _thinking(self, level: ThinkingLevel, request: ModelRequest) -> dict[str, Any]:
         default = "budget" if _TAKES_A_BUDGET.search(self.settings.model) else "adaptive"
         match self.settings.thinking_format or default:
             case "adaptive":
                 effort = "low" if level == "minimal" else level
+                if effort == "xhigh" and _LACKS_XHIGH.search(self.settings.model):
+                    effort = "high"
                 # Newer models send only signatures unless a summary is asked for.
                 return {"thinking": {"type": "adaptive", "display": "summarized"}, "output_config": {"effort": effort}}
             case "budget" if self._turn_began_thinking(request.messages):
@@ -69,11 +81,20 @@ class Messages(Api):
                 break
         return opening is None or (self.author.wrote(opening) and any(map(_is_signed, opening.content)))
 
+    def _room_to_think(self, request: ModelRequest, options: dict[str, Any]) -> int:
+        """The API's limit covers thinking too; natter's is for the answer alone."""
+        match (options | self.settings.body).get("thinking"):
+            case {"budget_tokens": int(budget)}:
+                return budget
+            case {"type": "disabled" | "between_tools"}:
+                return 0
+            case {"type": _}:
+                level = request.thinking_level or self.settings.thinking_level
+                return _BUDGETS.get(level or "", _BUDGETS["high"])
+        return _BUDGETS["high"] if _THINKS_UNASKED.search(self.settings.model) else 0  # the default effort
+
     def _fields(self, request: ModelRequest, options: dict[str, Any]) -> dict[str, Any]:
-        # The API's limit covers thinking too; natter's is for the answer alone.
-        thinking = options.get("thinking", {})
-        level = request.thinking_level or self.settings.thinking_level or "off"
-        room = 0 if thinking.get("type", "disabled") == "disabled" else _BUDGETS[level]
+        room = self._room_to_think(request, options)
         fields: dict[str, Any] = {
             "max_tokens": (request.max_tokens or self.settings.max_tokens or _ANSWER_TOKENS) + room
         }
@@ -91,7 +112,7 @@ class Messages(Api):
         return framed
 
     def _tool(self, tool: Tool) -> dict[str, Any]:
-        return {"name": tool.name, "description": tool.description, "input_schema": acceptable_schema(tool.parameters)}
+        return {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
 
     def _joins(self, previous: ModelMessage, message: ModelMessage) -> bool:
         return isinstance(previous, AssistantMessage) == isinstance(message, AssistantMessage)
@@ -113,7 +134,7 @@ class Messages(Api):
         for part in message.content:
             if isinstance(part, ToolCall):
                 call = {"type": "tool_use", "id": ids.of_call(part, own=own), "name": acceptable_name(part.name)}
-                blocks.append(call | {"input": part.arguments})
+                blocks.append(call | {"input": self._arguments(part)})
             elif isinstance(part, Text):
                 blocks += [_block(part)] if part.text.strip() else []
             elif own and _is_signed(part):

@@ -1,6 +1,5 @@
 """What the request formats of all APIs have in common."""
 
-import functools
 import re
 import urllib.parse
 from abc import ABC, abstractmethod
@@ -9,14 +8,16 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from natter.agent.messages import AssistantMessage, Content, Image, ModelMessage, Text, UserMessage
+from natter.agent.messages import AssistantMessage, Content, Image, ModelMessage, Text, ToolCall, UserMessage
 from natter.agent.model import ModelRequest
 from natter.agent.text import plain
 from natter.agent.tool import Tool
 from natter.llm.author import Author
 from natter.llm.dialects import base_url_of, dialect_of
 from natter.llm.history import CallIds, EncodedHistory
+from natter.llm.offers import Limits, Offer, Offers
 from natter.llm.reader import AnswerReader
+from natter.llm.schemas import acceptable_argument
 from natter.llm.settings import ModelSettings
 
 NO_TEXT = "(empty)"
@@ -42,7 +43,8 @@ class Api(ABC):
         place = settings.subject if settings.api == "nats" else urllib.parse.urlsplit(base_url_of(settings)).hostname
         provider = place or "" if self.dialect.name == "other" else self.dialect.name
         self.author = Author(settings.api, provider, settings.model)
-        self._encoded_tools = functools.lru_cache(maxsize=16)(self._encode_tools)
+        self._renames_arguments = settings.api == "anthropic" or "claude" in settings.model.lower()
+        self.offers = Offers(settings.model, self._limits(), self._encode_tools)
 
     @abstractmethod
     def options(self, request: ModelRequest) -> dict[str, Any]:
@@ -53,7 +55,8 @@ class Api(ABC):
         """Any other fields but the model, the messages and the tools."""
 
     @abstractmethod
-    def _tool(self, tool: Tool) -> dict[str, Any]: ...
+    def _tool(self, tool: Tool) -> dict[str, Any]:
+        """The tool comes with its schema already adapted to the provider."""
 
     @abstractmethod
     def _joins(self, previous: ModelMessage, message: ModelMessage) -> bool: ...
@@ -65,15 +68,25 @@ class Api(ABC):
     def _framed(self, request: ModelRequest, runs: list[bytes]) -> list[bytes]:
         """A new list of the encoded messages, with whatever this request alone adds to them."""
 
-    def body(self, request: ModelRequest, options: dict[str, Any]) -> bytes:
+    def body(self, request: ModelRequest, options: dict[str, Any], offer: Offer | None = None) -> bytes:
+        """The request as JSON, with the tools of `offer`, or else all that the provider is known to take."""
         fields = {"model": self.settings.model, "stream": self.streams, **options, **self._fields(request, options)}
         head = encode(fields | self.settings.body)[:-1]
-        tools = self._encoded_tools(request.tools) if request.tools else b""
+        tools = (offer or self.offers.first(request)).encoded
         # The one join is the only time that a long history is copied.
         parts = self._framed(request, self._history(request))
         parts[0] = b'%s%s,"%s":[%s' % (head, tools, self.history_field, parts[0])
         parts[-1] += b"]}"
         return b",".join(parts)
+
+    def _limits(self) -> Limits:
+        return Limits(self.dialect.schema_form, renames_arguments=self._renames_arguments)
+
+    def _arguments(self, call: ToolCall) -> dict[str, Any]:
+        """The arguments of a call in the history, under the names that the model is offered."""
+        if not self._renames_arguments:
+            return call.arguments
+        return {acceptable_argument(name): value for name, value in call.arguments.items()}
 
     def _history(self, request: ModelRequest) -> list[bytes]:
         history: EncodedHistory | None = request.memo.get(self)
@@ -89,7 +102,7 @@ class Api(ABC):
     def _encode_run(self, messages: Sequence[ModelMessage], ids: CallIds) -> bytes:
         return encode(self._run(messages, ids))[1:-1]
 
-    def _encode_tools(self, tools: tuple[Tool, ...]) -> bytes:
+    def _encode_tools(self, tools: list[Tool]) -> bytes:
         return b',"tools":' + encode([self._tool(tool) for tool in tools])
 
 

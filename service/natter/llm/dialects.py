@@ -3,6 +3,7 @@
 import urllib.parse
 from dataclasses import dataclass
 
+from natter.llm.schemas import SchemaForm
 from natter.llm.settings import ModelSettings, ProviderName, ThinkingFormat
 
 
@@ -19,24 +20,38 @@ class Dialect:
     asks_for_usage: bool = True
     short_call_ids: bool = False
     signs_calls: bool = False
+    reasoning_field: str = "reasoning_content"
+    """Where it reads the reasoning of an earlier answer."""
+    schema_form: SchemaForm = "full"
+    max_tools: int | None = None
+    """In a chat completion."""
 
 
 _AZURE = ("openai.azure.com", "cognitiveservices.azure.com", "services.ai.azure.com")
 _DIALECTS = (
-    Dialect("openai", ("openai.com",), max_tokens_field="max_completion_tokens", send_reasoning=False),
-    Dialect("azure", _AZURE, "AZURE_OPENAI_API_KEY", "api-key", max_tokens_field="max_completion_tokens"),
+    Dialect("openai", ("openai.com",), max_tokens_field="max_completion_tokens", send_reasoning=False, max_tools=128),
+    Dialect(
+        "azure", _AZURE, "AZURE_OPENAI_API_KEY", "api-key", max_tokens_field="max_completion_tokens", max_tools=128
+    ),
     Dialect("anthropic", ("anthropic.com",), "ANTHROPIC_API_KEY"),
     Dialect("openrouter", ("openrouter.ai",), "OPENROUTER_API_KEY", thinking_format="openrouter"),
-    Dialect("gemini", ("generativelanguage.googleapis.com",), "GEMINI_API_KEY", signs_calls=True),
+    Dialect(
+        "gemini",
+        ("generativelanguage.googleapis.com",),
+        "GEMINI_API_KEY",
+        signs_calls=True,
+        schema_form="plain",
+        max_tools=512,
+    ),
     Dialect("deepseek", ("deepseek.com",), "DEEPSEEK_API_KEY", thinking_format="switch", send_reasoning=True),
-    Dialect("groq", ("groq.com",), "GROQ_API_KEY", send_reasoning=False),
+    Dialect("groq", ("groq.com",), "GROQ_API_KEY", send_reasoning=False, max_tools=128),
     Dialect(
         "mistral", ("mistral.ai",), "MISTRAL_API_KEY", send_reasoning=False, asks_for_usage=False, short_call_ids=True
     ),
-    Dialect("ollama", key_variable="OLLAMA_API_KEY"),
-    Dialect("llama.cpp", key_variable="LLAMA_API_KEY", thinking_format="template"),
-    Dialect("vllm", key_variable="VLLM_API_KEY", thinking_format="template"),
-    Dialect("lmstudio", key_variable="LM_API_TOKEN"),
+    Dialect("ollama", key_variable="OLLAMA_API_KEY", reasoning_field="reasoning", schema_form="plain"),
+    Dialect("llama.cpp", key_variable="LLAMA_API_KEY", thinking_format="template", schema_form="grammar"),
+    Dialect("vllm", key_variable="VLLM_API_KEY", thinking_format="template", reasoning_field="reasoning"),
+    Dialect("lmstudio", key_variable="LM_API_TOKEN", schema_form="grammar"),
     Dialect("other"),
 )
 

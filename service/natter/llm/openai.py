@@ -1,5 +1,6 @@
 """Requests in OpenAI's chat-completions format."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -20,13 +21,14 @@ from natter.agent.model import ModelRequest, ThinkingLevel
 from natter.agent.tool import Tool
 from natter.llm.api import NO_TEXT, Api, acceptable_name, encode, not_blank
 from natter.llm.history import CallIds
+from natter.llm.offers import Limits
 from natter.llm.openai_reader import CompletionReader
-from natter.llm.schemas import acceptable_schema
 from natter.llm.settings import ModelSettings
 
 # Gemini refuses a call that it did not sign, unless it carries this documented stand-in.
 _UNSIGNED = {"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}}
 _XHIGH_PROVIDERS = ("openai", "azure", "openrouter")
+_LACKS_MINIMAL = re.compile(r"gpt-(5\.\d|[6-9])")
 # Mistral's models refuse a user message straight after a tool's result, whoever serves them.
 _MISTRAL_MODEL = re.compile(r"(mi|mini|magi|dev|code)stral|[mp]ixtral", re.IGNORECASE)
 _RESULTS_READ = {"role": "assistant", "content": "(results received)"}
@@ -61,6 +63,8 @@ class ChatCompletions(Api):
     def _thinking(self, level: ThinkingLevel) -> dict[str, Any]:
         top = "xhigh" if self.dialect.name in _XHIGH_PROVIDERS else "high"
         bottom = "minimal" if self.dialect.name in (*_XHIGH_PROVIDERS, "gemini") else "low"
+        if _LACKS_MINIMAL.match(self.settings.model):
+            bottom = "low"
         effort = {"off": "none", "minimal": bottom, "xhigh": top, "max": top}.get(level, level)
         if self.dialect.name == "mistral" and level != "off":
             effort = "high"  # its only other level
@@ -87,12 +91,11 @@ class ChatCompletions(Api):
             return runs.copy()
         return [encode({"role": "system", "content": request.system_prompt}), *runs]
 
+    def _limits(self) -> Limits:
+        return dataclasses.replace(super()._limits(), max_tools=self.dialect.max_tools)
+
     def _tool(self, tool: Tool) -> dict[str, Any]:
-        function = {
-            "name": tool.name,
-            "description": tool.description,
-            "parameters": acceptable_schema(tool.parameters),
-        }
+        function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
         return {"type": "function", "function": function}
 
     def _joins(self, previous: ModelMessage, message: ModelMessage) -> bool:
@@ -119,8 +122,7 @@ class ChatCompletions(Api):
         wire: dict[str, Any] = {"role": "assistant", "content": text if text.strip() else None if calls else NO_TEXT}
         if calls:
             wire["tool_calls"] = [self._call(call, ids, own=own) for call in calls]
-        if reasoning := self._reasoning(message, own=own):
-            wire["reasoning_content"] = reasoning
+        wire |= self._reasoning(message, own=own)
         if own and isinstance(message.replay, dict):
             wire |= {
                 key: message.replay[key] for key in ("reasoning_details", "extra_content") if key in message.replay
@@ -128,20 +130,22 @@ class ChatCompletions(Api):
         return wire
 
     def _call(self, call: ToolCall, ids: CallIds, *, own: bool) -> dict[str, Any]:
-        function = {"name": acceptable_name(call.name), "arguments": encode(call.arguments).decode()}
+        function = {"name": acceptable_name(call.name), "arguments": encode(self._arguments(call)).decode()}
         wire = {"id": ids.of_call(call, own=own), "type": "function", "function": function}
         if own:
             return wire | call.replay if isinstance(call.replay, dict) else wire
         return wire | _UNSIGNED if self.dialect.signs_calls else wire
 
-    def _reasoning(self, message: AssistantMessage, *, own: bool) -> str:
+    def _reasoning(self, message: AssistantMessage, *, own: bool) -> dict[str, str]:
         wanted = self.dialect.send_reasoning if self.settings.send_reasoning is None else self.settings.send_reasoning
         parts = [part for part in message.content if isinstance(part, Reasoning)] if own else []
+        came_as_content = any(part.replay == "reasoning_content" for part in parts)  # as from an older vLLM
+        field = "reasoning_content" if came_as_content else self.dialect.reasoning_field
         if wanted:  # Those who demand the field refuse it empty.
-            return "".join([part.text for part in parts]) or " "
-        if wanted is None and parts and message.calls:
-            return "".join([part.text for part in parts if part.replay == "reasoning_content"])
-        return ""
+            return {field: "".join([part.text for part in parts]) or " "}
+        if wanted is None and parts and message.calls and (came_as_content or field == "reasoning"):
+            return {field: "".join([part.text for part in parts])}
+        return {}
 
 
 def _user(content: list[Content]) -> dict[str, Any]:
