@@ -216,6 +216,65 @@ def test_edit_needs_one_exact_match(old, why):
         replace_once(b"aaa\nb\nb\nx", old, "x", "f")
 
 
+@pytest.mark.parametrize(
+    ("before", "old", "new", "why"),
+    [
+        ("18\nщи: TODO".encode("cp1251"), "TODO", "нет", "Line 2 of the file is not UTF-8"),
+        ("café".encode("cp1252"), "caf\ufffd", "tea", "only ASCII"),
+        ("café".encode("cp1252"), "café", "tea", "only ASCII"),
+        ("表示".encode("shift_jis"), "\\", "/", "inside a character"),
+        ("wine".encode("utf-16"), "w", "v", "not UTF-8 text"),
+        ("中文".encode("utf-16"), "-N", "x", "not UTF-8 text"),
+    ],
+)
+async def test_an_edit_that_would_mix_or_break_encodings_is_refused(desk, before, old, new, why):
+    (desk.home / "f").write_bytes(before)
+    assert why in await desk.fails("edit", path="f", old_text=old, new_text=new)
+    assert (desk.home / "f").read_bytes() == before
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "shift_jis", "utf-8"])
+def test_an_ascii_edit_works_in_any_encoding_that_extends_ascii(encoding):
+    assert replace_once("щи18\r\n".encode(encoding), "18", "19", "f")[0] == "щи19\r\n".encode(encoding)
+
+
+@pytest.mark.parametrize(
+    ("before", "old", "new", "after"),
+    [
+        ("“A”\r\nIt\u2019s red\r\n", "It's red\n", "Soave\n", "“A”\r\nSoave\r\n"),
+        ("1 “a”\u2013b\xa0c 2", '1 "a"-b c 2', '3 "a"-b c 4\'', "3 “a”\u2013b\xa0c 4'"),
+        ("It's red", "It\u2019s red", "It\u2019s dry", "It's dry"),
+        ("rose\u0301 18", "ros\xe9 18", "ros\xe9 19", "rose\u0301 19"),
+        ("ros\xe9 18", "rose\u0301 18", "rose\u0301 19", "ros\xe9 19"),
+    ],
+)
+def test_edit_matches_look_alikes_and_keeps_those_that_it_was_not_asked_to_change(before, old, new, after):
+    edited, told = replace_once(before.encode(), old, new, "f")
+    assert (edited.decode(), "look-alike" in told) == (after, True)
+
+
+def test_an_exact_match_wins_over_a_look_alike():
+    assert replace_once("it\u2019s it's".encode(), "it's", "x", "f")[0].decode() == "it\u2019s x"
+
+
+@pytest.mark.parametrize(
+    ("before", "old", "new", "why"),
+    [
+        ("a\u2013b\na\u2014b", "a-b", "x", r"more than once \(lines 1 and 2\)"),
+        ("a\u2013b", "a-b", "a\u2013b", "already has"),
+        ("x\n“red” wi\u200bne", '"red" wine', "x", "line 2.*U.200B ZERO WIDTH SPACE. where old_text has 'n'"),
+        ("\u0421hianti", "Chianti", "x", "CYRILLIC CAPITAL LETTER ES"),
+        ("if red:\n\tpour", "if red:\n  pour", "x", r"has '\\t' where old_text has ' '"),
+        ("Barbera\u2019s", "Barbera's", "x" * 10_001, "U.2019"),
+        ("Barbera", "Soave", "x", r"included\.$"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_near_miss_is_refused_and_the_difference_named(before, old, new, why):
+    with pytest.raises(ToolError, match=why):
+        replace_once(before.encode(), old, new, "f")
+
+
 async def test_edits_at_the_same_time_all_land_even_by_different_paths(desk):
     (desk.home / "f").write_text(numbered(20))
     (desk.home / "link").symlink_to("f")

@@ -1,39 +1,55 @@
 """Replaces one passage of a file. It works on bytes, so that all the rest stays exactly as it was."""
 
+import codecs
 import difflib
 import re
 
 from natter.agent.errors import ToolError
-from natter.tools.workspace.pages import MAX_LINES, is_binary, line_start
+from natter.tools.workspace.matching import find_passage
+from natter.tools.workspace.pages import MAX_LINES, is_binary, is_utf16, line_start
 
 _CONTEXT_LINES = 3
+_CONVERT = "convert the file to UTF-8 first, for example with iconv"
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _HUNK = re.compile(r"^@@ -(\d+)(,\d+)? \+(\d+)(,\d+)? @@")
 
 
 def replace_once(data: bytes, old_text: str, new_text: str, path: str) -> tuple[bytes, str]:
     """The new content and a unified diff. LF and CRLF match each other, and the new lines end like the old."""
-    if is_binary(data):
-        raise ToolError("The file is not UTF-8 text.")
-    text, old, new = _with_lf(data), _with_lf(old_text.encode()), _with_lf(new_text.encode())
-    if old == new:
+    if is_binary(data) or is_utf16(data):
+        raise ToolError(f"The file is not UTF-8 text. If it is text, {_CONVERT}.")
+    text, old_text, new_text = _with_lf(data), old_text.replace("\r\n", "\n"), new_text.replace("\r\n", "\n")
+    if old_text == new_text:
         raise ToolError("old_text and new_text are the same.")
-    found = _find_once(text, old)
+    found, old, new = _locate(text, old_text, new_text)
     start, end = _in_original(data, text, found), _in_original(data, text, found + len(old))
     edited = data[:start] + new.replace(b"\n", _line_ending(data, start)) + data[end:]
-    return edited, _diff(text, found, found + len(old), new, path)
+    diff = _diff(text, found, found + len(old), new, path)
+    if old != old_text.encode():
+        diff = f"[old_text matched apart from look-alike characters. Unchanged text keeps the file's own.]\n{diff}"
+    return edited, diff
 
 
 def _with_lf(data: bytes) -> bytes:
     return data.replace(b"\r\n", b"\n")
 
 
-def _find_once(text: bytes, old: bytes) -> int:
-    if (first := text.find(old)) < 0:
-        raise ToolError("old_text is not in the file. It must match exactly, white space included.")
-    if (second := text.find(old, first + 1)) >= 0:
-        one, other = (text.count(b"\n", 0, at) + 1 for at in (first, second))
-        raise ToolError(f"old_text occurs more than once (lines {one} and {other}). Include more of what surrounds it.")
-    return first
+def _locate(text: bytes, old_text: str, new_text: str) -> tuple[int, bytes, bytes]:
+    """Where the passage is, its bytes, and those to put in its place."""
+    decoded = text.decode(errors="surrogateescape")
+    foreign = _UNDECODED.search(decoded)
+    if foreign and not (new_text.isascii() and (old_text.isascii() or old_text in decoded)):
+        line = decoded.count("\n", 0, foreign.start()) + 1
+        raise ToolError(
+            f"Line {line} of the file is not UTF-8, and an edit must not mix encodings. "
+            f"Use only ASCII in old_text and new_text, or {_CONVERT}."
+        )
+    at, old, new = find_passage(decoded, old_text, new_text)
+    before = decoded[:at].encode(errors="surrogateescape")
+    # In Shift JIS, GBK and Big5, a byte from `@` on can be the second half of a character.
+    if foreign and not before.removeprefix(codecs.BOM_UTF8)[-1:].isascii() and old[0] >= "@" and old[0] != new[:1]:
+        raise ToolError(f"The file is not UTF-8, and old_text may start inside a character. To be safe, {_CONVERT}.")
+    return len(before), old.encode(), new.encode()
 
 
 def _in_original(data: bytes, text: bytes, position: int) -> int:

@@ -27,7 +27,7 @@ def show(data: bytes, max_bytes: int, offset: int = 1, skip: int = 0, limit: int
     """A file as an image, or as a page of text."""
     if media_type := image_type(data):
         return ToolResult([Image.from_bytes(data, media_type)])
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    if is_utf16(data):
         data = data.decode("utf-16", "replace").encode()
     if is_binary(data):
         raise ToolError(f"The file ({len(data)} bytes) is neither text nor a PNG, JPEG, GIF or WebP image.")
@@ -42,6 +42,11 @@ def tail(data: bytes, max_bytes: int) -> bytes:
         start = data.find(b"\n", start - 1, -1) + 1 or _character_start(data, start + 3)
     end = data[start:]
     return end[line_start(end, count_lines(end) - MAX_LINES) :]
+
+
+def is_utf16(data: bytes) -> bool:
+    """Whether the data starts with that byte order mark."""
+    return data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
 
 
 def is_binary(data: bytes) -> bool:
