@@ -2,6 +2,7 @@ import os
 import shutil
 
 import pytest
+from structlog.testing import capture_logs
 
 from natter.agent.errors import ConfigError, ToolError
 from natter.agent.messages import Image
@@ -43,7 +44,6 @@ def test_ignore_files_work_as_in_git(tmp_path):
         ("Just text", "no `description`"),
         ("---\nname: x\n---\n", "no `description`"),
         ("---\ndescription: x\n", "no closing"),
-        (skill("x" * 1025), "`description` has 1025 characters"),
         (skill(more="name: " + "n" * 65), "`name` has 65 characters"),
         (skill(more="name: two words"), "one word"),
         (skill("[a, b]"), "must be text"),
@@ -83,7 +83,20 @@ def test_a_fifo_or_a_broken_link_is_reported_and_not_waited_for(tmp_path):
         ("2024", "2024"),
         ("a --- b", "a --- b"),
         ('"\\ud800"', "\ufffd"),
-        ("x" * 1024, "x" * 1024),
+        ("x" * 4096, "x" * 4096),
+        ("For the #returns channel: it's C# too", "For the #returns channel: it's C# too"),
+        ("#returns only", "#returns only"),
+        ("Use when:\n  asked: wine #1\n\n\tor beer:", "Use when: asked: wine #1\nor beer:"),
+        ("\n  Triggers: wine #1", "Triggers: wine #1"),
+        ('"Dry" wines: all', '"Dry" wines: all'),
+        ("[beta] Pairs wine", "[beta] Pairs wine"),
+        ("**Always** use `this`", "**Always** use `this`"),
+        ("!important for wine", "!important for wine"),
+        ("> 5 bottles", "> 5 bottles"),
+        ("\tAfter a tab", "After a tab"),
+        ('"Quoted: #1" # a comment', "Quoted: #1"),
+        ('"Over\ntwo lines"', "Over two lines"),
+        ("|- # a comment\n  a: b: c #1\nnote: Use: this\nmore:\n\tshort: Use: that", "a: b: c #1"),
     ],
     ids=lambda value: value[:30],
 )
@@ -187,6 +200,60 @@ async def test_a_skill_mounted_from_a_config_map_works_through_an_update(tmp_pat
 def test_loose_skills_and_templates_load_from_a_config_map(tmp_path):
     shelf, _ = open_shelf([mount_config_map(tmp_path, {"a.md": skill()})], [tmp_path])
     assert (list(shelf.skills), shelf.expand("/a")) == (["a"], "Do it well.")
+
+
+def test_a_description_over_the_limit_is_cut_with_a_warning(tmp_path):
+    skills, [warning] = find(put(tmp_path, {"a.md": skill("x" * 5000)}))
+    assert skills["a"].description == "x" * 4095 + "…"
+    assert warning.problem == "loaded, but `description` has 5000 characters and is cut to 4096"
+
+
+def test_the_dot_folders_of_collections_are_searched_but_take_no_name_from_others(tmp_path):
+    names = ["one/skills/.curated/a", "one/.claude/skills/b", "one/.system/c", "two/c"]
+    put(tmp_path, {f"{name}/SKILL.md": skill(name) for name in names} | {"two/c/.github/token": "classified"})
+    skills, [diagnostic] = find(tmp_path / "one", tmp_path / "two")
+    assert [(one.description, one.files) for one in skills.values()] == [(names[n], ()) for n in (0, 1, 3)]
+    assert diagnostic.path == tmp_path / "one/.system/c/SKILL.md"
+
+
+@pytest.mark.parametrize(
+    ("file", "named", "event", "why"),
+    [
+        (".old/wine/SKILL.md", ".old", "resource_problem", "add it to resources.skills"),
+        ("wine/skill.md", "wine/skill.md", "resource_problem", "exactly SKILL.md"),
+        ("wine/SKILL.md.txt", "wine/SKILL.md.txt", "resource_problem", "exactly SKILL.md"),
+        ("wine.skill", "wine.skill", "resource_problem", "unpack"),
+        ("drafts/wine/SKILL.md", "drafts", "resource_left_out", "ignore file"),
+        ("node_modules/wine/SKILL.md", "node_modules", "resource_left_out", "not searched"),
+        (".wine.md", ".wine.md", "resource_left_out", "starts with a dot"),
+        ("shop/wine.md", "shop/wine.md", "resource_left_out", "only a SKILL.md"),
+    ],
+)
+def test_whatever_is_skipped_is_logged_with_its_reason(tmp_path, file, named, event, why):
+    clutter = dict.fromkeys([".DS_Store", ".idea/x.xml", "__MACOSX/good/._SKILL.md", "LICENSE", "good/.env"], "")
+    put(tmp_path, {file: skill(), "good/SKILL.md": skill(), ".ignore": "drafts"} | clutter)
+    with capture_logs() as logs:
+        open_shelf([tmp_path])
+    skipped, loaded = logs
+    assert (skipped["event"], skipped["path"], loaded["skills"]) == (event, str(tmp_path / named), ["good"])
+    assert why in skipped.get("error", skipped.get("reason"))
+
+
+def test_links_that_lead_nowhere_or_out_of_a_skill_are_named(tmp_path):
+    put(tmp_path, {"a/SKILL.md": skill(), "shared.txt": ""})
+    (tmp_path / "a/shared.txt").symlink_to("../shared.txt")
+    (tmp_path / "b").symlink_to("gone")
+    broken, outside = find(tmp_path)[1]
+    assert (broken.path, outside.path) == (tmp_path / "b", tmp_path / "a/shared.txt")
+    assert "broken link" in broken.problem and "leads out" in outside.problem
+
+
+def test_a_large_folder_that_is_left_out_costs_no_skill(tmp_path, monkeypatch):
+    monkeypatch.setattr("natter.resources.search._MAX_ENTRIES", 5)
+    search = Search()
+    put(tmp_path, {f".venv/{number}": "" for number in range(9)} | {"a/SKILL.md": skill()})
+    assert list(find_skills([tmp_path], search)) == ["a"]
+    assert [(one.path.name, "too many files" in one.problem) for one in search.left_out] == [(".venv", True)]
 
 
 def test_a_missing_folder_stops_the_start(tmp_path):

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from natter.resources.search import Search
 from natter.resources.templates import Template, find_templates, split_arguments
-from tests.resources.support import open_shelf, put
+from tests.resources.support import open_shelf, put, skill
 
 
 @pytest.mark.parametrize(
@@ -14,6 +14,8 @@ from tests.resources.support import open_shelf, put
         ("""a "b c" 'd "e"' f="g h" "" """, ["a", "b c", 'd "e"', "f=g h", ""]),
         ("what's good, and what isn't", ["what's", "good,", "and", "what", "isn't"]),
         ('a 12" pizza', ["a", '12"', "pizza"]),
+        ('12" or 14"', ['12"', "or", '14"']),
+        ('{"a":"b c"} f("x") "d e",', ['{"a":"b c"}', 'f("x")', "d e,"]),
         ("“blue cheese” C:\\wine", ["blue cheese", "C:\\wine"]),
     ],
 )
@@ -25,9 +27,9 @@ def test_arguments_split_on_white_space_outside_quotes(text, arguments):
     ("body", "filled"),
     [
         ("$2, $1", "b c, a"),
-        ("$@|$ARGUMENTS", "a b c d e|a b c d e"),
-        ("${@:2}", "b c d e"),
-        ("${@:2:2}", "b c d"),
+        ("$@|$ARGUMENTS", 'a "b c" d e|a "b c" d e'),
+        ("${@:2}", '"b c" d e'),
+        ("${@:2:2}", '"b c" d'),
         ("${@:0:1}", "a"),
         ("[$5][$10][${@:9}][${@:1:0}]", "[][][][]"),
         ("$1 $0 $ $HOME ${@:x}", "a $0 $ $HOME ${@:x}"),
@@ -50,6 +52,29 @@ def test_anything_but_a_known_command_is_ordinary_text(tmp_path, text):
     put(tmp_path, {"t.md": "Filled", "blank.md": "$1 $2", "below/sub.md": "Filled", "notes.txt": "Filled"})
     shelf, _ = open_shelf(templates=[tmp_path])
     assert (shelf.expand("/t"), shelf.expand(text)) == ("Filled", text)
+
+
+@pytest.mark.parametrize("command", ["/all", "/at", "/rest Ann", "/none", "/skill:none"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_pasted_text_keeps_its_lines_indentation_and_quotes(tmp_path, command, ending):
+    put(tmp_path, {"all.md": "Check\n$ARGUMENTS", "at.md": "Check\n$@", "rest.md": "$1\n${@:2}", "none.md": skill()})
+    pasted = "  Barbera \"Superiore\"\n\t6  bottles\n\n  'Gavi' “DOCG”".replace("\n", ending)
+    assert open_shelf([tmp_path], [tmp_path])[0].expand(f"{command} {ending}{pasted}\n").endswith(f"\n{pasted}")
+
+
+def test_a_name_as_macos_stores_it_answers_to_what_a_keyboard_types(tmp_path):
+    shelf, _ = open_shelf([put(tmp_path, {"rose\u0301.md": skill(body="Chill it.")})], [tmp_path])
+    assert shelf.expand("/ros\xe9") == "Chill it."
+    assert "Chill it." in shelf.expand("/skill:ros\xe9")
+
+
+def test_what_is_not_read_as_a_template_is_named(tmp_path):
+    search = Search()
+    assert not find_templates([put(tmp_path, {"shop/a.md": "x", "b.md.txt": "x", "images/c.png": ""})], search)
+    assert [(one.path.name, one.problem) for one in search.diagnostics + search.left_out] == [
+        ("shop", "skipped: subfolders are not searched; to load it, add it to resources.templates"),
+        ("b.md.txt", "skipped: a template's file name must end in .md"),
+    ]
 
 
 def test_front_matter_is_optional_and_a_bad_template_is_named(tmp_path):

@@ -1,8 +1,9 @@
 """Reads a Markdown file with optional YAML front matter, however an editor saved it."""
 
 import codecs
-import json
 import re
+import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,12 @@ from natter.tools.workspace.folder import read_file
 
 _MAX_BYTES = 1 << 20
 _FENCE = re.compile(r"^---[^\S\n]*$", re.MULTILINE)
-# Files made for other agents often leave out quotes that YAML needs: `argument-hint: [a] [b]`, `description: Use: …`.
-_BARE_HINT = re.compile(r"^(argument-hint): +(\[.*)$", re.MULTILINE)
-_BARE_COLON = re.compile(r"^([\w-]+): +(\w.*: .*)$", re.MULTILINE)
+_MAX_PROSE_CHARS = 4096
+# A key at the margin, and its value with the indented lines that continue it.
+_ENTRY = re.compile(r"""^(?P<key>["']?[\w-]++["']?)[ \t]*+:(?P<value>(?!\S).*+(?:\n++[ \t].*+)*+)""", re.MULTILINE)
+_PROSE_KEYS = ("description", "argument-hint")
+_YAML_SYNTAX = re.compile(r"""["'\[{]|[|>][-+\d]*[ \t]*(?:#.*)?(?:\n|$)|&\w|\*[\w-]+$|!!""")
+_BARE_COLON = re.compile(r"^(?P<key> *[\w-]+):(?P<value> +\w.*:(?: .*)?)$", re.MULTILINE)
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False, "": False}
 
 
@@ -25,7 +29,7 @@ class Document:
     fields: dict[str, Any]
     body: str
 
-    def text(self, key: str, max_chars: int) -> str:
+    def text(self, key: str, max_chars: int = _MAX_BYTES) -> str:
         """Empty if the key is missing."""
         value = self.fields.get(key, "")
         if not isinstance(value, str):
@@ -33,6 +37,13 @@ class Document:
         if len(value := value.strip()) > max_chars:
             raise ValueError(f"`{key}` has {len(value)} characters, and the limit is {max_chars}")
         return well_formed(value)
+
+    def prose(self, key: str, warn: Callable[[str], None]) -> str:
+        """Text that is still of use when it has to be shortened."""
+        if len(value := self.text(key)) <= _MAX_PROSE_CHARS:
+            return value
+        warn(f"loaded, but `{key}` has {len(value)} characters and is cut to {_MAX_PROSE_CHARS}")
+        return f"{value[: _MAX_PROSE_CHARS - 1]}…"
 
     def flag(self, key: str) -> bool:
         value = self.fields.get(key, "")
@@ -68,15 +79,37 @@ def read_text(path: Path) -> str:
 
 
 def _fields(front_matter: str) -> dict[str, Any]:
+    """Files made for other agents often leave out quotes that YAML needs, so these are put in first."""
     # Text pasted from a web page has no-break spaces, which YAML does not count as spaces.
-    front_matter = _BARE_HINT.sub(_quoted, front_matter.replace("\xa0", " "))
+    front_matter = _ENTRY.sub(_quote_prose, textwrap.dedent(front_matter.replace("\xa0", " ")))
     try:
         fields = _parse(front_matter)
     except ValueError:
-        fields = _parse(_BARE_COLON.sub(_quoted, front_matter))
+        fields = _parse(_ENTRY.sub(_mend_if_invalid, front_matter))
     if not isinstance(fields, dict):
         raise ValueError("the front matter must be `key: value` lines")
-    return {key.lower().replace("_", "-"): value for key, value in fields.items()}
+    return {_plain_key(key): value for key, value in fields.items()}
+
+
+def _plain_key(key: str) -> str:
+    return key.strip("\"'").lower().replace("_", "-")
+
+
+def _quote_prose(entry: re.Match[str]) -> str:
+    """YAML would end unquoted text at ` #` with no error, and take `argument-hint: [dish]` for a list."""
+    key, value = _plain_key(entry["key"]), entry["value"].strip()
+    is_bare = not _YAML_SYNTAX.match(value) or (key == "argument-hint" and value.startswith(("[", "{")))
+    return _quoted(entry) if key in _PROSE_KEYS and is_bare else entry[0]
+
+
+def _mend_if_invalid(entry: re.Match[str]) -> str:
+    """For text that only starts like YAML, as `"Dry" wines` does, and for `: ` and tabs in other values."""
+    try:
+        _parse(entry[0])
+    except ValueError:
+        is_prose = _plain_key(entry["key"]) in _PROSE_KEYS
+        return _quoted(entry) if is_prose else _BARE_COLON.sub(_quoted, entry[0].expandtabs(4))
+    return entry[0]
 
 
 def _parse(front_matter: str) -> Any:
@@ -92,5 +125,7 @@ def _parse(front_matter: str) -> Any:
         raise ValueError("the front matter is nested too deeply") from None
 
 
-def _quoted(line: re.Match[str]) -> str:
-    return f"{line[1]}: {json.dumps(line[2], ensure_ascii=False)}"
+def _quoted(entry: re.Match[str]) -> str:
+    """Single quotes join lines as unquoted text does, and keep the line numbers."""
+    value = entry["value"].strip(" \t").replace("'", "''")
+    return f"{entry['key']}: '{value}'"
