@@ -1,4 +1,5 @@
 import base64
+import json
 
 import pytest
 from hypothesis import given, settings
@@ -48,6 +49,95 @@ def text(value):
 def test_the_model_sees_the_data_once(result, seen):
     read = read_result(result)
     assert (read.content, read.is_error) == ([Text(seen)], False)
+
+
+LIST = "Cellar list\nBarbera, 12 bottles\n"
+RED, WHITE = "Red wines: " + "Barbera, " * 10, "White wines: " + "Arneis, " * 10
+SOUND = base64.b64encode(bytes(range(60))).decode()
+IMAGE = {"type": "image", "data": ENCODED, "mimeType": "image/png"}
+AUDIO = {"type": "audio", "data": SOUND, "mimeType": "audio/wav"}
+BLOB = {"type": "resource", "resource": {"uri": "a://b", "blob": SOUND}}
+FILE = {"type": "resource", "resource": {"uri": "a://b", "text": LIST}}
+
+
+@pytest.mark.parametrize(
+    ("blocks", "structured"),
+    [
+        ([text(LIST)], {"content": LIST}),
+        ([text(LIST)], {"body": LIST}),
+        ([text("ok")], {"content": "ok"}),
+        ([text("")], {"content": ""}),
+        ([text("a"), text("b")], {"content": "a\nb"}),
+        ([text("a"), text("2")], {"result": ["a", 2]}),
+        ([text('{"n": 1.0}')], {"result": {"n": 1}}),
+        ([text('[{"name": "Barbera"}]')], {"wines": [{"name": "Barbera"}]}),
+        ([text(LIST)], {"content": [text(LIST)]}),
+        ([FILE], {"content": LIST}),
+        *[([block], {"content": [block]}) for block in (IMAGE, AUDIO, BLOB, FILE)],
+        ([IMAGE], IMAGE | {"annotations": None, "_meta": None}),
+        ([text("A label"), IMAGE], {"result": ["A label", IMAGE | {"annotations": None}]}),
+        ([BLOB], {"result": BLOB | {"resource": BLOB["resource"] | {"mimeType": None}}}),
+        ([IMAGE], {"result": ENCODED}),
+    ],
+)
+def test_structured_content_that_only_repeats_the_blocks_adds_nothing(blocks, structured):
+    assert read_result({"content": blocks, "structuredContent": structured}) == read_result({"content": blocks})
+
+
+@pytest.mark.parametrize(
+    ("blocks", "structured", "added"),
+    [
+        ([text(LIST)], {"content": LIST, "modified": "Tuesday"}, {"modified": "Tuesday"}),
+        ([text(LIST)], {"stderr": LIST, "code": 1}, {"stderr": "[shown above]", "code": 1}),
+        ([text("ok")], {"status": "ok", "id": 7}, {"status": "ok", "id": 7}),
+        ([text("3")], {"deleted": 3}, {"deleted": 3}),
+        ([text("a")], {"result": ["a", "b"]}, {"result": ["a", "b"]}),
+        (
+            [text(f"Found:\n{RED}"), text(WHITE)],
+            {"new": WHITE, "old": RED},
+            {
+                "new": "[shown above: White wines: Arneis, Arn…is, Arneis, ]",
+                "old": "[shown above: Red wines: Barbera, Barb…a, Barbera, ]",
+            },
+        ),
+        (
+            [AUDIO],
+            {"sound": SOUND, "seconds": 2},
+            {"sound": "[60 bytes of base64 data, not shown as text]", "seconds": 2},
+        ),
+    ],
+)
+def test_what_only_structured_content_says_is_kept(blocks, structured, added):
+    said = text_of(read_result({"content": blocks, "structuredContent": structured}).content)
+    assert json.loads(said.rpartition("\n")[2]) == added
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        {"structuredContent": {"clip": AUDIO}},
+        {"content": [text(json.dumps({"file": BLOB}))], "structuredContent": {"file": BLOB}},
+        {"content": [{"type": "video", "data": SOUND, "mimeType": "video/mp4"}]},
+        {"content": [{"type": "resource_link", "uri": f"data:application/gzip;base64,{SOUND}"}]},
+        {"content": [text(f"![chart](data:image/svg+xml;base64,{SOUND})")]},
+        {"content": [text(SOUND * 60)]},
+        {"file": SOUND * 60},
+    ],
+)
+def test_base64_is_never_text(result):
+    said = text_of(read_result(result).content)
+    assert SOUND[:20] not in said and "bytes of base64 data" in said
+
+
+@pytest.mark.parametrize("word", [SOUND * 10, "ACGT" * 2000, "0a1f" * 2000], ids=["cursor", "genome", "hex"])
+def test_what_only_looks_like_base64_stays(word):
+    assert read_result({"content": [text(word)]}).content == [Text(word)]
+
+
+def test_an_image_that_is_only_in_structured_content_is_shown_as_an_image():
+    encoded = base64.b64encode(PNG * 4).decode()
+    note, image = read_result({"structuredContent": {"a": encoded, "b": f"data:image/png;base64,{encoded}"}}).content
+    assert image == Image.from_bytes(PNG * 4) and encoded[:20] not in note.text
 
 
 def test_a_failure_keeps_its_data():

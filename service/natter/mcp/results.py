@@ -6,13 +6,15 @@ from typing import Any
 import msgspec
 
 from natter.agent.messages import Content, Image, Text, image_type
-from natter.agent.text import parse_json, plain
+from natter.agent.text import plain
 from natter.agent.tool import ToolResult
 from natter.mcp import wire
+from natter.mcp.repeats import Shown, payloads, walk, without_base64
 
 NEEDS_INPUT = "The tool asked for more input, which cannot be given here, so the call was not completed."
 
 _FIELDS = {"content", "structuredContent", "isError", "resultType", "_meta"}
+_MAX_FOUND_IMAGES = 8
 
 
 def read_result(result: Any) -> ToolResult:
@@ -25,10 +27,7 @@ def read_result(result: Any) -> ToolResult:
     if kind != "complete":
         return ToolResult.error(f"The tool gave a result of the unsupported type {kind!r}: outcome unknown.")
     blocks = result.get("content") or []
-    content = [_read_block(block) for block in (blocks if isinstance(blocks, list) else [blocks])]
-    structured = result.get("structuredContent")
-    if structured is not None and not _repeats(content, structured):
-        content.append(Text(_as_text(structured)))
+    content = _read_content(blocks if isinstance(blocks, list) else [blocks], result.get("structuredContent"))
     is_error, meta = result.get("isError") in (True, "true"), wire.as_object(result.get("_meta"))
     content = _separated(content) or [Text("The tool failed and gave no reason." if is_error else "(no output)")]
     return ToolResult(content, is_error, meta.get(wire.DETAILS), meta.get(wire.TERMINATE) is True)
@@ -39,6 +38,34 @@ def write_result(result: ToolResult) -> dict[str, Any]:
     if result.details is not None or result.terminate:
         written["_meta"] = {wire.DETAILS: result.details, wire.TERMINATE: result.terminate}
     return dict(plain(written))
+
+
+def _read_content(blocks: list[Any], structured: Any) -> list[Content]:
+    content = [_read_block(block) for block in blocks]
+    if structured is not None:
+        if (rest := Shown(blocks).rest_of(structured)) is not None:
+            content.append(Text(_as_text(rest)))
+        content += _images_in(structured, but=content)
+    declared = set(payloads([blocks, structured]))
+    return [Text(without_base64(part.text, declared)) if isinstance(part, Text) else part for part in content]
+
+
+def _images_in(structured: Any, but: list[Content]) -> list[Image]:
+    """Those that a server gives only as data, so that the model still sees them."""
+    images: list[Image] = []
+    for node in walk(structured):
+        if isinstance(node, str) and _starts_as_image(node) and (image := _image(node)):
+            if image not in but and image not in images:
+                images.append(image)
+            if len(images) == _MAX_FOUND_IMAGES:
+                break
+    return images
+
+
+def _starts_as_image(text: str) -> bool:
+    if text.startswith("data:image/"):
+        text = text[:100].partition(";base64,")[2]
+    return text.startswith(("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR")) and len(text) >= 24
 
 
 def _read_block(block: Any) -> Content:
@@ -76,7 +103,7 @@ def _image(encoded: str) -> Image | None:
 
 def _blob(encoded: str, resource: dict[str, Any]) -> Text:
     data, uri, media_type = _from_base64(encoded), resource.get("uri"), str(resource.get("mimeType") or "binary")
-    if media_type.startswith(("text/", "application/json")):
+    if media_type.startswith(("text/", "application/json")) or media_type.endswith(("json", "xml", "yaml")):
         return Text(f"[Resource {uri}]\n{data.decode(errors='replace')}")
     return Text(f"[Resource {uri} ({media_type}, {len(data)} bytes) was left out.]")
 
@@ -90,24 +117,6 @@ def _from_base64(encoded: str) -> bytes:
 
 def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
-
-
-def _repeats(content: list[Content], structured: Any) -> bool:
-    """Servers should give the same data as text too. SDKs wrap a string or a list as `{"result": …}`."""
-    texts = [part.text for part in content if isinstance(part, Text)]
-    values = [_parsed(text) for text in texts]
-    if structured in values or structured in texts:
-        return True
-    if not (texts and isinstance(structured, dict) and structured.keys() == {"result"}):
-        return False
-    return structured["result"] in (*texts, *values, texts, values)
-
-
-def _parsed(text: str) -> Any:
-    try:
-        return parse_json(text.encode())
-    except msgspec.DecodeError:
-        return text
 
 
 def _separated(content: list[Content]) -> list[Content]:
