@@ -8,7 +8,7 @@ from mcp_types import _v2025_11_25 as older
 from mcp_types import _v2026_07_28 as official
 from structlog.testing import capture_logs
 
-from natter.agent.errors import Fenced, NatterError
+from natter.agent.errors import Fenced, NatterError, NoAnswer
 from natter.agent.messages import text_of
 from natter.mcp import client, listing
 from natter.mcp.client import McpServer
@@ -161,11 +161,13 @@ async def test_only_broken_tools_are_left_out_and_unchanged_ones_are_kept(server
         (error(-32042, "sign in first"), "more input"),
         ({"result": {"resultType": "input_required", "requestState": "x"}}, "more input"),
         ({"method": "elicitation/create"}, "more input"),
+        ({"method": "notifications/progress"}, "outcome unknown"),
+        (error(-32000, "no", data={"shot": "data:image/png;base64," + "A" * 400}), "300 bytes of base64"),
         (b"", "outcome unknown"),
         (b'{"stream": "S", "seq": 1}', "outcome unknown"),
         (b'{"result": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", "outcome unknown"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 async def test_a_bad_answer_is_an_error_result_and_the_call_is_not_sent_again(server, answer, told):
     buy = (await server.tools())["buy"]
@@ -196,6 +198,26 @@ async def test_a_call_that_reached_nobody_says_it_did_not_run(server, connection
     assert "did not run" in await says(buy, {"note": "x" * connection.max_payload})
     await server.subscription.unsubscribe()
     assert "did not run" in await says(buy)
+
+
+@pytest.mark.parametrize("then", ["refused", "gone", "done"])
+async def test_a_repeated_call_does_not_deny_that_its_first_try_may_have_run(server, connection, monkeypatch, then):
+    server.on_list = lambda params: {"result": {"tools": [{"name": "set", "annotations": {"idempotentHint": True}}]}}
+    server.on_call = lambda params: DONE if then == "done" else error(-32603, "too busy; the call did not run")
+    tool, request = (await server.tools())["set"], connection.request
+
+    async def lose_the_answer(*arguments, **options):
+        await request(*arguments, **options)
+        monkeypatch.setattr(connection, "request", request)
+        if then == "gone":
+            await server.subscription.unsubscribe()
+        raise NoAnswer("the connection to NATS was lost")
+
+    monkeypatch.setattr(client, "_ABSENCE_PAUSES_S", ())
+    monkeypatch.setattr(connection, "request", lose_the_answer)
+    said = await says(tool)
+    assert said == "done" if then == "done" else said.endswith("outcome unknown.")
+    assert "The call did not run" not in said
 
 
 async def test_a_call_waits_for_a_server_that_is_briefly_away(server, connection, prefix, monkeypatch):

@@ -31,6 +31,7 @@ _STATELESS_META = {
     f"{wire.RESERVED_META}clientInfo": wire.IMPLEMENTATION,
 }
 _PURPOSES = {"tools/list": "mcp_tools_list", "tools/call": "mcp_tool_call"}
+_INPUT_REQUESTS = ("elicitation/create", "sampling/createMessage", "roots/list")
 _NOT_INITIALIZED = re.compile(
     r"^((bad request: )?(mcp )?(server|session|connection|client) (is |has |was )?)?not (yet |been )*initiali[sz]ed"
     r"|request before (server )?initiali[sz]ation|during session initiali[sz]ation|\binitialize\W+(first|required)",
@@ -116,7 +117,7 @@ class Channel:
                 return await self._exchange(request_id, method, params | {"_meta": full_meta}, repeatable)
             except RpcError as error:
                 # Servers word the demand in many ways. Listing does no harm, so there any refusal may be one.
-                demanded = _demands_handshake(error) or (method == "tools/list" and "cursor" not in params)
+                demanded = demands_handshake(error) or (method == "tools/list" and "cursor" not in params)
                 if not (retries and demanded and await self._negotiate(handshakes)):
                     raise
                 retries -= 1
@@ -194,8 +195,10 @@ class Channel:
             raise RpcError(problem.get("code"), str(problem.get("message") or "no reason given"), problem.get("data"))
         if problem:
             raise RpcError(None, str(problem))
-        if response.method:  # before 2026-07-28, servers asked for input with requests of their own
+        if response.method in _INPUT_REQUESTS:  # before 2026-07-28, servers asked with requests of their own
             raise RpcError(wire.MISSING_CAPABILITY, f"it sent the request {response.method}")
+        if response.method and not response.result:  # such as progress, so the call may well go on
+            raise UnreadableAnswer(f"it sent {str(response.method)[:100]} in place of an answer")
         if not response.result:
             raise UnreadableAnswer("its answer has neither a result nor an error")
         return bytes(response.result)
@@ -218,7 +221,7 @@ def _read_response(data: bytes) -> _Response:
         return decode_json(quoted, _RESPONSE)
 
 
-def _demands_handshake(error: RpcError) -> bool:
+def demands_handshake(error: RpcError) -> bool:
     """Whether the request was turned away at the door. A tool's own "database not initialized" must not pass."""
     if error.code == wire.UNSUPPORTED_VERSION or (error.code == wire.INVALID_PARAMS and error.data == ""):
         return True  # the second is all that the official Python SDK 1.x says

@@ -8,14 +8,17 @@ from typing import Any
 
 import msgspec
 import structlog
+from msgspec.structs import replace
 
 from natter.agent.errors import BusError, NoAnswer, NoResponders, NotSent, PayloadTooLarge
+from natter.agent.messages import Text
 from natter.agent.text import decode_json, parse_json
 from natter.agent.tool import Tool, ToolContext, ToolResult
 from natter.bus.connection import Connection
 from natter.mcp import wire
 from natter.mcp.channel import Channel
 from natter.mcp.listing import DEFINITION, Annotations, Definition, list_definitions
+from natter.mcp.repeats import without_base64
 from natter.mcp.results import NEEDS_INPUT, read_result
 from natter.mcp.settings import McpSettings
 from natter.tools.schema import ArgumentSchema
@@ -25,6 +28,7 @@ log = structlog.get_logger()
 
 _ABSENCE_PAUSES_S = (0.05, 0.1, 0.2, 0.4, 0.5)  # while a server reconnects
 _MAX_RESENDS = 3
+_EARLIER_TRY = "\nAn earlier try lost its answer, and may or may not have taken effect: outcome unknown."
 
 trace_context: ContextVar[Mapping[str, str] | None] = ContextVar("trace_context", default=None)
 """The trace headers of the tool call under way, when tracing is on."""
@@ -85,16 +89,28 @@ class McpServer:
         params = {"name": name, "arguments": arguments}
         if self._settings.envelope == "msghandler":
             params["sessionId"] = context.sender_id
+        lost: list[NoAnswer] = []
+        result = await self._result(params, context, repeatable, lost)
+        if lost and result.is_error:  # whatever the last try says, it speaks only for itself
+            return replace(result, content=[*result.content, Text(_EARLIER_TRY)])
+        return result
+
+    async def _result(
+        self, params: dict[str, Any], context: ToolContext, repeatable: bool, lost: list[NoAnswer]
+    ) -> ToolResult:
         try:
-            send = self._send_through_outages if repeatable else self._send
-            return read_result(parse_json(await send(params, context)))
+            sending = self._send_through_outages(params, context, lost) if repeatable else self._send(params, context)
+            return read_result(parse_json(await sending))
         except wire.RpcError as error:
             return ToolResult.error(self._explain(error))
         except NotSent as error:
             self._changed()  # a server that comes back may have other tools
-            return ToolResult.error(f"The call did not run. The tool server {self.name} was not reached: {error}.")
+            fate = "The call was not sent again" if lost else "The call did not run"
+            return ToolResult.error(f"{fate}. The tool server {self.name} was not reached: {error}.")
         except (BusError, msgspec.DecodeError) as error:
-            outcome = "" if repeatable else " It may or may not have taken effect: outcome unknown."
+            lost.clear()
+            outcome = " It may or may not have taken effect: outcome unknown."
+            outcome += " It is safe to repeat." if repeatable else ""
             return ToolResult.error(f"The call to the tool server {self.name} has no result: {error}.{outcome}")
 
     async def _send(self, params: dict[str, Any], context: ToolContext, repeatable: bool = False) -> bytes:
@@ -112,17 +128,18 @@ class McpServer:
                 await asyncio.sleep(pause_s)
                 await context.go_ahead()
 
-    async def _send_through_outages(self, params: dict[str, Any], context: ToolContext) -> bytes:
-        lost: NoAnswer | None = None
+    async def _send_through_outages(self, params: dict[str, Any], context: ToolContext, lost: list[NoAnswer]) -> bytes:
+        """Adds to `lost` each try that may have arrived."""
         resends = _MAX_RESENDS
         while True:
             try:
                 return await self._send(params, context, repeatable=True)
             except (NoAnswer, NotSent) as error:
-                lost = error if isinstance(error, NoAnswer) else lost
+                if isinstance(error, NoAnswer):
+                    lost.append(error)
                 final = isinstance(error, NoResponders | PayloadTooLarge)
                 if final or not resends or not await wire.reconnected(self._connection):
-                    raise lost or error from None
+                    raise
                 resends -= 1
                 await context.go_ahead()
 
@@ -132,4 +149,4 @@ class McpServer:
         if error.code in (wire.INVALID_PARAMS, wire.METHOD_NOT_FOUND):
             self._changed()  # the call fitted the list, so the list may be old
         data = f" {msgspec.json.encode(error.data).decode()}" if error.data else ""
-        return f"The tool server {self.name} answered with an error: {error}{data}"
+        return f"The tool server {self.name} answered with an error: {error}{without_base64(data)}"

@@ -92,6 +92,7 @@ class Endpoint:
         self._closed = True
         await self.pause()
         if self._running and grace_s:
+            log.info("mcp_waiting_for_calls", subject=self._subject, count=len(self._running), limit_s=grace_s)
             await asyncio.wait(self._running, timeout=grace_s)
         self._cutting_short = True
         for task in self._running:
@@ -137,7 +138,8 @@ class Endpoint:
             outcome = error
         except Exception as error:
             log.warning("mcp_request_failed", method=request.method[:100], error=type(error).__name__)
-            outcome = RpcError(wire.INTERNAL_ERROR, describe(error))
+            fate = "outcome unknown: " if request.method == "tools/call" else ""  # the fault may follow the work
+            outcome = RpcError(wire.INTERNAL_ERROR, fate + describe(error))
         except asyncio.CancelledError:
             if self._cutting_short:
                 self._reply(message, request.id, RpcError(wire.INTERNAL_ERROR, "the server stopped: outcome unknown"))
