@@ -13,7 +13,11 @@ def send(**message):
 print("starting up")
 for line in sys.stdin:
     request = json.loads(line)
-    if request["method"] == "initialize":
+    if request["method"] == "server/discover" and "--exit" in sys.argv:
+        sys.exit("expected initialize")
+    elif request["method"] == "server/discover" and "--hang" in sys.argv:
+        sys.stdin.read()
+    elif request["method"] == "initialize":
         about = {"capabilities": {"tools": {"listChanged": True}}, "serverInfo": {"name": "old", "version": "1"}}
         send(id=request["id"], result={"protocolVersion": "2025-11-25", **about})
     elif request["method"] == "tools/list":

@@ -1,5 +1,4 @@
 import asyncio
-import contextlib
 import json
 import subprocess
 import sys
@@ -9,45 +8,17 @@ from pathlib import Path
 import psutil
 import pytest
 from aiohttp import test_utils, web
+from structlog.testing import capture_logs
 
 from natter.agent.errors import NatterError
 from natter.mcp import transports
 from natter.mcp.bridge import Bridge
-from natter.mcp.client import McpServer
-from natter.mcp.settings import McpSettings
 from natter.testing.nats_server import free_port
-from natter.tools.catalogue import Catalogue
-from natter.tools.settings import ToolSettings
 from tests.rig import until
 from tests.tools.support import by_name, run, says
 
 SDK_SERVER = [sys.executable, str(Path(__file__).with_name("sdk_server.py"))]
 HANDSHAKE_SERVER = [sys.executable, str(Path(__file__).with_name("handshake_server.py"))]
-
-
-@pytest.fixture
-async def catalogue(connection, prefix):
-    source = McpServer(connection, McpSettings(name="sdk", subject=prefix))
-    catalogue = Catalogue(ToolSettings(), sources=[source], list_tools=False)
-    await catalogue.start()
-    yield catalogue
-    await catalogue.aclose()
-
-
-@pytest.fixture
-def bridged(connection, prefix, catalogue):
-    @contextlib.asynccontextmanager
-    async def bridged(connect):
-        running = asyncio.create_task(Bridge(connection, prefix, connect).run(wait_for_server=True))
-        try:
-            await until(lambda: catalogue.tools, 60)
-            yield by_name(catalogue.tools)
-        finally:
-            running.cancel()
-            with pytest.raises(asyncio.CancelledError):
-                await running
-
-    return bridged
 
 
 async def about(tools):
@@ -111,6 +82,33 @@ async def test_a_sloppy_older_server_works_and_is_restarted_even_if_it_dies_idle
         (child,) = [child for child in psutil.Process().children() if child.cmdline() == HANDSHAKE_SERVER]
         child.kill()
         await until(lambda: len(catalogue.tools) == 1)
+
+
+async def test_a_server_that_exits_unless_it_is_greeted_first_is_started_and_restarted_that_way(bridged, catalogue):
+    command, starts = [*HANDSHAKE_SERVER, "--exit"], []
+    async with bridged(lambda: starts.append(1) or transports.stdio(command, {})) as tools:
+        assert (await says(tools["learn"]), len(starts)) == ("done", 2)
+        await until(lambda: len(catalogue.tools) == 2)
+        (child,) = [child for child in psutil.Process().children() if child.cmdline() == command]
+        child.kill()
+        await until(lambda: len(catalogue.tools) == 1)
+        assert len(starts) == 3
+
+
+async def test_a_server_that_hangs_unless_it_is_greeted_first_is_awaited_aloud_and_then_greeted(bridged, monkeypatch):
+    limits = iter([0.2])
+
+    def connect():
+        monkeypatch.setattr("natter.mcp.bridge._START_S", next(limits, 60))
+        return transports.stdio([*HANDSHAKE_SERVER, "--hang"], {})
+
+    monkeypatch.setattr("natter.mcp.bridge._REMINDER_S", 0.001)
+    with capture_logs() as logs:
+        async with bridged(connect) as tools:
+            assert await says(tools["learn"]) == "done"
+    assert "the server's first answer" in [log.get("waiting_for") for log in logs]
+    (retried,) = [log for log in logs if log["event"] == "mcp_handshake_retried"]
+    assert (retried["error"], retried["first_request"]) == ("no answer in 0.2 s", "initialize")
 
 
 @pytest.mark.parametrize(

@@ -31,13 +31,17 @@ async def test_the_bridge_keeps_secrets_from_its_child_and_drains_on_sigterm(nat
     await connection.flush()
     options = ["--nats", nats_url, "--subject", prefix, "--env", "WANTED", "--env", "GIVEN=a=b", "--", *SDK_SERVER]
     environment = os.environ | {"OPENAI_API_KEY": "secret", "NATTER_NATS__PREFIX": "secret", "WANTED": "yes"}
-    bridge = subprocess.Popen([*NATTER, "mcp-bridge", *options], env=environment)
+    network = dict.fromkeys(["HTTPS_PROXY", "https_proxy"], "http://127.0.0.1:9")
+    network |= {"NO_PROXY": "localhost", "NODE_EXTRA_CA_CERTS": "/ca.pem", "SSL_CERT_DIR": "/certificates"}
+    environment |= network | {"http_proxy": "secret"}
+    bridge = subprocess.Popen([*NATTER, "mcp-bridge", "--env", "HTTP_PROXY=", *options], env=environment)
     try:
         await until(lambda: ready.is_set() or bridge.poll() is not None, 60)
         tools = by_name(await McpServer(connection, McpSettings(name="sdk", subject=prefix)).list_tools())
         child = json.loads(await says(tools["about"]))
         assert "secret" not in child["env"].values()
         assert (child["env"]["WANTED"], child["env"]["GIVEN"]) == ("yes", "a=b")
+        assert network.items() <= child["env"].items()
 
         call = asyncio.create_task(says(tools["wait_for"], {"file": str(tmp_path / "file")}, progress=seen))
         await until(lambda: seen)
@@ -60,6 +64,7 @@ async def test_the_bridge_keeps_secrets_from_its_child_and_drains_on_sigterm(nat
         (["--subject", "a"], "either --url or"),
         (["--subject", "a.*", "--", "server"], "--subject"),
         (["--subject", "a", "--url", "127.0.0.1"], "http://"),
+        (["--subject", "a", "--url", "http://127.0.0.1:port"], "host and port"),
         (["--subject", "a", "--env", "NOT_SET_ANYWHERE", "--", "server"], "NOT_SET_ANYWHERE"),
         (["--subject", "a", "--header", "A: b", "--", "server"], "--header with --url"),
         (["--subject", "a", "--url", "http://", "--header", "A: ${NOT_SET_ANYWHERE}"], "NOT_SET_ANYWHERE"),

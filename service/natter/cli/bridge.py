@@ -6,6 +6,7 @@ import string
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
+from urllib.parse import urlsplit
 
 import typer
 
@@ -35,9 +36,10 @@ def mcp_bridge(
     if not is_publishable(subject):
         raise ConfigError(f"--subject: {subject!r} is not a NATS subject without wildcards")
     transport = _transport(command or [], url, env or [], header or [])
+    server = _host(url) if url else (command or [])[0]  # the rest of either may hold a key
     loaded = load_config(config, os.environ | {"NATTER_NATS__URL": nats} if nats else None)
     configure_logging(loaded.log)
-    run_until_signalled(_serve(loaded.nats, subject, transport, wait_for_server=bool(url)))
+    run_until_signalled(_serve(loaded.nats, subject, server, transport, wait_for_server=bool(url)))
 
 
 def _transport(command: list[str], url: str | None, env: list[str], headers: list[str]) -> Callable[[], "Transport"]:
@@ -53,6 +55,16 @@ def _transport(command: list[str], url: str | None, env: list[str], headers: lis
     from natter.mcp.transports import stdio, streamable_http
 
     return lambda: streamable_http(url, fields) if url else stdio(command, environment)
+
+
+def _host(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        if parts.hostname:
+            return f"{parts.hostname}:{parts.port}" if parts.port else parts.hostname
+    except ValueError:
+        pass
+    raise ConfigError("--url has no valid host and port")
 
 
 def _variable(option: str) -> tuple[str, str]:
@@ -76,9 +88,12 @@ def _header(option: str) -> tuple[str, str]:
 
 
 async def _serve(
-    settings: "NatsSettings", subject: str, transport: Callable[[], "Transport"], *, wait_for_server: bool
+    settings: "NatsSettings", subject: str, server: str, transport: Callable[[], "Transport"], *, wait_for_server: bool
 ) -> None:
+    import structlog
+
     from natter.mcp.bridge import Bridge
 
     async with connected(settings) as connection:
+        structlog.get_logger().info("mcp_server_starting", subject=subject, server=server)
         await Bridge(connection, subject, transport).run(wait_for_server=wait_for_server)
