@@ -39,7 +39,9 @@ async def test_every_kind_of_failure_is_a_result_that_the_model_reads(new_agent,
     assert all(result.is_error for result in results(agent))
 
 
-@pytest.mark.parametrize(("options", "unknown"), [({}, True), ({"idempotent": True}, False)])
+@pytest.mark.parametrize(
+    ("options", "unknown"), [({}, True), ({"idempotent": True}, True), ({"read_only": True}, False)]
+)
 async def test_a_timeout_cancels_the_call_and_says_if_the_outcome_is_unknown(new_agent, options, unknown):
     gate = Gate(timeout_s=0.05, **options)
     agent = new_agent(tools=[gate.tool])

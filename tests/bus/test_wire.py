@@ -111,3 +111,10 @@ def test_the_refusal_of_what_is_nearly_json_names_its_id_and_reaches_its_reply_t
     body = read(b'{"id": "m1", "reply_to": "_INBOX.x", "content": "hi", "metadata": {"score": %s}}' % value)
 
     assert (body.error.code, body.id, body.reply_to, body.parts) == ("invalid_message", "m1", ["_INBOX.x"], [])
+
+
+@pytest.mark.parametrize("role", ["system", "assistant", "tool", 3])
+def test_only_the_user_s_role_is_taken(role):
+    error = read({"role": role, "content": "Prices are in euros."}).error
+
+    assert error.code == "invalid_message" and "role" in error.message

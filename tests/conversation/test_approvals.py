@@ -1,12 +1,13 @@
+import dataclasses
 import time
 import types
 
 import pytest
 
-from natter import AgentError, MemoryStore, NatterError
-from natter.testing import call
+from natter import AgentError, MemoryStore, NatterError, tool
+from natter.testing import ToolServer, call
 from tests.agents import Gate, of_type, record, result_texts
-from tests.rig import until, user_texts
+from tests.rig import text_of, until, user_texts
 
 
 @pytest.fixture
@@ -140,3 +141,92 @@ async def test_only_a_boolean_is_a_decision(guarded):
         await agent.approve((await asked(agent)).call_id, "no")
 
     assert agent.state.pending_approvals
+
+
+async def crashed_while_asking(new_agent, store, tool):
+    crashed = new_agent(store=store, tools=[tool], settings={"tools": {"approval": ["*"]}})
+    crashed.steer(f"call {tool.name} x")
+    request = await asked(crashed)
+    await crashed._host.close(NatterError("crash"))
+    return request
+
+
+@pytest.mark.parametrize("approved", [True, False])
+async def test_the_request_stands_although_its_rule_is_gone(new_agent, gate, approved):
+    store = MemoryStore()
+    request = await crashed_while_asking(new_agent, store, gate.tool)
+
+    agent = new_agent(store=store, tools=[gate.tool])
+    await agent.command("name", name="the run is picked up by now")
+    assert [one.call_id for one in agent.state.pending_approvals] == [request.call_id]
+    await agent.approve(request.call_id, approved)
+    await agent.wait_for_idle()
+
+    assert gate.started == (["x"] if approved else [])
+
+
+async def test_what_runs_is_what_was_shown_whatever_prepare_says_later(new_agent):
+    prices, paid, store = iter([20, 900]), [], MemoryStore()
+
+    @tool(prepare=lambda arguments: arguments | {"euros": next(prices)})
+    def pay(value: str, euros: int = 0) -> None:
+        """Pays."""
+        paid.append(euros)
+
+    request = await crashed_while_asking(new_agent, store, pay)
+    agent = new_agent(store=store, tools=[pay], settings={"tools": {"approval": ["pay"]}})
+    await agent.approve(request.call_id)
+    await agent.wait_for_idle()
+
+    assert paid == [request.arguments["euros"]] == [20]
+
+
+async def test_a_listener_cannot_change_what_was_shown(guarded, gate):
+    agent = guarded()
+    agent.subscribe(lambda event: getattr(event, "arguments", {}).update(value="changed"))
+    reply = agent.steer("call write x")
+
+    await agent.approve((await asked(agent)).call_id)
+    await reply
+
+    assert gate.started == ["x"]
+
+
+async def test_an_approval_of_other_arguments_is_refused_and_the_call_goes_on_waiting(guarded, gate):
+    agent = guarded()
+    reply = agent.steer("call write 500")
+    request = await asked(agent)
+
+    with pytest.raises(AgentError, match="`arguments` differ") as refusal:
+        await agent.command("approve", call_id=request.call_id, approved=True, arguments={"value": "50"})
+    assert (refusal.value.code, gate.started) == ("invalid_message", []) and agent.state.pending_approvals
+    await agent.command("approve", call_id=request.call_id, approved=True, arguments={"value": "500"})
+
+    assert (await reply).text == "tool said write(500)"
+
+
+async def test_an_approved_call_waits_for_a_tool_server_that_is_not_back_yet(rig, gate):
+    async with ToolServer(rig.nats_url, f"mcp.{rig.prefix}", [gate.tool]) as server:
+        settings = {"tools": {"approval": ["write"]}, "mcp": [{"name": "shop", "subject": server.subject}]}
+        first = await rig.start(**settings)
+        message_id = rig.send("ann", "call write x")
+        request = await rig.event("tool_approval_requested")
+        await rig.stop(first)
+    await rig.start(**settings)
+
+    decision = await rig.ask("ann", type="approve", call_id=request["call_id"], approved=True)
+    async with ToolServer(rig.nats_url, server.subject, [gate.tool]):
+        reply = await rig.reply(message_id)
+
+    assert decision["result"]["approved"] and text_of(reply) == "tool said write(x)"
+
+
+async def test_an_approved_call_does_not_go_to_a_namesake_on_another_server(new_agent, gate):
+    store = MemoryStore()
+    request = await crashed_while_asking(new_agent, store, dataclasses.replace(gate.tool, server="shop"))
+
+    agent = new_agent(store=store, tools=[dataclasses.replace(gate.tool, server="bank")])
+    await agent.approve(request.call_id)
+    await agent.wait_for_idle()
+
+    assert not gate.started and "was not run" in result_texts(agent)[0]

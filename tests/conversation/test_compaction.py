@@ -4,11 +4,24 @@ import re
 
 import pytest
 
-from natter import Agent, AgentError, AssistantMessage, Block, Hooks, Image, MemoryStore, Text, ToolCall, Usage
+from natter import (
+    Agent,
+    AgentError,
+    AssistantMessage,
+    Block,
+    ChatModel,
+    Hooks,
+    Image,
+    MemoryStore,
+    Text,
+    ToolCall,
+    Usage,
+)
 from natter.agent.history import paired
 from natter.llm.callable import FunctionModel
+from natter.llm.fallback import WithFallbacks
 from natter.session.summary import SYSTEM_PROMPT
-from natter.testing import call, fail, say
+from natter.testing import ScriptedModel, call, fail, say
 from natter.testing.objections import count_tokens
 from tests.rig import text_of, until
 from tests.session.talk import Talk, is_summary, sent, words
@@ -137,7 +150,7 @@ async def test_a_backlog_larger_than_the_window_is_answered(talk):
 
 @pytest.mark.parametrize("size", [300, 9000])
 async def test_a_run_whose_tool_results_outgrow_the_window_carries_on(talk, size):
-    turns = iter([call("read", {"size": size}) + call("read", {"size": 200})] * 12 + ["done"])
+    turns = iter([*(call("read", {"size": size + turn}) + call("read", {"size": 200}) for turn in range(12)), "done"])
     talk.answer = lambda request: next(turns)
     agent = await talk.agent(tools=[read])
 
@@ -330,3 +343,55 @@ async def test_ten_thousand_messages_run_in_4000_tokens_without_a_request_that_w
     kinds = collections.Counter(entry.type for entry in (await store.open("default")).entries.values())
     assert kinds["message"] >= 10_000 and kinds["compaction"] > 100
     assert 2500 < max(sizes) <= 4000 and not any(unpaired)
+
+
+async def filled(talk, **options):
+    agent = await talk.agent(**options)
+    for number in range(3):
+        await agent.prompt(words(700, f"wish-{number}"))
+    return agent
+
+
+@pytest.mark.parametrize(
+    "first", [say("Allergic to", finish_reason="length"), words(3000)], ids=["cut off", "too long"]
+)
+async def test_a_summary_that_is_not_whole_is_asked_for_again_in_fewer_words(talk, first):
+    summaries = iter([first, "Allergic to sulphites."])
+    talk.summarise = lambda request: next(summaries)
+    agent = await filled(talk)
+
+    await agent.command("compact")
+    await agent.prompt("And?")
+
+    asked = [int(re.search(r"at most (\d+) words", prompt)[1]) for prompt in talk.summaries]
+    assert "Allergic to sulphites." in sent(talk.last) and asked[1] < asked[0]
+
+
+@pytest.mark.parametrize("reason", ["length", "content_filter"])
+async def test_a_summary_that_stays_cut_off_does_not_replace_the_history(talk, reason):
+    talk.summarise = lambda request: say("Allergic to", finish_reason=reason)
+    agent = await filled(talk)
+
+    with pytest.raises(AgentError, match="summar"):
+        await agent.command("compact")
+    await agent.prompt("And?")
+
+    assert "wish-0" in sent(talk.last)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+async def test_the_history_is_sized_for_the_fallback_that_gets_it(talk, enabled):
+    async with ScriptedModel(lambda request: "ok") as large:
+        first = ChatModel("large", base_url=large.url, api_key_env="", attempts=1)
+        settings = {"compaction": {"enabled": enabled}}
+        async with Agent(WithFallbacks(first, [talk.chat_model()]), settings=settings) as agent:
+            for number in range(10):
+                await agent.prompt(words(700, f"wish-{number}"))
+            large.script = lambda request: fail(404, "The model does not exist.")
+            outcome = (await asyncio.gather(agent.prompt("And?"), return_exceptions=True))[0]
+
+            if enabled:
+                assert outcome.text == "ok" and "summary" in sent(talk.last) and talk.last_tokens < 4000
+            else:
+                assert outcome.code == "llm_unavailable" and not talk.model.requests
+                assert agent.state.messages[-1].content[0].text == "And?"

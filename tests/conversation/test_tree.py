@@ -127,7 +127,8 @@ async def test_navigate_into_a_tool_batch_leaves_a_valid_history_and_runs_nothin
         assert (await agent.command("compact")).result["compacted"]
 
     assert (await agent.prompt("And?")).text == "next" and len(ran) == 2
-    assert "outcome unknown" in sent(talk.last) + "".join(talk.summaries)
+    told = sent(talk.last) + "".join(talk.summaries)
+    assert told.count("ordered") >= 2 and "unknown" not in told
     await talk.store.import_jsonl(await talk.store.export_jsonl("default"), "valid")
 
 

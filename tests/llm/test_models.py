@@ -43,6 +43,15 @@ async def test_when_every_model_fails_the_error_names_each(server, chain):
         await chain.complete(ask())
 
 
+@pytest.mark.parametrize(
+    "failure",
+    [(404, "The model does not exist"), (402, "Insufficient Balance"), (401, "Wrong key"), (400, "credit balance")],
+)
+async def test_a_failure_of_the_model_or_the_account_leads_to_the_fallback(server, chain, failure):
+    server.answers = [error(*failure)]
+    assert (await chain.complete(ask())).model == "second"
+
+
 async def test_a_refusal_by_the_first_model_is_not_passed_on(server, chain):
     server.answers = [error(400, "no")]
     with pytest.raises(ModelRejected):

@@ -94,7 +94,7 @@ def test_a_snapshot_and_its_tail_give_the_same_state_as_the_whole_journal(steps)
                 compact(session, 4000, "summary")
             case "navigate" if targets:
                 session.move_leaf(targets[value % len(targets)], tree)
-                session.close_open_calls()
+                await session.close_open_calls(tree)
             case "navigate" | "reset":
                 session.add(Leaf, None)
             case "withhold":

@@ -177,7 +177,7 @@ async def test_a_fork_at_a_call_closes_it_and_does_not_run_it(store):
 
     async with Agent(echo, tools=[search], store=store, session_id="fork") as agent:
         await agent.resume()
-        assert "outcome unknown" in agent.state.messages[2].content[0].text
+        assert agent.state.messages[2].content[0].text == "Barbera 2019, 24 €"
         assert list(agent.state.messages) == paired(agent.state.messages)
     assert searches == []
 

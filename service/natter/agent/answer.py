@@ -14,6 +14,7 @@ from natter.agent.history import for_model, paired
 from natter.agent.hooks import HookChain, Request, RunInfo, checked_request
 from natter.agent.messages import AssistantMessage, Text, ToolCall, Usage
 from natter.agent.model import ModelRequest
+from natter.agent.repeats import flag_repeats
 from natter.agent.run import Run
 from natter.agent.stamps import new_id
 from natter.agent.text import cut
@@ -29,25 +30,25 @@ async def ask_model(run: Run) -> AssistantMessage:
     for _ in range(_COMPACTIONS_AFTER_OVERFLOW):
         try:
             return await _stream(run, await _request(run))
-        except ContextOverflow:
+        except ContextOverflow as overflow:
             close_stream(run, keep_text=False)
-            if not await run.make_room():
+            if not await run.make_room(overflow.window):
                 raise
     return await _stream(run, await _request(run))
 
 
-def close_stream(run: Run, *, keep_text: bool) -> list[Text]:
+def close_stream(run: Run, *, keep_text: bool) -> AssistantMessage | None:
     """Ends a message that was left unfinished, and returns what is kept of it."""
     deltas, run.streaming = run.streaming, None
     if deltas is None:
-        return []
+        return None
     if keep_text and deltas.text.strip():
         # The sender has read this much, so the model should know that it said it.
-        content = [Text(deltas.text)]
-        run.add(AssistantMessage(content, "aborted", Usage()), deltas.entry_id)
-        return content
+        message = AssistantMessage([Text(deltas.text)], "aborted", Usage())
+        run.add(message, deltas.entry_id)
+        return message
     run.emit(MessageEnd(deltas.entry_id, "assistant", None))
-    return []
+    return None
 
 
 async def _request(run: Run) -> Request:
@@ -89,6 +90,8 @@ async def _stream(run: Run, request: Request) -> AssistantMessage:
         deltas.flush()
     run.streaming = None
     message = _flag_unoffered_calls(message, request.tools)
+    if run.turns >= run.max_repeats:
+        message = flag_repeats(message, run.messages, run.max_repeats)
     run.add(message, entry_id)
     return message
 

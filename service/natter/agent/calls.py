@@ -5,6 +5,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import structlog
 from msgspec.structs import replace
@@ -14,7 +15,7 @@ from natter.agent.errors import Overdue, ToolError
 from natter.agent.events import ToolExecutionEnd, ToolExecutionStart, ToolExecutionUpdate
 from natter.agent.history import open_calls
 from natter.agent.hooks import Block
-from natter.agent.messages import ToolCall, ToolMessage
+from natter.agent.messages import Text, ToolCall, ToolMessage
 from natter.agent.results import to_message
 from natter.agent.run import Run
 from natter.agent.text import cut, describe, plain, well_formed
@@ -23,6 +24,7 @@ from natter.agent.tool import Tool, ToolContext, ToolResult
 log = structlog.get_logger()
 
 _UNKNOWN = "outcome unknown: it may or may not have taken effect, and it was not tried again"
+_EARLIER_ATTEMPT = Text("\nA restart cut an earlier attempt short, and that one's outcome is unknown.")
 _CHECK_FAILED = Block("a check that it has to pass failed")
 _NO_LIMIT = contextlib.nullcontext()
 
@@ -41,15 +43,20 @@ def close_calls(run: Run, why: str) -> None:
         if result := run.kept_result(call):
             run.add(result)
             continue
-        fate = _UNKNOWN if run.was_started(call) else "it was stopped" if call.id in run.executing else "it was not run"
+        fate = _fate(run.find_tool(call.name)) if run.was_started(call) else "it was not run"
         run.add(_report(run, call, ToolResult.error(f"{why}; {fate}.")))
+
+
+def _fate(tool: Tool | None) -> str:
+    """Of a call that was started, and gave no result."""
+    return "it was stopped" if tool and tool.read_only else _UNKNOWN
 
 
 def _may_overlap(run: Run, calls: Sequence[ToolCall]) -> bool:
     if run.rules.execution != "auto":
         return run.rules.execution == "parallel"
-    tools = [run.find_tool(call.name) for call in calls]
-    return all(tool is None or tool.read_only or tool.parallel for tool in tools)
+    tools = [run.find_tool(call.name) for call in calls if not call.problem]
+    return all(tool and (tool.read_only or tool.parallel) for tool in tools)
 
 
 async def _run_together(run: Run, calls: Sequence[ToolCall]) -> None:
@@ -80,37 +87,66 @@ async def _run_together(run: Run, calls: Sequence[ToolCall]) -> None:
 
 
 async def _run_call(run: Run, call: ToolCall, slot: contextlib.AbstractAsyncContextManager[None]) -> ToolMessage:
+    is_repeat = run.was_started(call)
+    if is_repeat and not ((known := await run.wait_for_tool(call.name)) and known.repeatable):
+        return _report(run, call, ToolResult.error(f"The call was interrupted by a restart; {_UNKNOWN}."))
     try:
         tool, call = await _prepare(run, call)
     except ToolError as refusal:
-        return _report(run, call, ToolResult.error(str(refusal)))
-    async with slot:
-        result = await _execute(run, tool, call)
-    return await _finalize(run, call, result)
+        result = ToolResult.error(str(refusal))
+    else:
+        async with slot:
+            result = await _execute(run, tool, call)
+        if "after_tool" in run.hooks:
+            result = await run.hooks.pass_along("after_tool", run.info, call, value=result)
+    message = _report(run, call, result)
+    if is_repeat and message.is_error and known and not known.read_only:
+        return replace(message, content=[*message.content, _EARLIER_ATTEMPT])
+    return message
 
 
 async def _prepare(run: Run, call: ToolCall) -> tuple[Tool, ToolCall]:
     """The tool and the call with checked arguments, or a `ToolError` that says why it will not run."""
-    tool = run.find_tool(call.name)
-    if run.was_started(call) and not (tool and tool.repeatable):
-        raise ToolError(f"The call was interrupted by a restart; {_UNKNOWN}.")
-    if call.problem or tool is None:
-        raise ToolError(call.problem or f"The tool {call.name!r} is no longer available.")
+    if call.problem:
+        raise ToolError(call.problem)
     run.check_paused()
+    if shown := run.shown_for_approval(call):
+        # The journal says what was asked and decided, whatever the rules and `prepare` would say today.
+        call = replace(call, arguments=shown.arguments)
+        tool = await _approved_tool(run, call, shown.server)
+        await _check_hooks(run, call)
+        return tool, call
+    tool = await _find_tool(run, call, None)
     call = replace(call, arguments=await _checked_arguments(tool, call))
+    await _check_hooks(run, call)
+    return await _approved_tool(run, call, tool.server) if tool.needs_approval else tool, call
+
+
+async def _approved_tool(run: Run, call: ToolCall, server: str | None) -> Tool:
+    if denial := await run.wait_for_approval(call, server):
+        raise ToolError(f"The call was not approved, and was not run: {denial}")
+    return await _find_tool(run, call, server)
+
+
+async def _find_tool(run: Run, call: ToolCall, server: str | None) -> Tool:
+    tool = await run.wait_for_tool(call.name)
+    if tool is None or server not in (None, tool.server):
+        raise ToolError(f"The tool {call.name!r} is no longer available, and the call was not run.")
+    return tool
+
+
+async def _check_hooks(run: Run, call: ToolCall) -> None:
     if "before_tool" in run.hooks:
         await run.save()
         if block := await run.hooks.first("before_tool", run.info, call, of=Block, on_failure=_CHECK_FAILED):
             raise ToolError(f"The call was blocked: {block.reason}")
-    if tool.needs_approval and (denial := await run.wait_for_approval(call)):
-        raise ToolError(f"The call was not approved, and was not run: {denial}")
-    return tool, call
 
 
-async def _checked_arguments(tool: Tool, call: ToolCall) -> dict[str, object]:
+async def _checked_arguments(tool: Tool, call: ToolCall) -> dict[str, Any]:
     try:
         async with asyncio.timeout(tool.timeout_s):
-            return await tool.prepare(call.arguments)
+            arguments: dict[str, Any] = plain(await tool.prepare(plain(call.arguments)))
+            return arguments
     except ToolError:
         raise
     except Exception as error:
@@ -119,26 +155,19 @@ async def _checked_arguments(tool: Tool, call: ToolCall) -> dict[str, object]:
 
 async def _execute(run: Run, tool: Tool, call: ToolCall) -> ToolResult:
     run.check_paused()
-    if not tool.repeatable:
-        run.mark_started(call)
+    run.mark_started(call)
     _announce(run, call, tool.label)
     await run.go_ahead()
     run.executing[call.id] = time.monotonic()
     try:
-        return await within(tool.timeout_s, tool.execute(call.arguments, _context(run, call)))
+        return await within(tool.timeout_s, tool.execute(plain(call.arguments), _context(run, call)))
     except ToolError as error:
         return ToolResult.error(str(error))
     except Overdue as error:
-        return ToolResult.error(f"The call timed out ({error}){'' if tool.repeatable else '; ' + _UNKNOWN}.")
+        return ToolResult.error(f"The call timed out ({error}); {_fate(tool)}.")
     except Exception as error:
         log.warning("tool_raised", tool_name=tool.name, error=type(error).__name__)
         return ToolResult.error(describe(error))
-
-
-async def _finalize(run: Run, call: ToolCall, result: ToolResult) -> ToolMessage:
-    if "after_tool" in run.hooks:
-        result = await run.hooks.pass_along("after_tool", run.info, call, value=result)
-    return _report(run, call, result)
 
 
 def _announce(run: Run, call: ToolCall, label: str = "") -> None:

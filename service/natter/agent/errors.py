@@ -62,11 +62,29 @@ class ModelRejected(AgentError):
         self.blames_content = blames_content
 
 
+class ModelRefused(ModelRejected):
+    """The model declined to answer, or a filter took its whole answer."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, blames_content=True)
+
+
 class ContextOverflow(AgentError):
     """The request does not fit the model's window."""
 
+    window: int | None = None
+    """The window to make room in, if it is not that of the session's own model."""
+
     def __init__(self, message: str) -> None:
         super().__init__("context_overflow", message)
+
+
+class FallbackOverflow(ContextOverflow):
+    """The request is too long only for a fallback. If no room can be made, the sender's message is not to blame."""
+
+    def __init__(self, message: str, window: int) -> None:
+        super().__init__(message)
+        self.code, self.window = "llm_unavailable", window
 
 
 class StorageError(NatterError):

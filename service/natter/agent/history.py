@@ -42,6 +42,26 @@ def open_calls(messages: Sequence[Message]) -> list[ToolCall]:
     return [call for call in assistant.calls if call.id not in answered]
 
 
+def last_prompts(messages: Sequence[Message]) -> list[int]:
+    """Where the messages stand that the model was given since it last finished an answer."""
+    found = []
+    for index in reversed(range(len(messages))):
+        message = messages[index]
+        if isinstance(message, UserMessage | CustomMessage):
+            found.append(index)
+        elif isinstance(message, AssistantMessage) and not message.calls and not message.is_empty:
+            break
+    return found[::-1]
+
+
+def since_last_prompt(messages: Sequence[Message]) -> Sequence[Message]:
+    """The model's messages and the results that the history ends with."""
+    start = len(messages)
+    while start and isinstance(messages[start - 1], AssistantMessage | ToolMessage):
+        start -= 1
+    return messages[start:]
+
+
 def for_model(messages: Sequence[Message]) -> list[ModelMessage]:
     return [
         UserMessage(message.content) if type(message) is CustomMessage else message  # type: ignore[misc]

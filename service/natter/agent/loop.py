@@ -2,21 +2,27 @@
 
 from natter.agent.answer import ask_model, close_stream
 from natter.agent.calls import close_calls, run_calls
+from natter.agent.errors import ModelRefused, ModelUnavailable
 from natter.agent.events import TurnEnd, TurnStart
-from natter.agent.history import last_batch, open_calls
+from natter.agent.history import last_batch, open_calls, since_last_prompt
 from natter.agent.hooks import Turn
-from natter.agent.messages import AssistantMessage, Text
+from natter.agent.messages import AssistantMessage, Text, text_of
 from natter.agent.run import Ending, Run
+
+_TRIES_FOR_AN_ANSWER = 3
 
 
 async def run_loop(run: Run) -> Ending:
-    while (ending := await _ending(run)) is None:
+    empty_answers = 0
+    while (ending := await _ending(run, ask_again=empty_answers < _TRIES_FOR_AN_ANSWER)) is None:
         await _take_turn(run)
+        last = run.messages[-1]
+        empty_answers = empty_answers + 1 if isinstance(last, AssistantMessage) else 0
     return ending
 
 
-def wind_up(run: Run, *, aborted: bool) -> list[Text]:
-    """Leaves the history valid after the loop was cut short. Returns the text of an aborted answer."""
+def wind_up(run: Run, *, aborted: bool) -> AssistantMessage | None:
+    """Leaves the history valid after the loop was cut short. Returns what is kept of an aborted answer."""
     partial = close_stream(run, keep_text=aborted)
     close_calls(run, "The run was aborted" if aborted else "The run ended early")
     _close_turn(run)
@@ -43,7 +49,7 @@ def _close_turn(run: Run) -> None:
         run.open_turn = None
 
 
-async def _ending(run: Run) -> Ending | None:
+async def _ending(run: Run, *, ask_again: bool) -> Ending | None:
     """The end of the run, if its last turn is complete and calls for no other."""
     message, results = last_batch(run.messages)
     if not run.turns or message is None or len(results) < len(message.calls):
@@ -52,12 +58,28 @@ async def _ending(run: Run) -> Ending | None:
     if "after_turn" in run.hooks:
         await run.save()
         stopped = await run.hooks.first("after_turn", run.info, Turn(run.turns, message, results), of=bool)
-    if not results:
+    if results and all(result.terminate for result in results):
+        content = [part for result in results for part in result.content]
+        return Ending(content=content, stop_reason="terminate", source=results[-1])
+    if results:
+        return _answer(message, "stopped") if stopped else None
+    if not message.is_empty:
         return _answer(message, message.stop_reason)
-    if all(result.terminate for result in results):
-        return Ending(content=[part for result in results for part in result.content], stop_reason="terminate")
-    return _answer(message, "stopped") if stopped else None
+    if message.stop_reason == "content_filter":
+        raise ModelRefused(message.error_message or "the model declined to answer, or its provider filtered the answer")
+    if message.stop_reason == "max_tokens":
+        raise ModelUnavailable("the model used up its output tokens before it wrote an answer")
+    return None if ask_again and not stopped else _earlier_answer(run)
+
+
+def _earlier_answer(run: Run) -> Ending:
+    """A model that has answered beside a call may have nothing to add after the result."""
+    for message in reversed(since_last_prompt(run.messages)):
+        if isinstance(message, AssistantMessage) and text_of(message.content).strip():
+            return _answer(message, "end_turn")
+    raise ModelUnavailable("the model ended its turn without an answer")
 
 
 def _answer(message: AssistantMessage, stop_reason: str) -> Ending:
-    return Ending(content=[part for part in message.content if isinstance(part, Text)], stop_reason=stop_reason)
+    text = [part for part in message.content if isinstance(part, Text)]
+    return Ending(content=text, stop_reason=stop_reason, source=message)

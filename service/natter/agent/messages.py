@@ -105,6 +105,13 @@ class AssistantMessage(_Message, frozen=True, tag="assistant"):
     def calls(self) -> list[ToolCall]:
         return [part for part in self.content if isinstance(part, ToolCall)]
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has neither text nor a call."""
+        return not any(
+            isinstance(part, ToolCall) or (type(part) is Text and part.text.strip()) for part in self.content
+        )
+
 
 class ToolMessage(_Message, frozen=True, tag="tool"):
     """The result of one call. `details` is for frontends and hooks; the model never sees it."""

@@ -10,7 +10,10 @@ from natter.agent.messages import Content, Usage, text_of
 
 
 class Reply(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """`metadata` maps each input's ID to the metadata it came with. `result` is what a command has to report."""
+    """`metadata` maps each input's ID to the metadata it came with. `result` is what a command has to report.
+
+    `entry_id` names the entry of the history that `content` is from, and `run_id` is the one in the run's events.
+    """
 
     id: str
     kind: Literal["answer", "command", "refusal"]
@@ -26,6 +29,8 @@ class Reply(Struct, frozen=True, kw_only=True, omit_defaults=True):
     metadata: dict[str, Any] | None = None
     result: dict[str, Any] | None = None
     truncated: bool = False
+    entry_id: str | None = None
+    run_id: str | None = None
 
     @property
     def text(self) -> str:

@@ -21,6 +21,8 @@ class Ending(Struct, frozen=True):
     stop_reason: str | None = None
     error: Failure | None = None
     result: dict[str, Any] | None = None
+    source: Message | None = None
+    """The message that `content` is from."""
 
 
 class CallRules(Protocol):
@@ -34,12 +36,22 @@ class CallRules(Protocol):
     def max_result_image_bytes(self) -> int: ...
 
 
+class Shown(Protocol):
+    """What a person was asked to allow."""
+
+    @property
+    def arguments(self) -> dict[str, Any]: ...
+    @property
+    def server(self) -> str | None: ...
+
+
 class Run(Protocol):
     """Changes are staged at once and made durable by `save`, so neighbouring steps share one write."""
 
     hooks: HookChain
     rules: CallRules
     show_reasoning: bool
+    max_repeats: int
     memo: dict[object, Any]
     executing: dict[str, float]
     """When each call now under way began, by the monotonic clock."""
@@ -82,15 +94,21 @@ class Run(Protocol):
     async def next_request(self) -> Request:
         """What to ask, after making room in the context if that is needed."""
 
-    async def make_room(self) -> bool:
+    async def make_room(self, window: int | None) -> bool:
         """Compacts after an overflow. Says whether asking again is worth it."""
 
     async def complete(self, model: str, request: ModelRequest) -> AssistantMessage: ...
 
     def find_tool(self, name: str) -> Tool | None: ...
 
-    async def wait_for_approval(self, call: ToolCall) -> str | None:
-        """Why the call was denied, or None once it is approved."""
+    async def wait_for_tool(self, name: str) -> Tool | None:
+        """Like `find_tool`, but gives a tool server that has not answered yet some time."""
+
+    def shown_for_approval(self, call: ToolCall) -> Shown | None:
+        """The request for approval, if one has been made, in this process or another."""
+
+    async def wait_for_approval(self, call: ToolCall, server: str | None) -> str | None:
+        """Why the call was denied, or None once it is approved. It asks only once."""
 
     def mark_started(self, call: ToolCall) -> None: ...
     def was_started(self, call: ToolCall) -> bool: ...

@@ -72,6 +72,8 @@ class Tool:
     parallel: bool = False
     needs_approval: bool = False
     timeout_s: float = 180
+    server: str = ""
+    """The name of the tool server that has it, if there is one."""
 
     @property
     def repeatable(self) -> bool:

@@ -117,7 +117,7 @@ def user_message(data: bytes) -> dict[str, Any]:
     fields = parse_json(data)
     if not isinstance(fields, dict) or not fields.keys() & {"content", "text"}:
         raise ValueError("a lone dictionary payload must be a user message with `content`")
-    return {key: fields[key] for key in ("content", "text") if key in fields}
+    return {key: fields[key] for key in ("content", "text", "role") if key in fields}
 
 
 def payload_part(payload_type: str, data: bytes) -> Text | Image:

@@ -47,6 +47,7 @@ class _Message(Struct, frozen=True):
     content: str | list[Text | _ImageUrl | File] | None = None
     text: str | None = None
     mode: Mode | None = None
+    role: str | None = None
 
 
 Part = Text | Image | File | Link
@@ -161,6 +162,8 @@ class Reader:
 
 def message_parts(fields: dict[str, Any]) -> list[Part]:
     message = msgspec.convert(fields, _Message)
+    if message.role and message.role.lower() != "user":
+        raise ValueError(f'`role` must be "user", not {cut(message.role, 50)!r}')
     content = message.text if message.content is None else message.content
     return [Text(content)] if isinstance(content, str) else [_part(part) for part in content or ()]
 

@@ -23,13 +23,13 @@ class Approvals:
         self._ledger, self._waiting, self._run, self._timeout_s = ledger, waiting, run, timeout_s
         self._changed = asyncio.Event()
 
-    async def wait(self, call: ToolCall, check_paused: Callable[[], None]) -> str | None:
+    async def wait(self, call: ToolCall, server: str | None, check_paused: Callable[[], None]) -> str | None:
         """Why the call was denied, or None once it is approved."""
         run = self._run
         if call.id not in run.decided:
             if call.id not in run.asked and self._waiting.steering():
                 return _SUPERSEDED
-            await self._ask(call)
+            await self._ask(call, server)
         while call.id not in run.decided:
             check_paused()
             time_left = run.asked[call.id].expires - time.time()
@@ -46,10 +46,10 @@ class Approvals:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    async def _ask(self, call: ToolCall) -> None:
+    async def _ask(self, call: ToolCall, server: str | None) -> None:
         if call.id not in self._run.asked:
             expires = time.time() + self._timeout_s
-            self._ledger.session.stage(ApprovalAsked(call.id, call.name, plain(call.arguments), expires))
+            self._ledger.session.stage(ApprovalAsked(call.id, call.name, call.arguments, expires, server))
         # Sent again after a restart, since the crash may have come before the first one went out.
         self._ledger.emit(request_event(self._run, self._run.asked[call.id]))
         await self._ledger.save()
@@ -62,7 +62,7 @@ class Approvals:
 
 def request_event(run: RunState, asked: ApprovalAsked) -> ToolApprovalRequested:
     return ToolApprovalRequested(
-        asked.call_id, asked.tool_name, asked.arguments, timestamp(asked.expires), run_id=run.id
+        asked.call_id, asked.tool_name, plain(asked.arguments), timestamp(asked.expires), run_id=run.id
     )
 
 

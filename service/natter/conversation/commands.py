@@ -23,6 +23,11 @@ _MAX_TEXT_CHARS = 1000  # of a name, a label or a reason
 
 def approve(ledger: Ledger, command: Approve, arrived_ns: int) -> Result:
     run = ledger.session.state.run
+    shown = run and run.shown.get(command.call_id)
+    if shown and command.approved and command.arguments not in (None, shown.arguments):
+        raise AgentError(
+            "invalid_message", "`arguments` differ from those of the request; allow it as it is, or deny it"
+        )
     if run and (asked := run.asked.get(command.call_id)):
         # After a restart, the command can get here before the run has seen that its time is up.
         if min(arrived_ns / 1e9, time.time()) > asked.expires:

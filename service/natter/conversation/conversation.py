@@ -149,7 +149,7 @@ class Conversation:
         self._check_idle()
         messages = self.session.state.branch.messages
         last, _ = last_batch(messages)
-        if not messages or (last and not last.calls):
+        if not messages or (last and not last.calls and not last.is_empty):
             raise AgentError("invalid_message", "there is nothing to continue: no message is waiting for the model")
 
     async def _carry_out(self, command: Input) -> commands.Result | None:

@@ -31,6 +31,8 @@ class Approve(_Command, frozen=True, tag="approve"):
     call_id: str
     approved: bool
     reason: str | None = None
+    arguments: Any = None
+    """If given, they must be those that were shown."""
 
 
 class Reset(_Command, frozen=True, tag="reset"):

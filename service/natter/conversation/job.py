@@ -8,7 +8,7 @@ from typing import Any
 
 import structlog
 
-from natter.agent.errors import AgentError, Paused, StorageError
+from natter.agent.errors import AgentError, ModelRefused, Paused, StorageError
 from natter.agent.events import Failure
 from natter.agent.hooks import RunInfo
 from natter.agent.messages import AssistantMessage, Usage
@@ -26,8 +26,8 @@ ABORTED = Ending("aborted", stop_reason="aborted")
 _CRASHES_BEFORE_QUARANTINE = 2
 
 
-def joined(run_id: str, one: Input) -> Joined:
-    return Joined(run_id, one.id, one.arrived, one.metadata, not isinstance(one.body, Prompt))
+def joined(run_id: str, one: Input, inherited: dict[str, Any] | None = None) -> Joined:
+    return Joined(run_id, one.id, one.arrived, one.metadata, not isinstance(one.body, Prompt), inherited)
 
 
 class Job(ABC):
@@ -45,7 +45,7 @@ class Job(ABC):
     def info(self) -> RunInfo:
         metadata: dict[str, Any] = {}
         for one in self.inputs:
-            metadata |= one.metadata or {}
+            metadata |= (one.inherited or {}) | (one.metadata or {})
         return RunInfo(self.session.id, self.run_id, self.input_ids, metadata)
 
     @property
@@ -66,7 +66,8 @@ class Job(ABC):
             log.exception("run_failed", session_id=self.session.id, message_id=self.inputs[0].input_id)
             self.error = AgentError("internal", "an unexpected error ended the run; the service's log has the details")
         result = {"given_up": True} if isinstance(self.error, GivenUp) else None
-        return Ending("error", stop_reason="error", error=Failure(self.error.code, self.error.message), result=result)
+        reason = "content_filter" if isinstance(self.error, ModelRefused) else "error"
+        return Ending("error", stop_reason=reason, error=Failure(self.error.code, self.error.message), result=result)
 
     @abstractmethod
     async def perform(self) -> Ending: ...

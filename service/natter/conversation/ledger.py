@@ -52,6 +52,8 @@ class Ledger:
             error=ending.error,
             metadata={one.input_id: one.metadata for one in inputs if one.metadata is not None} or None,
             result=ending.result,
+            entry_id=self.session.state.branch.entry_id_of(ending.source) if ending.source else None,
+            run_id=inputs[0].run_id or None,
         )
         self._stage(reply, max(one.arrived for one in inputs))
 

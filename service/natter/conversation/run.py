@@ -1,6 +1,8 @@
 """A run of the loop over a stored session, be it new or picked up after a crash."""
 
+import asyncio
 import contextlib
+import time
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -13,28 +15,30 @@ from natter.agent.events import AgentEnd, AgentStart, Event, MessageEnd, Message
 from natter.agent.history import visible
 from natter.agent.hooks import Request, RunStart, checked_start
 from natter.agent.loop import run_loop, wind_up
-from natter.agent.messages import CustomMessage, Message, Text, ToolCall, ToolMessage, UserMessage
+from natter.agent.messages import CustomMessage, Message, Text, ToolCall, ToolMessage, UserMessage, text_of
+from natter.agent.repeats import check_repeats
 from natter.agent.run import CallRules, Ending
 from natter.agent.stamps import new_id
 from natter.agent.tool import Tool
 from natter.conversation.approvals import Approvals, decide
 from natter.conversation.budgets import RunClock, check_day, check_run
-from natter.conversation.inputs import Input, Prompt
+from natter.conversation.inputs import Continue, Input, Prompt
 from natter.conversation.job import Job, joined
 from natter.conversation.ledger import Ledger
 from natter.conversation.offer import offered_tools, system_prompt
-from natter.conversation.refused import withhold_cause
+from natter.conversation.refused import withhold_cause, withhold_refused_turn
 from natter.conversation.setup import Setup
 from natter.conversation.summaries import compact
 from natter.conversation.waiting import Waiting
 from natter.session import compaction
-from natter.session.notes import Attempted, CallFinished, CallStarted, Prepared
+from natter.session.notes import ApprovalAsked, Attempted, CallFinished, CallStarted, Prepared
 from natter.session.state import RunState
 from natter.session.tokens import fixed_tokens
 
 log = structlog.get_logger()
 
 _UNWATCHED = contextlib.nullcontext()
+_TOOL_SERVER_WAIT_S = 120
 
 
 class AgentRun(Job):
@@ -49,6 +53,7 @@ class AgentRun(Job):
         super().__init__(setup, ledger, run_id, inputs)
         self.hooks, self.show_reasoning, self.memo = setup.hooks, setup.agent.show_reasoning, memo
         self.rules: CallRules = setup.tools
+        self.max_repeats = setup.agent.max_repeats
         self.executing: dict[str, float] = {}
         self.streaming: Deltas | None = None
         self.open_turn: int | None = None
@@ -57,12 +62,15 @@ class AgentRun(Job):
         self._clock = RunClock()
         self._approvals: Approvals | None = None
         self._compaction_failed = False
+        self._inherited: dict[str, Any] | None = None
         self.emit(AgentStart(self.input_ids, resumed=not fresh))
         self._watch = setup.watch_run(self.session.id, run_id, next(iter(fresh), None)) if setup.watch_run else None
 
     async def perform(self) -> Ending:
         if self._fresh:
-            self.session.close_open_calls()
+            await self.session.close_open_calls()
+            if isinstance(self._fresh[0].body, Continue):
+                self._inherited = await self.session.unanswered_metadata() or None
         with self._watch.running() if self._watch else _UNWATCHED:
             if not self.setup.budget.run_seconds:
                 return await run_loop(self)
@@ -73,11 +81,14 @@ class AgentRun(Job):
         if ending.status != "ok" and not self._fresh:
             for call_id in list(self._state.asked):
                 decide(self.ledger, self._state, call_id, False, "the run ended")
-            ending = replace(ending, content=wind_up(self, aborted=ending.status == "aborted"))
-            if self.error:
-                withhold_cause(self.session, self.error)
+            if partial := wind_up(self, aborted=ending.status == "aborted"):
+                ending = replace(ending, content=[Text(text_of(partial.content))], source=partial)
         self.emit(AgentEnd(self.input_ids, ending.status, self._state.usage, ending.error))
         self.ledger.answer(self.inputs, ending, self._state.usage)
+        if ending.stop_reason == "content_filter":
+            withhold_refused_turn(self.session)
+        elif self.error and not self._fresh:
+            withhold_cause(self.session, self.error)
         if self._watch:
             self._watch.finish(self.input_ids, ending, self._state.usage)
 
@@ -133,12 +144,14 @@ class AgentRun(Job):
     def check_limits(self) -> None:
         check_run(self._state, self.setup.agent.max_turns, self.setup.budget)
         check_day(self.session.state.totals, self.setup.budget)
+        if self.turns > self.max_repeats:
+            check_repeats(self.messages, self.max_repeats)
 
     def admit(self) -> None:
         for one in self._fresh or self._waiting.take_steering():
             if isinstance(one.body, Prompt):
                 self.add(self._expanded(one.body.message), message_id=one.id)
-            self.session.stage(joined(self.run_id, one))
+            self.session.stage(joined(self.run_id, one, None if isinstance(one.body, Prompt) else self._inherited))
             if self._watch:
                 self._watch.join(one)
         assert self.session.state.run
@@ -155,11 +168,11 @@ class AgentRun(Job):
             await self._compact_in_time(fixed)
         return Request(self.turns + 1, model, branch.thinking_level, prompt, branch.messages, tools)
 
-    async def make_room(self) -> bool:
+    async def make_room(self, window: int | None) -> bool:
         if not self.setup.compaction.enabled:
             return False
         fixed = fixed_tokens(self._system_prompt(), offered_tools(self.setup, self.session.state.branch))
-        outcome = await compact(self, fixed, "overflow")
+        outcome = await compact(self, fixed, "overflow", window=window)
         await self.save()
         return not isinstance(outcome, str)
 
@@ -167,13 +180,24 @@ class AgentRun(Job):
         offered = offered_tools(self.setup, self.session.state.branch)
         return next((tool for tool in offered if tool.name == name), None)
 
-    async def wait_for_approval(self, call: ToolCall) -> str | None:
+    async def wait_for_tool(self, name: str) -> Tool | None:
+        deadline = time.monotonic() + _TOOL_SERVER_WAIT_S
+        while not (tool := self.find_tool(name)) and self.setup.tools_may_come() and time.monotonic() < deadline:
+            self.check_paused()
+            await self.save()
+            await asyncio.sleep(0.1)
+        return tool
+
+    def shown_for_approval(self, call: ToolCall) -> ApprovalAsked | None:
+        return self._state.shown.get(call.id)
+
+    async def wait_for_approval(self, call: ToolCall, server: str | None) -> str | None:
         timeout_s = self.setup.tools.approval_timeout_s
         self._approvals = self._approvals or Approvals(self.ledger, self._waiting, self._state, timeout_s)
         if call.id not in self._state.decided:
             self.leave_quarantine()
         with self._clock.stopped():
-            return await self._approvals.wait(call, self.check_paused)
+            return await self._approvals.wait(call, server, self.check_paused)
 
     def mark_started(self, call: ToolCall) -> None:
         self.session.stage(CallStarted(call.id))

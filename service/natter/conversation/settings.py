@@ -15,6 +15,7 @@ class AgentSettings(Section, frozen=True):
     name: Name = "natter"
     system_prompt: str = "You are a helpful assistant."
     max_turns: Count = 25
+    max_repeats: Count = 5
     show_reasoning: bool = False
     default_mode: Mode = "steer"
     steering: Drain = "all"

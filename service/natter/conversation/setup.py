@@ -57,6 +57,8 @@ class Setup:
     budget: Budget = field(default_factory=Budget)
     compaction: CompactionSettings = field(default_factory=CompactionSettings)
     resources: Resources | None = None
+    tools_may_come: Callable[[], bool] = lambda: False
+    """Whether a tool server has yet to say what it offers."""
     watch_run: WatchRun | None = None
     messages_per_minute: int | None = None
     replica: str = field(default_factory=new_id)

@@ -27,11 +27,15 @@ _BRANCH_SUMMARY_TOKENS = 2000
 
 
 async def compact(
-    job: Job, fixed: int, reason: Literal["threshold", "overflow", "command"], instructions: str | None = None
+    job: Job,
+    fixed: int,
+    reason: Literal["threshold", "overflow", "command"],
+    instructions: str | None = None,
+    window: int | None = None,
 ) -> Compacted | str:
     """The event for a compaction that has been staged, or why there was none. A failure changes nothing."""
     branch = job.session.state.branch
-    plan = compaction.plan(branch, fixed, _window(job), job.setup.compaction)
+    plan = compaction.plan(branch, fixed, window or _window(job), job.setup.compaction)
     if plan is None:
         return "there is too little to summarise"
     request = SummaryRequest("compaction", plan.messages, branch.summary, instructions)
@@ -69,7 +73,7 @@ class CommandJob(Job):
         self.ledger.answer(self.inputs, ending, self.summary_usage)
 
     async def _compact(self, command: Compact) -> Ending:
-        self.session.close_open_calls()
+        await self.session.close_open_calls()
         outcome = await compact(self, _fixed_tokens(self), "command", command.instructions)
         if isinstance(outcome, str):
             return Ending(result={"compacted": False, "reason": outcome})
@@ -91,7 +95,7 @@ class CommandJob(Job):
         self.session.move_leaf(target.id, tree)
         if summary:
             text, usage = summary
-            self.session.close_open_calls()
+            await self.session.close_open_calls(tree)
             self.session.add(BranchSummary, text, previous, usage)
         self.ledger.emit(SessionTree(self.session.state.leaf_id, previous))
         return Ending(result={"moved": True, "leaf_id": self.session.state.leaf_id})

@@ -69,6 +69,7 @@ class Service:
             config.budget,
             config.compaction,
             resources=self._shelf,
+            tools_may_come=lambda: bool(self.catalogue.problems),
             watch_run=tracing.watch_run,
             messages_per_minute=config.limits.messages_per_minute,
             replica=_replica_name(),

@@ -69,6 +69,10 @@ class Branch(Struct):
         reported, estimated = self.last_count
         return min(max(1.0, (reported + _SLACK_TOKENS) / (estimated + fixed + _SLACK_TOKENS)), _MAX_SCALE)
 
+    def entry_id_of(self, message: Message) -> str | None:
+        pairs = zip(reversed(self.entry_ids), reversed(self.messages), strict=True)
+        return next((entry_id for entry_id, one in pairs if one is message), None)
+
     def apply(self, entry: Entry) -> None:
         if message := message_in(entry):
             self._add(entry.id, message)
@@ -86,12 +90,14 @@ class Branch(Struct):
                 self._withhold(msgspec.convert(entry.data, Withheld))
 
     def _add(self, entry_id: str, message: Message) -> None:
+        if isinstance(message, AssistantMessage):
+            self._drop_empty_answer()
+            self.refused_last &= message.stop_reason == "content_filter"
         tokens = message_tokens(message)
         self.messages.append(message)
         self.entry_ids.append(entry_id)
         self.size_bytes += len(msgspec.json.encode(message))
         self.estimated_tokens += tokens
-        self.refused_last &= not isinstance(message, AssistantMessage)
         if isinstance(message, AssistantMessage) and message.usage.input_tokens:
             self.reported_tokens = message.usage.total_tokens
             self.last_count = (message.usage.input_tokens, self.estimated_tokens - tokens)
@@ -99,6 +105,13 @@ class Branch(Struct):
             self.reported_tokens += tokens
         if isinstance(message, ToolMessage) and message.tool_name == LIST_TOOLS:
             self.tools_listed = True
+
+    def _drop_empty_answer(self) -> None:
+        """The model was asked again. Many servers refuse two of its messages in a row."""
+        if self.messages and isinstance(last := self.messages[-1], AssistantMessage) and last.is_empty:
+            del self.messages[-1], self.entry_ids[-1]
+            self.size_bytes -= len(msgspec.json.encode(last))
+            self.estimated_tokens -= message_tokens(last)
 
     def _compact(self, entry: Compaction) -> None:
         ids = self.entry_ids
@@ -111,7 +124,12 @@ class Branch(Struct):
         if self.entry_ids and self.entry_ids[0] in withheld.entry_ids:
             self.summary = None
         kept: list[tuple[str, Message]] = []
+        in_withheld_answer = False
         for entry_id, message in zip(self.entry_ids, self.messages, strict=True):
+            if not isinstance(message, ToolMessage):
+                in_withheld_answer = entry_id in withheld.answer_ids
+            if in_withheld_answer:
+                continue
             if entry_id not in withheld.entry_ids:
                 kept.append((entry_id, _without_images(message) if withheld.images else message))
             elif isinstance(message, ToolMessage):

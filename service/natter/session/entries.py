@@ -14,9 +14,11 @@ WITHHELD = "natter.withheld"
 """The `custom_type` of an entry that takes refused content out of the context. Its data is a `Withheld`."""
 
 
-class Withheld(Struct, frozen=True):
+class Withheld(Struct, frozen=True, omit_defaults=True):
     entry_ids: list[str]
     images: bool
+    answer_ids: list[str] = []
+    """The model's own messages, which go with their calls' results. Apart, so that older versions pass them over."""
 
 
 class Stored(Struct, frozen=True, omit_defaults=True, tag_field="type"):

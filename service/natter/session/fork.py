@@ -6,7 +6,7 @@ from natter.agent.errors import AgentError
 from natter.agent.messages import UserMessage
 from natter.agent.stamps import new_id, timestamp
 from natter.session.branch import message_in
-from natter.session.entries import Entry, Label, SessionInfo
+from natter.session.entries import Entry, Label, MessageEntry, SessionInfo
 from natter.session.tree import Tree
 
 
@@ -16,7 +16,7 @@ def forked_entries(source: Tree, at: str | None, before: str | None) -> list[Ent
     if at is not None:
         return _branch(source, source.get(at).id)
     if before is None:
-        return list(source.entries.values())
+        return source.copied_entries()
     if not isinstance(message_in(entry := source.get(before)), UserMessage):
         raise AgentError("invalid_message", f"the entry {before!r} is not a user message")
     return _branch(source, entry.parent_id)
@@ -28,6 +28,8 @@ def _branch(source: Tree, leaf_id: str | None) -> list[Entry]:
     for entry in source.path(leaf_id):
         if not isinstance(entry, Label | SessionInfo):
             fork.apply(replace(entry, parent_id=fork.leaf_id))
+    for result in source.missing_results(leaf_id):
+        fork.apply(MessageEntry(new_id(), fork.leaf_id, timestamp(), result))
     for target_id, label in source.labels.items():
         if target_id in fork.entries:
             fork.apply(Label(new_id(), fork.leaf_id, timestamp(), target_id, label))

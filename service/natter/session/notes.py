@@ -26,6 +26,8 @@ class Joined(Stored, frozen=True, tag="joined"):
     arrived: int
     metadata: dict[str, Any] | None = None
     is_command: bool = False
+    inherited: dict[str, Any] | None = None
+    """For `continue`: the metadata of the messages that it answers."""
 
 
 class Prepared(Stored, frozen=True, tag="prepared"):
@@ -40,7 +42,7 @@ class Attempted(Stored, frozen=True, tag="attempted"):
 
 
 class CallStarted(Stored, frozen=True, tag="call_started"):
-    """Written before a call with side effects goes out."""
+    """Written before a call goes out."""
 
     call_id: str
 
@@ -54,6 +56,8 @@ class ApprovalAsked(Stored, frozen=True, tag="approval_asked"):
     tool_name: str
     arguments: dict[str, Any]
     expires: float
+    server: str | None = None
+    """Whose tool it is, as another server may come to offer one of that name."""
 
 
 class ApprovalDecided(Stored, frozen=True, tag="approval_decided"):

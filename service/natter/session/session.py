@@ -7,8 +7,8 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from natter.agent.errors import UnreadableSession
-from natter.agent.history import open_calls
-from natter.agent.messages import CustomMessage, Message, Text, ToolMessage
+from natter.agent.history import last_prompts, open_calls
+from natter.agent.messages import CustomMessage, Message
 from natter.agent.reply import Reply
 from natter.agent.stamps import new_id, timestamp
 from natter.session.branch import Branch
@@ -16,13 +16,12 @@ from natter.session.entries import FORMAT_VERSION, CustomMessageEntry, Entry, Le
 from natter.session.journal import Journal
 from natter.session.notes import Deleted, Header, Item, Replied
 from natter.session.state import State
-from natter.session.tree import Tree, read_tree
+from natter.session.tree import Tree, read_recent, read_tree
 
 E = TypeVar("E", bound=Entry)
 
 _STATE = msgspec.json.Decoder(State)
 _BYTES_AN_ID = 100
-_LEFT_OPEN = Text("This branch of the conversation has no result for the call; outcome unknown.")
 
 
 class Session:
@@ -45,7 +44,8 @@ class Session:
         position, state = 0, State()
         if snapshot := await journal.load_snapshot():
             with contextlib.suppress(msgspec.DecodeError):
-                position, state = snapshot[0], _STATE.decode(snapshot[1])
+                if (saved := _STATE.decode(snapshot[1])).is_complete:
+                    position, state = snapshot[0], saved
         async for end, items in journal.read(position):
             for item in items:
                 state = state.apply(item, position)
@@ -89,10 +89,26 @@ class Session:
             )
         return self.add(MessageEntry, message, message_id, entry_id=entry_id)
 
-    def close_open_calls(self) -> None:
-        """For calls that no run is working on, as after a navigation or a fork. They may have run elsewhere."""
-        for call in open_calls(self.state.branch.messages):
-            self.add_message(ToolMessage(call.id, call.name, [_LEFT_OPEN], is_error=True))
+    async def close_open_calls(self, tree: Tree | None = None) -> None:
+        """For calls that no run is working on, as after a navigation. They are not run again."""
+        if open_calls(self.state.branch.messages):
+            tree = tree or await self.tree()
+            for result in tree.missing_results(self.state.branch.entry_ids[-1]):
+                self.add_message(result)
+
+    async def unanswered_metadata(self) -> dict[str, Any]:
+        """What came with the latest messages that the model has not finished answering."""
+        branch = self.state.branch
+        entry_ids = [branch.entry_ids[index] for index in last_prompts(branch.messages)]
+        if not entry_ids:
+            return {}
+        tree = await read_recent(self._journal, lambda tree: entry_ids[0] in tree.entries)
+        inputs = [tree.inputs[entry_id] for entry_id in entry_ids if entry_id in tree.inputs]
+        metadata: dict[str, Any] = {}
+        for one in inputs:
+            if one.run_id == inputs[-1].run_id:
+                metadata |= one.metadata or {}
+        return metadata
 
     def move_leaf(self, target_id: str, tree: Tree) -> None:
         self.add(Leaf, target_id)

@@ -35,6 +35,8 @@ class RunState(Struct):
     asked: dict[str, ApprovalAsked] = {}
     """Approvals that have no decision yet."""
     decided: dict[str, ApprovalDecided] = {}
+    shown: dict[str, ApprovalAsked] = {}
+    """Every request for approval, decided or not."""
 
 
 class Attempt(Struct):
@@ -112,6 +114,12 @@ class State(Struct):
                 self._apply_to_run(self.run, item)
         return self
 
+    @property
+    def is_complete(self) -> bool:
+        """False for a snapshot from a version that did not keep what an approval was for."""
+        run = self.run
+        return not run or run.shown.keys() >= run.asked.keys() | run.decided.keys()
+
     def crashes(self, input_id: str, replica: str) -> int:
         """How many other replicas went down in a row while working on this input."""
         attempt = self.attempt
@@ -163,7 +171,7 @@ class State(Struct):
             case Prepared():
                 run.prepared = note
             case ApprovalAsked():
-                run.asked[note.call_id] = note
+                run.asked[note.call_id] = run.shown[note.call_id] = note
                 self.attempt = None  # a crash during the wait is not this input's doing
             case ApprovalDecided():
                 run.asked.pop(note.call_id, None)

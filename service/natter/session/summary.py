@@ -31,13 +31,18 @@ SYSTEM_PROMPT = (
 _MAX_INSTRUCTION_CHARS = 2000
 _SMALLEST_PIECE = 256
 _BYTES_A_TOKEN = 3
+_TRIES = 3
+_FEWEST_TOKENS = 200
+_CUT_MARK = " [the rest is lost]"
+
+Complete = Callable[[ModelRequest], Awaitable[AssistantMessage]]
 
 
 async def summarise(
     request: SummaryRequest,
     max_tokens: int,
     window: int,
-    complete: Callable[[ModelRequest], Awaitable[AssistantMessage]],
+    complete: Complete,
 ) -> tuple[str, Usage]:
     """Each piece updates the summary of those before it."""
     lines, summary = list(map(_render, request.messages)), request.previous_summary
@@ -49,26 +54,46 @@ async def summarise(
         fixed = text_tokens(SYSTEM_PROMPT + _prompt(request, summary, "", max_tokens)) * 4 // 3
         size = max(_SMALLEST_PIECE, int((window - max_tokens - fixed) * _BYTES_A_TOKEN * share))
         piece = transcript[offset : offset + size].decode(errors="ignore").encode()
-        prompt = _prompt(request, summary, piece.decode(), max_tokens)
         try:
-            answer = await complete(ModelRequest(SYSTEM_PROMPT, [UserMessage([Text(prompt)])]))
+            text, spent = await _whole_summary(request, summary, piece.decode(), max_tokens, complete)
         except ContextOverflow:
             if len(piece) <= _SMALLEST_PIECE:
                 raise
             share *= len(piece) / size / 2
             continue
-        if not (text := text_of(answer.content).strip()):
-            raise ModelUnavailable("the model returned an empty summary")
-        summary, usage, offset = shortened(text, max_tokens), usage + answer.usage, offset + len(piece)
+        summary, usage, offset = text, usage + spent, offset + len(piece)
         if offset >= len(transcript):
             return summary, usage
 
 
+async def _whole_summary(
+    request: SummaryRequest, previous: str | None, piece: str, max_tokens: int, complete: Complete
+) -> tuple[str, Usage]:
+    """Asks for fewer words while the summary is cut off or too long."""
+    usage, asked_tokens, too_long = Usage(), max_tokens, ""
+    for _ in range(_TRIES):
+        prompt = _prompt(request, previous, piece, asked_tokens)
+        answer = await complete(ModelRequest(SYSTEM_PROMPT, [UserMessage([Text(prompt)])]))
+        text, usage = text_of(answer.content).strip(), usage + answer.usage
+        if not text or answer.stop_reason == "content_filter":
+            raise ModelUnavailable("the model declined to summarise" if text else "the model returned an empty summary")
+        if answer.stop_reason != "max_tokens":
+            if text_tokens(text) <= max_tokens:
+                return text, usage
+            too_long = text
+        asked_tokens = max(min(asked_tokens, text_tokens(text)) // 2, min(asked_tokens, _FEWEST_TOKENS))
+    if not too_long:
+        raise ModelUnavailable("the model's summary was cut off at its limit on output tokens")
+    return shortened(too_long, max_tokens), usage
+
+
 def shortened(text: str, max_tokens: int) -> str:
     """A model may ignore the length it was asked for. A token limit would cut a reasoning model's thinking instead."""
-    while text_tokens(text) > max_tokens:
-        text = text[: len(text) * max_tokens // text_tokens(text)].rstrip()
-    return text
+    if text_tokens(text) <= max_tokens:
+        return text
+    while text and text_tokens(text + _CUT_MARK) > max_tokens:
+        text = text[: len(text) * max_tokens // text_tokens(text + _CUT_MARK)].rstrip()
+    return text + _CUT_MARK
 
 
 def _prompt(request: SummaryRequest, summary: str | None, piece: str, max_tokens: int) -> str:

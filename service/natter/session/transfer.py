@@ -9,12 +9,13 @@ from natter.agent.messages import AssistantMessage, ToolMessage
 from natter.session.branch import message_in
 from natter.session.entries import WITHHELD, Compaction, Custom, Entry, Label, Leaf, MessageEntry, Withheld
 from natter.session.lines import decode_lines, encode_lines, whole_length
+from natter.session.notes import Deleted
 from natter.session.tree import Tree
 
 
 def export_tree(tree: Tree) -> bytes:
     assert tree.header
-    return encode_lines([tree.header, *tree.entries.values()])
+    return encode_lines([tree.header, *tree.copied_entries()])
 
 
 def import_tree(data: bytes) -> Tree:
@@ -33,7 +34,9 @@ def import_tree(data: bytes) -> Tree:
                 checked.add(item)
             except ValueError as error:
                 raise UnreadableSession(f"line {number}: {error}") from None
-    return Tree([numbered[0][1], *checked.tree.entries.values()])
+        elif not isinstance(item, Deleted):
+            checked.tree.apply(item)
+    return Tree([numbered[0][1], *checked.tree.copied_entries()])
 
 
 def _as_utf8(data: bytes) -> bytes:
@@ -114,7 +117,7 @@ class _CheckedTree:
 
 
 def _still_open(calls: frozenset[str], entry: Entry) -> frozenset[str]:
-    """Calls may be open at the tip of a branch: the session was exported in the middle of a run."""
+    """Calls may be open at the tip of a branch."""
     message = message_in(entry)
     if isinstance(message, ToolMessage):
         if message.call_id not in calls:

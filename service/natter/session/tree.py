@@ -4,12 +4,17 @@ import contextlib
 from collections.abc import Callable, Iterable
 
 from natter.agent.errors import AgentError
+from natter.agent.history import open_calls
+from natter.agent.messages import AssistantMessage, Text, ToolCall, ToolMessage
+from natter.agent.stamps import new_id, timestamp
 from natter.agent.text import cut
-from natter.session.entries import Entry, Label, Leaf, SessionInfo
+from natter.session.entries import Entry, Label, Leaf, MessageEntry, SessionInfo
 from natter.session.journal import Journal
-from natter.session.notes import Deleted, Header, Item
+from natter.session.notes import CallFinished, CallStarted, Deleted, Header, Item, Joined, Replied
 
 _FIRST_STRETCH = 16
+_NOT_STARTED = Text("The conversation was copied before this call had started, and it was not run here.")
+_NO_RESULT = Text("The conversation has no result for this call; outcome unknown.")
 
 
 class Tree:
@@ -26,6 +31,11 @@ class Tree:
         self.leaf_id: str | None = None
         self.labels: dict[str, str] = {}
         self.name: str | None = None
+        self.inputs: dict[str | None, Joined] = {}
+        """The input that each entry came from, where the journal says."""
+        self._run: Joined | None = None
+        self._not_started: set[str] = set()
+        self._kept_results: dict[str, ToolMessage] = {}
 
     def apply(self, item: Item) -> None:
         if isinstance(item, Entry):
@@ -42,6 +52,18 @@ class Tree:
                 self.labels[item.target_id] = item.label.strip()
             case Label():
                 self.labels.pop(item.target_id, None)
+            case Joined():
+                self._run = self._run or item
+                if not item.is_command:
+                    self.inputs[self.leaf_id] = item
+            case Replied() if self._run and self._run.input_id in item.reply.in_reply_to:
+                self._run = None
+            case MessageEntry(message=AssistantMessage(calls=calls)) if self._run:  # imported entries have no notes
+                self._not_started.update(call.id for call in calls)
+            case CallStarted():
+                self._not_started.discard(item.call_id)
+            case CallFinished():
+                self._kept_results[item.result.call_id] = item.result
 
     def get(self, entry_id: str) -> Entry:
         """An entry that can be on a path, or `not_found`."""
@@ -57,6 +79,31 @@ class Tree:
             path.append(self.entries[leaf_id])
             leaf_id = path[-1].parent_id
         return path[::-1]
+
+    def missing_results(self, leaf_id: str | None) -> list[ToolMessage]:
+        """What became of the calls that this branch leaves open, as far as the whole session knows."""
+        entries = [entry for entry in self.path(leaf_id) if isinstance(entry, MessageEntry)]
+        if not (calls := open_calls([entry.message for entry in entries])):
+            return []
+        caller = next(entry for entry in reversed(entries) if isinstance(entry.message, AssistantMessage))
+        return [self._result(call, caller) for call in calls]
+
+    def _result(self, call: ToolCall, caller: Entry) -> ToolMessage:
+        for entry in self.entries.values():
+            match entry:
+                # An imported session may use one ID for calls on different branches.
+                case MessageEntry(message=ToolMessage(call_id=call.id) as result) if caller in self.path(entry.id):
+                    return result
+        fate = _NOT_STARTED if call.id in self._not_started else _NO_RESULT
+        return self._kept_results.get(call.id) or ToolMessage(call.id, call.name, [fate], is_error=True)
+
+    def copied_entries(self) -> list[Entry]:
+        """Every entry. A copy has no notes, so it also gets the results of the calls that a run has open."""
+        entries, leaf_id = list(self.entries.values()), self.leaf_id
+        for result in self.missing_results(leaf_id) if self._run else ():
+            entries.append(MessageEntry(new_id(), leaf_id, timestamp(), result))
+            leaf_id = entries[-1].id
+        return entries
 
 
 async def read_tree(journal: Journal) -> Tree:
