@@ -3,7 +3,7 @@
 import json
 import sys
 
-tools = [{"name": "learn"}, {"name": "broken", "inputSchema": {"required": 1}}, {"description": "no name"}]
+tools = [{"name": "learn"}, {"name": "broken", "inputSchema": {"type": "string"}}, {"description": "no name"}]
 
 
 def send(**message):

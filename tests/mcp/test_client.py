@@ -131,7 +131,7 @@ async def test_only_broken_tools_are_left_out_and_unchanged_ones_are_kept(server
     tools = [
         {"name": "whole", "inputSchema": whole, "annotations": {"idempotentHint": True, "title": "Whole"}},
         {"name": "bare", "description": "\ud800", "annotations": {"readOnlyHint": "false"}},
-        {"name": "broken", "inputSchema": {"properties": {"a": {"type": "wine"}}}},
+        {"name": "broken", "inputSchema": {"type": "string"}},
         {"name": "task", "execution": {"taskSupport": "required"}},
         {"description": "no name"},
         7,
