@@ -105,7 +105,7 @@ async def test_the_tools_and_the_model_also_run_by_themselves(rig):
     [
         ({}, None),
         ({"NATTER_LLM__ATTEMPTS": "2"}, None),
-        ({"OPENAI_API_KEY": "k"}, "gpt-5-mini"),
+        ({"OPENAI_API_KEY": "k"}, "gpt-6-luna"),
         ({"NATTER_LLM__BASE_URL": "u", "OPENAI_API_KEY": "k"}, "default"),
         ({"NATTER_LLM__MODEL": "m", "NATTER_LLM__API": "anthropic"}, "m"),
     ],

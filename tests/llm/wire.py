@@ -67,6 +67,36 @@ OK = sse(chunk(content="ok"), chunk("stop"))
 ANTHROPIC_OK = anthropic_sse([{"type": "text", "text": ""}, {"type": "text_delta", "text": "ok"}])
 
 
+def said(text, item_id="msg_1", **fields):
+    return {"type": "message", "id": item_id, "content": [{"type": "output_text", "text": text}], **fields}
+
+
+def response(*items, status="completed", **fields):
+    return {"object": "response", "status": status, "output": list(items), "error": None, **fields}
+
+
+def response_events(*items, **fields):
+    """The events of the Responses API. Text comes three characters at a time."""
+    events = [{"type": "response.created", "response": response(status="in_progress")}]
+    for index, item in enumerate(items):
+        where = {"output_index": index, "item_id": item["id"]}
+        opening = {key: item[key] for key in ("type", "id", "call_id", "name") if key in item}
+        events.append({"type": "response.output_item.added", "output_index": index, "item": opening})
+        streamed = [("function_call_arguments", item.get("arguments", ""), {})]
+        streamed += [(part["type"], part.get("text") or part["refusal"], {}) for part in item.get("content", ())]
+        for n, part in enumerate(item.get("summary", ())):
+            streamed.append(("reasoning_summary_text", part["text"], {"summary_index": n}))
+        for kind, text, more in streamed:
+            events += [{"type": f"response.{kind}.delta", "delta": piece, **where, **more} for piece in split(text, 3)]
+        events.append({"type": "response.output_item.done", "output_index": index, "item": item})
+    whole = response(*items, **fields)
+    return [*events, {"type": f"response.{whole['status']}", "response": whole}]
+
+
+def responses_sse(*items, **fields):
+    return sse(*response_events(*items, **fields), done=False)
+
+
 def read(*packets, reader=CompletionReader, request=None, **settings):
     reading = reader(request or ask(), ModelSettings(**settings), Author("openai", "test", "m"))
     for packet in packets:
@@ -103,7 +133,8 @@ class RawServer:
         raw = await http.read()
         peer = http.transport.get_extra_info("peername")
         self.seen.append(Seen(http.raw_path, http.headers, raw, json.loads(raw), peer))
-        answer = self.answers.pop(0) if self.answers else ANTHROPIC_OK if http.path.endswith("/messages") else OK
+        usual = {"messages": ANTHROPIC_OK, "responses": responses_sse(said("ok"))}.get(http.url.name, OK)
+        answer = self.answers.pop(0) if self.answers else usual
         if isinstance(answer, bytes):
             return web.Response(body=answer, content_type="text/event-stream")
         return answer if isinstance(answer, web.Response) else await answer(http)

@@ -15,14 +15,15 @@ def stock_list(wine):
     return f"{' '.join(lines)} Just say OK."
 
 
-async def test_compaction_recovers_from_the_real_overflow_error(llama_url):
+@pytest.mark.parametrize("api", ["openai", "responses", "anthropic"])
+async def test_compaction_recovers_from_the_real_overflow_error(api, llama_url):
     statuses, compactions = [], []
 
     class Watcher:
         async def on_response(self, run, status, headers):
             statuses.append(status)
 
-    model = ChatModel("SmolLM2", base_url=llama_url, context_window=128_000, temperature=0, max_tokens=40)
+    model = ChatModel("SmolLM2", api=api, base_url=llama_url, context_window=128_000, temperature=0, max_tokens=40)
     async with Agent(model, hooks=[Watcher()]) as agent:
         agent.subscribe(lambda event: event.type == "compaction" and compactions.append(event))
         for wine in WINES:

@@ -4,13 +4,18 @@ import json
 
 import pytest
 
-from natter import Client, Reply, events
+from natter import ChatModel, Client, Reply, events
 from natter.agent.errors import NoResponders
+from natter.agent.messages import text_of
 from natter.testing import ToolServer
 from tests.cli.program import natter
+from tests.llm.wire import ask, results, tool, user
+from tests.real_model.example import EXAMPLE
 from tests.rig import until
 
 pytestmark = pytest.mark.timeout(1800)  # with the downloads
+
+APIS = ["openai", "responses", "anthropic"]
 
 
 def bottles_left(wine: str) -> str:
@@ -40,7 +45,9 @@ async def exchange(client, text, **options):
     return item.text
 
 
-async def test_a_real_model_answers_and_calls_a_tool(llama_url, nats_url, tmp_path, pytestconfig):
+@pytest.mark.parametrize("stream", ["true", "false"], ids=["streamed", "whole"])
+@pytest.mark.parametrize("api", APIS)
+async def test_a_real_model_answers_and_calls_a_tool(api, stream, llama_url, nats_url, tmp_path, pytestconfig):
     (tmp_path / "natter.toml").write_text(f"""
         nats.url = "{nats_url}"
         http.listen = "127.0.0.1:0"
@@ -48,6 +55,8 @@ async def test_a_real_model_answers_and_calls_a_tool(llama_url, nats_url, tmp_pa
         mcp = [{{ name = "cellar", subject = "mcp.cellar" }}]
 
         [llm]
+        api = "{api}"
+        stream = {stream}
         base_url = "{llama_url}"
         model = "SmolLM2-135M-Instruct"
         context_window = 2048
@@ -64,3 +73,26 @@ async def test_a_real_model_answers_and_calls_a_tool(llama_url, nats_url, tmp_pa
         await client.reset()
         assert "37" in await exchange(client, "How many bottles of Barbera are left?", metadata={"example": True})
     assert [(made.name, made.arguments) for made in cellar.calls] == [("bottles_left", {"wine": "Barbera"})]
+
+
+@pytest.mark.parametrize(("first", "second"), list(zip(APIS, [*APIS[1:], APIS[0]], strict=True)))
+async def test_a_call_made_on_one_api_is_answered_on_another(first, second, llama_url):
+    settings = {"base_url": llama_url, "temperature": 0, "max_tokens": 60}
+    tools = (
+        tool("bottles_left", {"type": "object", "properties": {"wine": {"type": "string"}}, "required": ["wine"]}),
+    )
+    history = [*EXAMPLE, user("How many bottles of Barbera are left?")]
+    async with ChatModel("SmolLM2", api=first, **settings) as model:
+        calling = await model.complete(ask(*history, tools=tools))
+    assert [call.arguments for call in calling.calls] == [{"wine": "Barbera"}]
+    async with ChatModel("SmolLM2", api=second, **settings) as model:
+        answer = await model.complete(ask(*history, calling, *results(calling, "37 bottles"), tools=tools))
+    assert "37" in text_of(answer.content)
+
+
+@pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])
+@pytest.mark.parametrize("api", APIS)
+async def test_an_answer_that_reaches_the_limit_says_so(api, stream, llama_url):
+    async with ChatModel("SmolLM2", api=api, stream=stream, base_url=llama_url, temperature=0, max_tokens=16) as model:
+        answer = await model.complete(ask(user("Write a long story about a vineyard.")))
+    assert (answer.stop_reason, answer.usage.output_tokens) == ("max_tokens", 16)

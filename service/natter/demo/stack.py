@@ -15,7 +15,7 @@ from natter.demo.shop import SUBJECT, open_shop
 from natter.testing import NatsServer, ToolServer
 from natter.testing.nats_server import free_port
 
-_OPENAI_MODEL = "gpt-5-mini"
+_OPENAI_MODEL = "gpt-6-luna"
 _HERE = Path(__file__).parent
 
 
@@ -36,7 +36,7 @@ def real_model(environment: Mapping[str, str]) -> str | None:
     }
     if "MODEL" in llm:
         return llm["MODEL"]
-    if llm.get("API", "openai") != "openai":
+    if llm.get("API", "openai") not in ("openai", "responses"):
         raise ConfigError("llm.model: name the model with --model")
     if "BASE_URL" in llm:
         return "default"  # a server with one model takes any name

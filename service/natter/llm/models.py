@@ -1,5 +1,6 @@
 """Makes models from settings."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,8 +13,9 @@ from natter.llm.api import Api
 from natter.llm.fallback import WithFallbacks
 from natter.llm.http import HttpChannel
 from natter.llm.openai import ChatCompletions
-from natter.llm.provider import Channel, Provider
-from natter.llm.settings import ModelSettings
+from natter.llm.provider import Channel, Endpoint, Provider
+from natter.llm.responses import Responses, for_responses
+from natter.llm.settings import WRITTEN_FOR_RESPONSES, ModelSettings
 
 if TYPE_CHECKING:
     from natter.bus.connection import Connection
@@ -62,17 +64,30 @@ def _section(name: str) -> str:
     return "llm" if name == DEFAULT_MODEL else f"models.{name}"
 
 
-def _parts(settings: ModelSettings, connection: "Connection | None", section: str) -> tuple[Api, Channel, str]:
+def _parts(
+    settings: ModelSettings, connection: "Connection | None", section: str
+) -> tuple[Api, Channel, str, Callable[[], Endpoint] | None]:
     if not settings.model.strip():
         raise ConfigError(f"{section}.model: name the model to use")
     # The default URL is the API's own, which must not get another provider's key and conversations.
-    if not settings.base_url and settings.api != "nats" and settings.provider not in (None, "other", settings.api):
+    owner = "anthropic" if settings.api == "anthropic" else "openai"
+    if not settings.base_url and settings.api != "nats" and settings.provider not in (None, "other", owner):
         raise ConfigError(f'{section}.base_url: required with provider = "{settings.provider}"')
+    if settings.api == "responses":
+        endpoint = _responses(settings, section)
+        return endpoint.api, endpoint.channel, section, None
     api = Messages(settings) if settings.api == "anthropic" else ChatCompletions(settings)
     if settings.api != "nats":
-        return api, HttpChannel(api, section), section
+        may_move = settings.api == "openai" and WRITTEN_FOR_RESPONSES.isdisjoint(settings.body)
+        responses = functools.partial(_responses, settings, section) if may_move else None
+        return api, HttpChannel(api, section), section, responses
     if connection is None:
         raise ConfigError(f'{section}.api: "nats" needs a NATS connection')
     from natter.llm.over_nats import NatsChannel  # so that the library runs without loading nats-py
 
-    return api, NatsChannel(settings, connection), section
+    return api, NatsChannel(settings, connection), section, None
+
+
+def _responses(settings: ModelSettings, section: str) -> Endpoint:
+    api = Responses(for_responses(settings))
+    return Endpoint(api, HttpChannel(api, section))

@@ -18,6 +18,9 @@ ProviderName = Literal[
     "ollama", "llama.cpp", "vllm", "lmstudio", "other",
 ]  # fmt: skip
 
+_WRITTEN = {"model", "messages", "system", "tools", "stream"}
+WRITTEN_FOR_RESPONSES = {"input", "instructions", "previous_response_id", "conversation"}
+
 
 class Prices(Section, frozen=True, kw_only=True):
     """For a million tokens. A cache price that is not set is the input price."""
@@ -31,7 +34,7 @@ class Prices(Section, frozen=True, kw_only=True):
 class ModelSettings(Section, frozen=True, kw_only=True):
     """A key that is None has a default that depends on the API or the provider."""
 
-    api: Literal["openai", "anthropic", "nats"] = "openai"
+    api: Literal["openai", "responses", "anthropic", "nats"] = "openai"
     base_url: str | None = None
     subject: Subject | None = None
     model: str = ""
@@ -69,7 +72,8 @@ class ModelSettings(Section, frozen=True, kw_only=True):
             raise ValueError('`subject` is required with api = "nats"')
         if self.base_url:
             _check_url(self.base_url)
-        if reserved := self.body.keys() & {"model", "messages", "system", "tools", "stream"}:
+        written = _WRITTEN | WRITTEN_FOR_RESPONSES if self.api == "responses" else _WRITTEN
+        if reserved := self.body.keys() & written:
             raise ValueError(f"`body` cannot set {min(reserved)!r}, which natter writes itself")
         unfit = ("effort", "openrouter", "template", "switch") if self.api == "anthropic" else ("adaptive", "budget")
         if self.thinking_format in unfit:

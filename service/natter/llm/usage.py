@@ -12,7 +12,7 @@ def read_usage(reported: dict[str, Any], prices: Prices | None) -> Usage:
     """What cannot be read counts as zero. Without prices, the cost is the provider's own figure, if it gives one."""
     if not reported:
         return Usage()
-    details = reported.get("prompt_tokens_details")
+    details = reported.get("prompt_tokens_details") or reported.get("input_tokens_details")
     fields = reported | details if isinstance(details, dict) else reported
     read = _count(fields, "cached_tokens", "cache_read_input_tokens", "prompt_cache_hit_tokens", "cache_read_tokens")
     written = _count(fields, "cache_write_tokens", "cache_creation_input_tokens")

@@ -170,9 +170,10 @@ def _token_counts(usage: Usage) -> dict[str, int]:
 
 def _model_attributes(settings: ModelSettings) -> dict[str, Any]:
     provider = dialect_of(settings).name
+    api_owner = "openai" if settings.api == "responses" else settings.api
     attributes: dict[str, Any] = {
         "gen_ai.operation.name": "chat",
-        "gen_ai.provider.name": settings.api if provider == "other" else _PROVIDER_NAMES.get(provider, provider),
+        "gen_ai.provider.name": api_owner if provider == "other" else _PROVIDER_NAMES.get(provider, provider),
         "gen_ai.request.model": settings.model,
         "gen_ai.request.temperature": settings.temperature,
     }
