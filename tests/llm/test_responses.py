@@ -252,6 +252,13 @@ async def test_only_the_refused_option_is_left_out(server, openai, complaint, le
     assert (len(server.seen), sent) == (3, set(left.split()))
 
 
+async def test_a_refused_tool_leaves_the_others_working(server, openai):
+    server.answers, model = [error(400, "Invalid schema for function 'plot': no.")], openai()
+    for _ in range(2):
+        await model.complete(ask(tools=(wire.tool("plot"), *TOOLS)))
+    assert (len(server.seen), [tool["name"] for tool in server.body["tools"]]) == (3, ["look"])
+
+
 async def test_caching_can_be_turned_off(server, openai):
     await openai(prompt_caching=False).complete(ask())
     assert server.body["prompt_cache_options"] == {"mode": "explicit"} and "prompt_cache_key" not in server.body

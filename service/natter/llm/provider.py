@@ -16,6 +16,7 @@ from natter.llm.api import Api, encode
 from natter.llm.author import STALE_SIGNATURE, after_stale
 from natter.llm.failures import FailedAttempt
 from natter.llm.keys import ApiKey, redacted
+from natter.llm.offers import Offer
 from natter.llm.options import refused_option, without
 from natter.llm.reader import AnswerReader
 from natter.llm.responses import prefers_responses
@@ -37,7 +38,7 @@ class Channel(Protocol):
 
 
 class Endpoint:
-    """One API of a server. It learns which options the server refuses, and which signatures of a session."""
+    """One API of a server. It learns which tools and options the server refuses, and which signatures of a session."""
 
     def __init__(self, api: Api, channel: Channel) -> None:
         self.api, self.channel = api, channel
@@ -46,21 +47,25 @@ class Endpoint:
     async def ask(self, request: ModelRequest, key: str) -> AssistantMessage:
         """One attempt, in which a refused request is sent again without what was refused."""
         refused, sent, stale = self._refused, self._without_stale(request), False
-        while True:  # Each further round has an option or the signatures left out, so there are only a few.
+        offer = self.api.offers.first(request)
+        while True:  # Each further round has the signatures, a tool or an option left out, so there are only a few.
             options = without(self.api.options(sent), refused)
             try:
-                answer = await self._send(sent, options, key)
+                answer = offer.restored(await self._send(sent, options, offer, key))
                 break
             except ModelRejected as refusal:
                 if self.points_to_responses(refusal):
                     raise
                 if STALE_SIGNATURE.search(refusal.message) and (unsigned := self._unsigned(sent)):
                     sent, stale = unsigned, True
+                elif following := self.api.offers.after_refusal(offer, sent, refusal.message):
+                    offer = following
                 elif option := refused_option(options, refusal.message):
                     refused |= {option}
                 else:
                     raise
         # Only success proves the cause: an error may merely have quoted a sender's words.
+        self.api.offers.accepted(offer)
         for option in refused - self._refused:
             self._refused |= {option}
             log.warning("llm_option_refused", model=self.api.settings.model, option=option)
@@ -89,8 +94,8 @@ class Endpoint:
         messages = self.api.author.unsigned(request.messages, len(request.messages))
         return None if messages == list(request.messages) else dataclasses.replace(request, messages=messages, memo={})
 
-    async def _send(self, request: ModelRequest, options: dict[str, Any], key: str) -> AssistantMessage:
-        body = self.api.body(request, options)
+    async def _send(self, request: ModelRequest, options: dict[str, Any], offer: Offer, key: str) -> AssistantMessage:
+        body = self.api.body(request, options, offer)
         if request.edit_payload:
             body = encode(await request.edit_payload(parse_json(body)))
         reader = self.api.reader(request, self.api.settings, self.api.author)

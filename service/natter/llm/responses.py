@@ -14,8 +14,8 @@ from natter.agent.tool import Tool
 from natter.llm.api import NO_TEXT, Api, acceptable_name, encode, not_blank
 from natter.llm.dialects import base_url_of, dialect_of
 from natter.llm.history import CallIds
+from natter.llm.offers import Offer
 from natter.llm.responses_reader import BREAK, TEXTS, ResponseReader
-from natter.llm.schemas import acceptable_schema
 from natter.llm.settings import ModelSettings
 
 _GPT = re.compile(r"\bgpt-(\d)(?:\.(\d+))?(?!\d)")
@@ -76,7 +76,7 @@ class Responses(Api):
         nearest = {"off": "none", "minimal": "low", "xhigh": "high" if top == "high" else "xhigh", "max": top}
         return nearest.get(level, level)
 
-    def body(self, request: ModelRequest, options: dict[str, Any]) -> bytes:
+    def body(self, request: ModelRequest, options: dict[str, Any], offer: Offer | None = None) -> bytes:
         fields = {name: value for name, value in options.items() if "." not in name}
         if reasoning := {name.partition(".")[2]: value for name, value in options.items() if "." in name}:
             fields["reasoning"] = reasoning
@@ -84,7 +84,7 @@ class Responses(Api):
             # The API's limit covers reasoning too; natter's is for the answer alone.
             room = _ROOM_TO_REASON.get(reasoning.get("effort", "medium" if self._reasons_unasked else "none"), 0)
             fields["max_output_tokens"] = max(fields["max_output_tokens"] + room, _LEAST_OUTPUT_TOKENS)
-        return super().body(request, fields)
+        return super().body(request, fields, offer)
 
     def _fields(self, request: ModelRequest, options: dict[str, Any]) -> dict[str, Any]:
         if request.system_prompt.strip():
@@ -97,7 +97,7 @@ class Responses(Api):
     def _tool(self, tool: Tool) -> dict[str, Any]:
         # Unless told otherwise, the API makes a schema strict, and so every optional argument a required one.
         described = {"name": tool.name, "description": tool.description, "strict": False}
-        return {"type": "function", **described, "parameters": acceptable_schema(tool.parameters)}
+        return {"type": "function", **described, "parameters": tool.parameters}
 
     def _joins(self, previous: ModelMessage, message: ModelMessage) -> bool:
         return self.settings.alternate_roles and previous.role != "assistant" and message.role == "user"
@@ -122,12 +122,17 @@ class Responses(Api):
                 if part.text.strip():
                     items.append(_said(part.text.removeprefix(BREAK)) | label)
             elif isinstance(part, ToolCall):
-                items.append(_call(part, ids, own=own))
+                items.append(self._call(part, ids, own=own))
             elif own and (reasoning := self._reasoning(part, message)):
                 items.append(reasoning)
         while items and items[-1]["type"] == "reasoning":  # It is refused without the item that it led to.
             items.pop()
         return _with_fitting_ids(items, message) or [_said(NO_TEXT)]
+
+    def _call(self, call: ToolCall, ids: CallIds, *, own: bool) -> dict[str, Any]:
+        function = {"name": acceptable_name(call.name), "arguments": encode(self._arguments(call)).decode()}
+        item = {"type": "function_call", "call_id": ids.of_call(call, own=own), **function}
+        return item | call.replay if own and isinstance(call.replay, dict) else item
 
     def _labels(self, message: AssistantMessage) -> list[dict[str, Any]]:
         """The ID and the phase of each text. The provider's other models understand a phase too."""
@@ -200,12 +205,6 @@ def _with_fitting_ids(items: list[dict[str, Any]], message: AssistantMessage) ->
 
 def _said(text: str) -> dict[str, Any]:
     return {"type": "message", "role": "assistant", "content": text}
-
-
-def _call(call: ToolCall, ids: CallIds, *, own: bool) -> dict[str, Any]:
-    function = {"name": acceptable_name(call.name), "arguments": encode(call.arguments).decode()}
-    item = {"type": "function_call", "call_id": ids.of_call(call, own=own), **function}
-    return item | call.replay if own and isinstance(call.replay, dict) else item
 
 
 def _result(result: ToolMessage, ids: CallIds) -> dict[str, Any]:
