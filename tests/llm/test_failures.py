@@ -7,8 +7,8 @@ import pytest
 from aiohttp import web
 
 from natter.agent.errors import AgentError, ContextOverflow, ModelRejected, ModelUnavailable
-from natter.agent.messages import Text
-from tests.llm.wire import OK, ask, chunk, error, fragment, sse
+from natter.agent.messages import Image, Text, UserMessage
+from tests.llm.wire import OK, ask, assistant, chunk, error, fragment, sse, user
 
 WORD = sse(chunk(content="a"), done=False)
 
@@ -84,6 +84,16 @@ async def test_a_retry_after_past_the_cap_fails_at_once(server, connect, when):
         *[(status, "no", False) for status in (307, 401, 402, 403, 404)],
         (400, "API key not valid", False),
         (400, "Your credit balance is too low", False),
+        (400, "The model `llama3-8b-8192` has been decommissioned and is no longer supported.", False),
+        (400, "Model Not Exist", False),
+        (400, "User location is not supported for the API use.", False),
+        (400, "You have reached your specified workspace API usage limits.", False),
+        (400, "Your organization must be verified to stream this model.", False),
+        (400, "This model is only supported in v1/responses and not in v1/chat/completions.", False),
+        (400, "No models loaded. Please load a model.", False),
+        (402, "Prompt is too long for your remaining credits", False),
+        (413, "Request too large for model `m` on tokens per minute (TPM): Limit 6000, Requested 12328", False),
+        (403, "m requires moderation. Your input was flagged for violence.", True),
         (500, "image input is not supported", True),
         (404, "No endpoints found that support image input", True),
     ],
@@ -115,6 +125,11 @@ async def test_a_refusal_inside_a_stream_stands_if_every_attempt_gets_it(server,
         "The number of tokens to keep is greater than the context length",
         "Your input exceeds the context window of this model",
         "This model's maximum prompt length is 131072",
+        "prompt token count of 3120 exceeds the limit of 3000",
+        "invalid params, context window exceeds limit (2013)",
+        "Range of input length should be [1, 3000]",
+        "Input tokens exceed the configured limit of 272000 tokens",
+        "Prompt exceeds max length",
         "input length and `max_tokens` exceed context limit",
     ],
 )
@@ -124,6 +139,48 @@ async def test_overflow_is_recognised_in_a_status_or_a_stream(server, connect, m
     for _ in range(3):
         with pytest.raises(ContextOverflow):
             await model.complete(ask())
+
+
+@pytest.mark.parametrize(
+    "code", ["insufficient_quota", "credit_balance_exhausted", "project_spend_limit_exceeded", "billing_not_active"]
+)
+async def test_an_account_out_of_credit_is_not_asked_again(server, connect, code):
+    body = {"error": {"message": "No more.", "code": code}}
+    server.answers = [web.json_response(body, status=429), sse(body)]
+    for _ in range(2):
+        with pytest.raises(ModelRejected, match="No more") as refusal:
+            await connect(server).complete(ask())
+        assert not refusal.value.blames_content
+
+
+@pytest.mark.parametrize(
+    ("status", "message"),
+    [
+        (409, "Another request is running."),
+        (498, "capacity_exceeded"),
+        (429, "You exceeded your current quota, please check your plan and billing details. Please retry in 2s."),
+        (500, "ThrottlingException: Too many tokens, please wait before trying again."),
+    ],
+)
+async def test_what_may_pass_is_tried_again(server, connect, status, message):
+    server.answers = [error(status, message)]
+    assert (await connect(server).complete(ask())).content == [Text("ok")]
+
+
+async def test_a_provider_may_say_that_asking_again_is_useless(server, connect):
+    server.answers = [error(500, "no", **{"X-Should-Retry": "false"})]
+    with pytest.raises(ModelUnavailable):
+        await connect(server).complete(ask())
+
+
+async def test_a_body_that_is_too_large_is_overflow_unless_the_newest_image_is_the_cause(server, connect):
+    server.answers = [web.Response(status=413) for _ in range(2)]
+    history = [user("wine " * 300), assistant(Text("Noted."))]
+    with pytest.raises(ContextOverflow):
+        await connect(server).complete(ask(*history, user()))
+    with pytest.raises(ModelRejected) as refusal:
+        await connect(server).complete(ask(*history, UserMessage([Image("data:image/png;base64," + "A" * 8000)])))
+    assert refusal.value.blames_content
 
 
 async def test_a_rate_limit_on_tokens_is_no_overflow(server, connect):
@@ -147,6 +204,8 @@ async def test_no_error_holds_a_secret(server, connect, monkeypatch, status):
         (lambda http: asyncio.Event().wait(), "first_token_timeout_s", "no first token"),
         (streaming(sse(chunk(role="assistant"), done=False), then=b": wait\n\n"), "first_token_timeout_s", "no first"),
         (streaming(WORD, every=100), "silence_timeout_s", "fell silent"),
+        (streaming(WORD, then=b": wait\n\n"), "silence_timeout_s", "fell silent"),
+        (streaming(WORD, then=sse(chunk(content=""), done=False)), "silence_timeout_s", "fell silent"),
         (streaming(then=WORD), "timeout_s", "more than timeout_s"),
     ],
 )
@@ -155,6 +214,23 @@ async def test_each_time_limit_ends_its_kind_of_stall(server, connect, answer, l
     with pytest.raises(ModelUnavailable, match=cause):
         await connect(server, attempts=1, **{limit: 0.1}).complete(ask())
     assert asyncio.current_task().cancelling() == 0
+
+
+@pytest.mark.parametrize(
+    ("block", "first_token_timeout_s", "cause"),
+    [
+        ({"type": "text", "text": "Let me"}, 60, "fell silent"),
+        ({"type": "thinking", "thinking": ""}, 60, "more than timeout_s"),
+        ({"type": "tool_use", "name": "add"}, 60, "more than timeout_s"),
+        ({"type": "tool_use", "name": "add"}, 0.5, "fell silent"),
+    ],
+)
+async def test_pings_count_only_while_output_is_withheld(server, connect, block, first_token_timeout_s, cause):
+    begun = sse({"type": "content_block_start", "content_block": block}, done=False)
+    server.answers = [streaming(begun, then=sse({"type": "ping"}, done=False))]
+    limits = {"first_token_timeout_s": first_token_timeout_s, "timeout_s": 60 if cause == "fell silent" else 1}
+    with pytest.raises(ModelUnavailable, match=cause):
+        await connect(server, api="anthropic", attempts=1, silence_timeout_s=0.5, **limits).complete(ask())
 
 
 async def test_a_healthy_stream_outlasts_the_first_token_and_silence_limits(server, connect):

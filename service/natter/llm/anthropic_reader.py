@@ -8,11 +8,12 @@ from msgspec import Struct
 
 from natter.agent.messages import Reasoning, Text, ToolCall
 from natter.agent.model import DeltaKind, ModelRequest
-from natter.agent.text import decode_json
+from natter.agent.text import cut, decode_json
 from natter.llm.author import Author
 from natter.llm.failures import FailedAttempt, from_answer
 from natter.llm.reader import AnswerReader, Part, argument_text, objects, string
 from natter.llm.settings import ModelSettings
+from natter.llm.think_tags import split_whole
 
 _BLOCK_OVERHEAD = 64
 _COUNTS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "cost")
@@ -24,6 +25,7 @@ class _Delta(Struct, gc=False):
     signature: str | None = None
     partial_json: str | None = None
     stop_reason: str | None = None
+    stop_details: Any = None
 
 
 class _Event(Struct, gc=False):
@@ -51,6 +53,15 @@ class MessageReader(AnswerReader):
         super().__init__(request, settings, author)
         self._blocks: list[_Block] = []
         self._open: dict[int, _Block] = {}
+        self._writing: int | None = None
+
+    @property
+    def writes_unseen(self) -> bool:
+        """Also during thinking that is not displayed, and while the provider runs a tool of its own."""
+        if self._writing is None:
+            return False
+        block = self._open.get(self._writing)
+        return block is None or block.kind == "tool_call" or (block.kind == "reasoning" and not block.pieces)
 
     def read_whole(self, answer: Any) -> None:
         message = next(iter(objects(answer)), {})
@@ -62,7 +73,8 @@ class MessageReader(AnswerReader):
         for index, block in enumerate([{"type": "text", "text": content}] if string(content) else objects(content)):
             self._start_block(index, block)
         self._read_usage(message.get("usage"))
-        self.finish_reason = string(message.get("stop_reason")) or "end_turn"
+        self._read_stop(message.get("stop_reason"), message.get("stop_details"))
+        self.finish_reason = self.finish_reason or "end_turn"
 
     def _read_event(self, data: bytes) -> None:
         event = decode_json(data, _EVENT)
@@ -73,13 +85,22 @@ class MessageReader(AnswerReader):
                 self._read_delta(event.index, event.delta)
             case "content_block_start" if event.content_block:
                 self._start_block(event.index, event.content_block)
+                self._writing = event.index
+            case "content_block_stop":
+                self._writing = None
             case "message_start" if isinstance(event.message, dict):
                 self._read_usage(event.message.get("usage"))
             case "message_delta":
                 self._read_usage(event.usage)
-                self.finish_reason = (event.delta and event.delta.stop_reason) or self.finish_reason
+                if event.delta:
+                    self._read_stop(event.delta.stop_reason, event.delta.stop_details)
             case "message_stop":
                 self.done = True
+
+    def _read_stop(self, reason: Any, details: Any) -> None:
+        self._stop(reason)
+        if reason == "refusal" and isinstance(details, dict):
+            self._error_message = cut(string(details.get("explanation") or details.get("category")), 2000) or None
 
     def _start_block(self, index: int, block: dict[str, Any]) -> None:
         """Blocks of other types, such as those of tools that the provider runs itself, are left out."""
@@ -138,6 +159,9 @@ class MessageReader(AnswerReader):
         unplaced = iter(calls)
         for block in self._blocks:
             text = "".join(block.pieces)
+            if block.kind == "text" and not content and self._asked.provider != "anthropic":
+                reasoning, text = split_whole(text)  # an open model on a server that does not parse its reasoning
+                content += [Reasoning(reasoning)] if reasoning.strip() else []
             if block.kind == "text" and text:
                 content.append(Text(text))
             elif block.kind == "reasoning" and (text or block.replay):

@@ -51,7 +51,7 @@ class FunctionModel:
             request.on_delta(kind, well_formed(delta))
 
         try:
-            message = self._read(await self._function(dataclasses.replace(request, on_delta=on_delta)))
+            message = self._read(await self._function(dataclasses.replace(request, on_delta=on_delta)), request)
         except NatterError:
             raise
         except FailedAttempt as failure:
@@ -66,25 +66,28 @@ class FunctionModel:
     async def aclose(self) -> None:
         pass
 
-    def _read(self, answer: Any) -> AssistantMessage:
+    def _read(self, answer: Any, request: ModelRequest) -> AssistantMessage:
         if isinstance(answer, AssistantMessage):
             return _storable(answer)
         if hasattr(answer, "model_dump"):  # as the providers' own SDKs return
             answer = answer.model_dump()
         if not isinstance(answer, str | dict | list):
             raise FailedAttempt(f"the model function returned {type(answer).__name__}, which is no answer")
-        reader = CompletionReader(ModelRequest("", ()), ModelSettings(), Author("function", "", self.name))
+        reader = CompletionReader(
+            ModelRequest("", (), request.tools), ModelSettings(), Author("function", "", self.name)
+        )
         reader.read_whole(plain(answer))
         return reader.finish()
 
 
 def _storable(message: AssistantMessage) -> AssistantMessage:
-    """A copy that is checked, is plain JSON, and has call IDs of natter's own."""
+    """A copy that is checked, is plain JSON, and has call IDs of natter's own. A refusal keeps no calls."""
     checked = storable(message)
     content = [
         msgspec.structs.replace(part, id=new_id(), provider_id=part.provider_id or part.id or None)
         if isinstance(part, ToolCall)
         else part
         for part in checked.content
+        if not (isinstance(part, ToolCall) and checked.stop_reason == "content_filter")
     ]
     return msgspec.structs.replace(checked, content=content)

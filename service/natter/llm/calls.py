@@ -30,6 +30,7 @@ class _Call:
     name: str = ""
     pieces: list[str] = field(default_factory=list)
     replay: Any = None
+    announced: bool = True
 
 
 class CallAssembler:
@@ -46,6 +47,7 @@ class CallAssembler:
             if not (call_id or name or arguments):
                 return
             call = self.start(index, "", "")
+            call.announced = False
         call.id = call.id or call_id
         if name:
             call.name = (name if name.startswith(call.name) else call.name + name)[:_MAX_NAME]
@@ -62,7 +64,8 @@ class CallAssembler:
 
     def finish(self, *, at_limit: bool) -> list[ToolCall]:
         """`at_limit` says that the model was stopped, so its last call may be unfinished."""
-        calls = [made for call in self._calls for made in _finished(call, at_limit and call is self._calls[-1])]
+        begun = [call for call in self._calls if call.announced or call.name or call.pieces]  # an ID alone is no call
+        calls = [made for call in begun for made in _finished(call, at_limit and call is self._calls[-1])]
         if len(calls) > _MAX_CALLS:
             raise _too_many()
         return calls

@@ -7,10 +7,11 @@ from typing import cast
 import httpx
 
 from natter.agent.deltas import BEAT_S
-from natter.agent.errors import ConfigError, ModelUnavailable
+from natter.agent.errors import ConfigError, ContextOverflow, ModelRejected, ModelUnavailable
+from natter.agent.messages import Image
 from natter.agent.model import ModelRequest
 from natter.agent.text import describe
-from natter.llm.api import Api
+from natter.llm.api import Api, encode
 from natter.llm.beat import Beat
 from natter.llm.dialects import base_url_of
 from natter.llm.failures import FailedAttempt, from_response
@@ -23,6 +24,7 @@ from natter.version import __version__
 
 _MAX_ERROR_BYTES = 64 << 10
 _MANY_STREAMS = 32
+_SHORT_HISTORY_BYTES = 512
 _SMALL_PACKET = 4096  # after a larger one, more is likely to be waiting already
 
 
@@ -77,7 +79,10 @@ class HttpChannel:
             if request.on_response:
                 await request.on_response(response.status_code, response.headers)
             if response.status_code >= 300:
-                raise from_response(response.status_code, response.headers, await _error_body(stream))
+                failure = from_response(response.status_code, response.headers, await _error_body(stream))
+                if response.status_code == 413 and isinstance(failure, ContextOverflow) and not _can_shrink(request):
+                    raise ModelRejected(failure.message, blames_content=True)
+                raise failure
             await self._read(stream, reader, watchdog)
         finally:
             self._open_streams -= 1
@@ -113,6 +118,13 @@ def _endpoint(api: Api) -> httpx.URL:
         path += f"/v1{api.path}" if needs_version else api.path
     url = base.copy_with(path=path, fragment=None)
     return url.copy_merge_params(api.settings.query) if api.settings.query else url
+
+
+def _can_shrink(request: ModelRequest) -> bool:
+    """Whether compaction can help a body that is too large: not if it is short, or mostly the newest images."""
+    size = sum(len(encode(message.content)) for message in request.messages)
+    images = [part for message in request.messages[-1:] for part in message.content if isinstance(part, Image)]
+    return size > max(_SHORT_HISTORY_BYTES, 2 * sum(len(image.url) for image in images))
 
 
 def _merged(headers: httpx.Headers, extra: Mapping[str, str]) -> httpx.Headers:

@@ -10,9 +10,9 @@ from natter.agent.model import DeltaKind, ModelRequest
 from natter.agent.text import cut, parse_json
 from natter.llm.author import Author
 from natter.llm.failures import FailedAttempt, from_answer
-from natter.llm.reader import AnswerReader, Part, argument_text, objects, string
+from natter.llm.reader import AnswerReader, Part, argument_text, ending_of, objects, string
 from natter.llm.settings import ModelSettings
-from natter.llm.think_tags import ThinkTags
+from natter.llm.think_tags import ThinkTags, split_unopened
 
 
 class _Message(Struct, gc=False):
@@ -22,6 +22,7 @@ class _Message(Struct, gc=False):
     tool_calls: Any = None
     reasoning_content: Any = None
     reasoning: Any = None
+    reasoning_text: Any = None
     reasoning_details: Any = None
     extra_content: Any = None
     function_call: Any = None
@@ -31,6 +32,7 @@ class _Message(Struct, gc=False):
 class _Choice(Struct, gc=False):
     delta: _Message
     finish_reason: str | None = None
+    native_finish_reason: Any = None
     usage: None = None
     error: None = None
     message: None = None
@@ -46,6 +48,7 @@ class _Chunk(Struct, gc=False):
 
 
 _decode_chunk = msgspec.json.Decoder(_Chunk).decode
+_NO_OPEN_MODELS = ("openai", "anthropic", "gemini")
 _MESSAGE_FIELDS = frozenset(_Message.__struct_fields__)
 
 
@@ -54,7 +57,7 @@ class CompletionReader(AnswerReader):
         super().__init__(request, settings, author)
         self._written: dict[DeltaKind, list[str]] = {"text": [], "reasoning": []}
         self._reasoning_field: str | None = None
-        self._tags = ThinkTags()
+        self._tags = ThinkTags(settings.model)
 
     def read_whole(self, answer: Any) -> None:
         if isinstance(answer, str):
@@ -92,7 +95,7 @@ class CompletionReader(AnswerReader):
         else:
             self._read_message(choice.delta, whole=False)
         if choice.finish_reason:
-            self.finish_reason = choice.finish_reason
+            self._read_reasons(choice.finish_reason, choice.native_finish_reason)
         if chunk.usage:
             self._usage = chunk.usage
 
@@ -104,7 +107,7 @@ class CompletionReader(AnswerReader):
         for holder in (*objects(answer.get("x_groq")), choice, answer):
             if isinstance(usage := holder.get("usage"), dict) and usage:
                 self._usage = usage
-        self.finish_reason = string(choice.get("finish_reason") or choice.get("stop_reason")) or self.finish_reason
+        self._read_reasons(choice.get("finish_reason") or choice.get("stop_reason"), choice.get("native_finish_reason"))
         if isinstance(delta := choice.get("delta"), dict):
             self._read_message(msgspec.convert(delta, _Message), whole=False)
             return True
@@ -115,8 +118,14 @@ class CompletionReader(AnswerReader):
         self._read_message(msgspec.convert(message, _Message), whole=True)
         return True
 
+    def _read_reasons(self, reason: Any, native: Any) -> None:
+        """OpenRouter gives the provider's own reason too, and may call a failure "stop"."""
+        if native and ending_of(string(native)) in ("max_tokens", "content_filter", "failed"):
+            self._stop(native)
+        self._stop(reason)
+
     def _read_message(self, message: _Message, *, whole: bool) -> None:
-        if reasoning := message.reasoning_content or message.reasoning:
+        if reasoning := message.reasoning_content or message.reasoning or message.reasoning_text:
             self._reasoning_field = "reasoning_content" if message.reasoning_content else None
             self._write("reasoning", string(reasoning))
         if message.reasoning_details:
@@ -124,22 +133,26 @@ class CompletionReader(AnswerReader):
         if message.extra_content:
             self._replay["extra_content"] = self._opaque(message.extra_content)
         calls = message.tool_calls or message.function_call
+        if calls:
+            calls = [call for call in objects(calls) if not (whole and _is_blank(call))]
+        if string(message.refusal).strip():
+            self._refused = True
         if content := message.content or message.refusal:
             if isinstance(content, str):
                 self._read_text(content)
             else:
                 in_blocks = self._read_blocks(content)
-                calls = objects(calls) or in_blocks
-        if calls:
-            for call in objects(calls):
-                self._read_call(call, whole=whole)
+                calls = calls or in_blocks
+        for call in calls or ():
+            self._read_call(call, whole=whole)
 
     def _read_blocks(self, blocks: Any) -> list[dict[str, Any]]:
         """Returns the calls among them."""
         calls = []
         for block in objects(blocks):
             match block.get("type"):
-                case "text" | "output_text" | "refusal":
+                case "text" | "output_text" | "refusal" as kind:
+                    self._refused |= kind == "refusal"
                     self._read_text(string(block.get("text") or block.get("refusal")))
                 case "reasoning" | "thinking" as kind:
                     thought = block.get("text") or block.get(kind)
@@ -160,7 +173,8 @@ class CompletionReader(AnswerReader):
         index = call["index"] if type(call.get("index")) is int else None
         (self._calls.start if whole else self._calls.add)(index, call_id, name, arguments, replay)
         self.size += len(call_id) + len(name)
-        self._emit("tool_call", arguments)
+        if name or arguments:
+            self._emit("tool_call", arguments)
 
     def _read_details(self, details: Any, *, already_shown: bool) -> None:
         """OpenRouter streams each block of reasoning in pieces, and wants it back whole."""
@@ -181,8 +195,12 @@ class CompletionReader(AnswerReader):
         if self._tags.passed:
             self._write("text", text)
         else:
+            if self._written["reasoning"]:
+                self._tags.reasoning_came_apart()
+            waiting = self._tags.waiting
             for kind, piece in self._tags.feed(text):
                 self._write(kind, piece)
+            self.size += self._tags.waiting - waiting
 
     def _write(self, kind: DeltaKind, piece: str) -> None:
         if piece:
@@ -190,10 +208,19 @@ class CompletionReader(AnswerReader):
             self._emit(kind, piece)
 
     def _content(self, calls: list[ToolCall]) -> list[Part]:
-        self._write(*self._tags.end())
+        self.size -= self._tags.waiting
+        self._write(*self._tags.end(cut_off=ending_of(self.finish_reason) == "max_tokens"))
         reasoning, text = "".join(self._written["reasoning"]), "".join(self._written["text"])
+        if not (reasoning or self._tags.thought or self._asked.provider in _NO_OPEN_MODELS):
+            reasoning, text = split_unopened(text)
         content: list[Part] = [Reasoning(reasoning, self._reasoning_field)] if reasoning.strip() else []
         return [*content, Text(text), *calls] if text else [*content, *calls]
+
+
+def _is_blank(call: dict[str, Any]) -> bool:
+    """Some servers fill every field of an answer, and so send an empty call with plain text."""
+    function = call["function"] if isinstance(call.get("function"), dict) else call
+    return not function.get("name") and function.get("arguments", function.get("input")) in (None, "", "{}", {})
 
 
 def _continues(block: dict[str, Any], detail: dict[str, Any]) -> bool:

@@ -2,12 +2,12 @@
 
 import codecs
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from natter.agent.errors import ContextOverflow, ModelUnavailable
-from natter.agent.messages import AssistantMessage, Reasoning, StopReason, Text, ToolCall
+from natter.agent.messages import AssistantMessage, Reasoning, StopReason, Text, ToolCall, text_of
 from natter.agent.model import DeltaKind, ModelRequest
 from natter.agent.text import nested_deeper_than, parse_json
 from natter.llm.author import ASKED, Author
@@ -16,20 +16,27 @@ from natter.llm.failures import FailedAttempt
 from natter.llm.settings import ModelSettings
 from natter.llm.sse import EventParser
 from natter.llm.usage import read_usage
+from natter.llm.written_calls import CallFilter, find_calls
 
 Part = Text | Reasoning | ToolCall
 
-_STOP_REASONS: dict[str, StopReason] = {
-    "length": "max_tokens",
-    "max_tokens": "max_tokens",
-    "model_length": "max_tokens",
-    "model_context_window_exceeded": "max_tokens",
-    "content_filter": "content_filter",
-    "refusal": "content_filter",
-    "safety": "content_filter",
-    "sensitive": "content_filter",
+Ending = Literal["end_turn", "tool_use", "max_tokens", "content_filter", "failed"]
+
+_REASONS: dict[Ending, str] = {
+    "end_turn": "stop end_turn stop_sequence eos eos_token end complete completed finished done normal success",
+    "tool_use": "tool_calls tool_call tool_use function_call",
+    # A paused turn could go on only with the blocks of the provider's own tools, which natter does not keep.
+    "max_tokens": "length max_tokens max_output_tokens model_length model_context_window_exceeded"
+    " pause_turn compaction continuation",
+    "content_filter": "content_filter content_filtered refusal safety sensitive guardrail_intervened error_toxic"
+    " recitation language blocklist prohibited_content spii escalation"
+    " image_safety image_prohibited_content image_recitation",
+    "failed": "error abort aborted network_error insufficient_system_resource server_timeout schema_enforcement_failed"
+    " malformed_function_call malformed_response unexpected_tool_call too_many_tool_calls missing_thought_signature",
 }
-_FAILED = ("error", "abort", "network_error", "insufficient_system_resource", "malformed_function_call")
+_ENDINGS = {reason.replace("_", ""): ending for ending, reasons in _REASONS.items() for reason in reasons.split()}
+_NO_REASON = ("", "null", "none", "unknown", "finish_reason_unspecified")
+_WINDOW_FULL = ("model_context_window_exceeded", "model_length")
 _LEADING = codecs.BOM_UTF8 + b" \t\r\n"
 
 
@@ -42,7 +49,10 @@ class AnswerReader(ABC):
         self.finish_reason = ""
         self._settings = settings
         self._asked = self._author = author
+        self._tools = request.tools
         self._calls = CallAssembler(request.tools)
+        self._filter = CallFilter(request.tools)
+        self._refused = False
         self._usage: dict[str, Any] = {}
         self._replay: dict[str, Any] = {}
         self._error_message: str | None = None
@@ -64,6 +74,11 @@ class AnswerReader(ABC):
     def _content(self, calls: list[ToolCall]) -> list[Part]:
         """All that was written, with the calls in their places."""
 
+    @property
+    def writes_unseen(self) -> bool:
+        """Whether the model may be at work with nothing to show, as when a long argument is sent only once whole."""
+        return self._unsent_kind == "tool_call"
+
     def feed(self, packet: bytes) -> None:
         if self._events is None:
             # The first byte tells a stream from plain JSON more reliably than the content type does.
@@ -79,26 +94,59 @@ class AnswerReader(ABC):
         """The message, or `FailedAttempt` if what came is not a whole answer."""
         self._read_rest()
         reason = self.finish_reason.lower()
-        if reason in _FAILED:
-            raise FailedAttempt(f"the model stopped with the reason {reason!r}")
         if not reason and not (self.done and self.size):
             raise FailedAttempt("the model's answer broke off" if self.size else "the model sent no answer")
-        if reason == "model_context_window_exceeded" and not self.size:
+        ending = "content_filter" if self._refused else ending_of(reason or "stop")
+        if ending is None or ending == "failed":
+            unknown = "" if ending else ", which natter does not know as the end of a whole answer"
+            raise FailedAttempt(f"the model stopped with the reason {reason[:100]!r}{unknown}")
+        if reason in _WINDOW_FULL and not self.size:
             raise ContextOverflow("the model's context window is full")
-        stop_reason = _STOP_REASONS.get(reason)
-        calls = self._calls.finish(at_limit=stop_reason == "max_tokens")
-        content = self._content(calls)
+        content = self._content(self._calls.finish(at_limit=ending == "max_tokens"))
         self._flush()
+        content = self._with_written_calls(content, refused=ending == "content_filter")
+        stop_reason: StopReason = ending
+        if ending == "content_filter":
+            content = [part for part in content if not isinstance(part, ToolCall)]
+        elif any(isinstance(part, ToolCall) for part in content):
+            stop_reason = "tool_use"
+        elif ending == "tool_use":
+            if self._tools and text_of(content).strip():  # the text only leads up to a call that was lost
+                raise FailedAttempt("the model stopped to call a tool, but the server sent no call")
+            stop_reason = "end_turn"
         if self._author != self._asked:
             self._replay[ASKED] = list(self._asked)
         return AssistantMessage(
             content,
-            "tool_use" if calls else stop_reason or "end_turn",
+            stop_reason,
             read_usage(self._usage, self._settings.prices),
             *self._author,
             self._error_message,
             self._replay or None,
         )
+
+    def _with_written_calls(self, content: list[Part], *, refused: bool) -> list[Part]:
+        """Takes calls out of the text. They count only if the server itself found none."""
+        text = "".join([part.text for part in content if isinstance(part, Text)])
+        end, written = find_calls(text, self._tools)
+        if written:
+            content = _cut_text(content, end if text[:end].strip() else 0)
+            if not (refused or any(isinstance(part, ToolCall) for part in content)):
+                if isinstance(written, FailedAttempt):
+                    raise written
+                calls = CallAssembler(self._tools)
+                for name, arguments in written:
+                    calls.start(None, "", name, argument_text(arguments))
+                content += calls.finish(at_limit=False)
+        if unshown := self._filter.end(text[:end], len(text) - end):
+            self._on_delta("text", unshown)
+        return content
+
+    def _stop(self, reason: Any) -> None:
+        """Notes a finish reason. A gateway's closing "stop" does not undo an earlier one that told of trouble."""
+        is_whole = not self.finish_reason or ending_of(self.finish_reason) in ("end_turn", "tool_use")
+        if is_whole and string(reason).lower() not in _NO_REASON:
+            self.finish_reason = reason
 
     def _read_rest(self) -> None:
         if self._events and not self.done:
@@ -148,6 +196,8 @@ class AnswerReader(ABC):
         self._unsent.clear()
         self.size += len(delta)
         self._check_size(self.size)
+        if delta and ("<" in delta or "[" in delta or not self._filter.idle) and self._unsent_kind == "text":
+            delta = self._filter.feed(delta)
         if delta:
             self._on_delta(self._unsent_kind, delta)
 
@@ -161,6 +211,23 @@ class AnswerReader(ABC):
     def _check_size(self, size: int) -> None:
         if size > self._settings.max_answer_bytes:
             raise ModelUnavailable(f"the model's answer is over max_answer_bytes ({self._settings.max_answer_bytes})")
+
+
+def ending_of(reason: str) -> Ending | None:
+    """What a finish reason means, in any spelling, or None. Gemini puts a detail after a colon."""
+    kind, _, detail = reason.lower().replace("_", "").replace("-", "").replace(" ", "").partition(":")
+    return _ENDINGS.get(kind) or _ENDINGS.get(detail)
+
+
+def _cut_text(content: list[Part], length: int) -> list[Part]:
+    kept: list[Part] = []
+    for part in content:
+        if not isinstance(part, Text):
+            kept.append(part)
+        elif length > 0:
+            kept.append(Text(part.text[:length]))
+            length -= len(part.text)
+    return kept
 
 
 def string(value: Any) -> str:

@@ -14,7 +14,10 @@ _USAGE_WAIT_S = 10
 class Watchdog:
     """Cancels its block when a limit is passed, and raises the matching failure in place of the cancellation."""
 
-    __slots__ = ("_began", "_cancelling", "_failure", "_heard", "_loop", "_reader", "_settings", "_task", "_timer")
+    __slots__ = (
+        "_began", "_cancelling", "_failure", "_heard", "_loop", "_reader", "_seen", "_settings", "_task", "_timer",
+        "_wrote",
+    )  # fmt: skip
 
     def __init__(self, settings: ModelSettings, reader: AnswerReader) -> None:
         task = asyncio.current_task()
@@ -22,7 +25,8 @@ class Watchdog:
         self._settings, self._reader, self._task, self._loop = settings, reader, task, task.get_loop()
         self._cancelling = task.cancelling()
         self._failure: Exception | None = None
-        self._began = self._heard = self._loop.time()
+        self._began = self._heard = self._wrote = self._loop.time()
+        self._seen = reader.size, reader.finish_reason
 
     def __enter__(self) -> "Watchdog":
         self._schedule()
@@ -34,11 +38,18 @@ class Watchdog:
             raise self._failure from None
 
     def heard(self) -> None:
+        """Notes a packet, which may be no more than a keep-alive."""
         self._heard = self._loop.time()
 
     def _check(self) -> None:
         now = self._loop.time()
-        self._failure = self._overdue(now - self._began, now - self._heard)
+        if self._seen != (seen := (self._reader.size, self._reader.finish_reason)):
+            self._seen, self._wrote = seen, self._heard
+        silent_s = now - self._wrote
+        # Keep-alives count only where output is withheld, and for no longer than a first token may take.
+        if self._reader.writes_unseen and not seen[1] and silent_s < self._settings.first_token_timeout_s:
+            silent_s = now - self._heard
+        self._failure = self._overdue(now - self._began, silent_s)
         if self._failure:
             self._task.cancel()
         else:
