@@ -89,7 +89,7 @@ async def test_a_retry_after_past_the_cap_fails_at_once(server, connect, when):
         (400, "User location is not supported for the API use.", False),
         (400, "You have reached your specified workspace API usage limits.", False),
         (400, "Your organization must be verified to stream this model.", False),
-        (400, "This model is only supported in v1/responses and not in v1/chat/completions.", False),
+        (400, "This is not a chat model and thus not supported in the v1/chat/completions endpoint.", False),
         (400, "No models loaded. Please load a model.", False),
         (402, "Prompt is too long for your remaining credits", False),
         (413, "Request too large for model `m` on tokens per minute (TPM): Limit 6000, Requested 12328", False),
