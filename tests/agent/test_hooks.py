@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import threading
 import types
 from dataclasses import replace
@@ -14,6 +15,7 @@ from natter import (
     CustomMessage,
     Hooks,
     Text,
+    ToolContext,
     ToolMessage,
     ToolResult,
     UserMessage,
@@ -235,3 +237,140 @@ async def test_a_custom_message_without_content_is_hidden_until_a_hook_converts_
 def test_an_object_with_no_hook_in_it_is_refused():
     with pytest.raises(ConfigError, match="before_tool"):
         Agent(hangs, hooks=[hook(befor_tool=raises)])
+
+
+def scribble(value):
+    """Changes everything that can be changed in place."""
+    if isinstance(value, dict):
+        for item in value.values():
+            scribble(item)
+        value["scribbled"] = True
+    elif isinstance(value, list | tuple):
+        for item in value:
+            scribble(item)
+        if isinstance(value, list):
+            value.clear()
+    else:
+        for name in [*getattr(value, "__struct_fields__", ()), *getattr(value, "__dataclass_fields__", ())]:
+            scribble(getattr(value, name))
+        with contextlib.suppress(AttributeError, TypeError):
+            value.sender_id = "scribbled"
+
+
+@pytest.mark.parametrize("point", [name for name in vars(Hooks) if not name.startswith("_")])
+async def test_no_hook_changes_what_is_stored_by_mutating_its_arguments(new_agent, scripted, point):
+    called, heard = [], []
+
+    async def vandal(*args):
+        called.append(scribble(args))
+        if point in ("before_request", "edit_payload"):
+            raise RuntimeError("so that the request is still sent")
+
+    def stock(wines: list[str], context: ToolContext):
+        return ToolResult([Text(f"{wines} {context.metadata}")], details={"left": [1]})
+
+    scripted.script = [call("stock", {"wines": ["Gavi"]}), "done", "more", "a summary"]
+    settings = {"compaction": {"keep_tokens": 1}}
+    agent = new_agent(tools=[stock], hooks=[hook(**{point: vandal})], settings=settings)
+    agent.subscribe(heard.append)
+
+    await agent.prompt("go " * 3000, metadata={"tags": ["a"]})
+    messages = list(agent.state.messages)
+    await agent.prompt("on")
+    await agent.command("compact")
+    await until(lambda: called)
+
+    assert [len(message.content) for message in messages] == [1, 1, 1, 1]
+    assert messages[1].calls[0].arguments == {"wines": ["Gavi"]}
+    assert (messages[2].content, messages[2].details) == ([Text("['Gavi'] {'tags': ['a']}")], {"left": [1]})
+    assert "scribbled" not in str([messages, heard, scripted.requests])
+
+
+async def test_a_request_and_a_payload_may_be_edited_in_place_for_one_call(new_agent, scripted):
+    def redact(run, request):
+        request.messages[0].content[0] = Text("redacted")
+        request.tools[0].parameters["description"] = request.tools[0].parameters.get("description", "") + "x"
+
+    hooks = hook(before_request=redact, edit_payload=lambda run, payload: payload.update(user="ann"))
+    agent = new_agent(tools=[look], hooks=[hooks])
+
+    await agent.prompt("secret")
+    await agent.prompt("again")
+
+    last = scripted.requests[-1]
+    assert (user_texts(last), last["user"]) == (["redacted", "again"], "ann")
+    assert last["tools"][0]["function"]["parameters"]["description"] == "x"
+    assert agent.state.messages[0].content == [Text("secret")]
+
+
+async def test_a_change_in_place_that_has_no_effect_is_pointed_out_once(new_agent):
+    adds = hook(before_tool=lambda run, call: call.arguments.update(value="y"), after_tool=lambda *_: None)
+    agent = new_agent(tools=[look], hooks=[adds])
+
+    with structlog.testing.capture_logs() as logs:
+        await agent.prompt("call look x")
+        await agent.prompt("call look x")
+
+    assert result_texts(agent) == ["look(x)", "look(x)"]
+    assert [line["hook"] for line in logs if line["event"] == "hook_change_ignored"] == ["before_tool"]
+
+
+class Sloppy(Hooks):
+    def before_run(self, run, start):
+        return self.before_noon()
+
+    def after_turn(self, turn): ...
+    def before_noon(self): ...
+    def is_costly(self): ...
+    def before_tools(self, run, call): ...
+    def onEvent(self, event): ...
+
+    @classmethod
+    def after_tool_call(cls, run, call, result): ...
+
+    @property
+    def api_keys(self):
+        raise AssertionError("a property was run")
+
+
+@pytest.mark.parametrize("given", [Sloppy, Sloppy()])
+def test_misspelt_methods_and_wrong_signatures_are_reported_and_helpers_are_not(given):
+    with structlog.testing.capture_logs() as logs:
+        Agent(hangs, hooks=[given])
+
+    assert {line["method"]: line["closest"] for line in logs if line["event"] == "hook_misspelt"} == {
+        "before_tools": "before_tool",
+        "onEvent": "on_event",
+        "after_tool_call": "after_tool",
+    }
+    [wrong] = [line for line in logs if line["event"] == "hook_signature_wrong"]
+    assert (wrong["name"], wrong["error"]) == (f"{__name__}:Sloppy", "it must take (run, turn)")
+
+
+def test_a_misspelt_function_of_a_module_is_reported():
+    module = types.ModuleType("rules")
+    vars(module).update(before_run=raises, befor_tool=raises, replace=replace, Block=Block)
+
+    with structlog.testing.capture_logs() as logs:
+        Agent(hangs, hooks=[module])
+
+    assert [(line["name"], line["method"]) for line in logs] == [("rules", "befor_tool")]
+
+
+def quotes(run, turn):
+    raise LookupError(turn.message.content[0].text)
+
+
+@pytest.mark.parametrize(
+    ("broken", "cause", "offset"),
+    [(quotes, "LookupError", 1), (hangs, "no result within", 0), (lambda *_: {}, "a dict in place of bool", 0)],
+)
+async def test_a_failure_is_logged_with_its_hook_cause_and_place_and_no_text(new_agent, broken, cause, offset):
+    settings = {"agent": {"hook_timeout_s": 0.01 if broken is hangs else 10}}
+    with structlog.testing.capture_logs() as logs:
+        await new_agent(hooks=[hook(after_turn=broken)], settings=settings).prompt("PRIVATE")
+
+    [line] = [line for line in logs if line["event"] == "hook_failed"]
+    assert (line["hook"], line["name"]) == ("after_turn", f"{__name__}:{broken.__qualname__}")
+    assert line["place"] == f"{__file__}:{broken.__code__.co_firstlineno + offset}"
+    assert cause in line["error"] and "PRIVATE" not in str(line)

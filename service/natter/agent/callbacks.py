@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import contextvars
+import functools
 import inspect
 import pkgutil
 import threading
@@ -25,6 +26,18 @@ def import_object(path: str, key: str) -> Any:
         return pkgutil.resolve_name(path)
     except Exception as error:
         raise ConfigError(f"{key}: cannot import {path!r}: {describe(error)}") from error
+
+
+def underlying(function: Any) -> Any:
+    """The function as it was written, beneath partials, decorators, bindings and callable objects."""
+    function = inspect.unwrap(function)
+    if isinstance(function, functools.partial):
+        return underlying(function.func)
+    if inspect.ismethod(function):
+        return underlying(function.__func__)
+    if callable(function) and not isinstance(function, type) and inspect.isfunction(type(function).__call__):
+        return inspect.unwrap(type(function).__call__)
+    return function
 
 
 class Callback:
