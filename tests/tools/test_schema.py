@@ -5,6 +5,7 @@ import jsonschema_rs
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from structlog.testing import capture_logs
 
 from natter.agent.errors import ToolError
 from natter.tools.schema import ArgumentSchema
@@ -80,17 +81,89 @@ def test_complaints_stay_short_whatever_was_sent():
     assert len(str(refusal.value)) < 1500
 
 
-@pytest.mark.parametrize("broken", [{"type": "string"}, {"required": 1}, schema_of({"$ref": "#/$defs/missing"})])
-def test_a_broken_schema_is_refused(broken):
-    with pytest.raises(ValueError, match=r"\w"):
-        ArgumentSchema(broken)
+def test_a_schema_that_is_not_of_an_object_is_refused():
+    with pytest.raises(ValueError, match="not 'object'"):
+        ArgumentSchema(STRING)
+
+
+@pytest.mark.parametrize(
+    ("argument", "good", "bad"),
+    [
+        ({"pattern": r"^[\w-.]+$"}, "a-b.c", "a,b"),
+        ({"pattern": r"^[+-\d]+$"}, "+-1", ","),
+        ({"pattern": r"^[^]{2}$"}, "a\n", "a"),
+        ({"pattern": r"^a[]?$"}, "a", "a]"),
+        ({"pattern": r"^{\w{2}}$"}, "{ab}", "{a}"),
+        ({"pattern": r"^\<a\>$"}, "<a>", "a"),
+        ({"pattern": r"^\ud83d\ude00\_$"}, "😀_", "_"),
+        ({"pattern": r"^(?!x)[\p{L}\s-']+\Z"}, "é-'", "x"),
+        ({"patternProperties": {r"^[\w-.]$": INTEGER}, "additionalProperties": False}, {"-": 1}, {",": 1}),
+        ({"type": "string", "nullable": True}, None, []),
+        ({"type": "string", "enum": ["a"], "x-nullable": True}, None, "b"),
+        ({"$ref": "#/$defs/point", "nullable": True}, None, {}),
+        ({"allOf": [POINT], "nullable": True}, None, {}),
+        ({"items": {"oneOf": [INTEGER, POINT], "nullable": True}}, [None, 1], [[]]),
+        ({"properties": {"nullable": INTEGER}}, {"nullable": 1}, {"nullable": []}),
+        ({"maximum": 5, "exclusiveMaximum": True, "minimum": 0, "exclusiveMinimum": False}, 0, 5),
+        ({"items": [INTEGER], "additionalItems": False}, [1], [1, 2]),
+        ({"properties": {"x": {"type": "any", "required": True}}}, {"x": 1}, {}),
+        ({"type": "int", "divisibleBy": 2, "$id": "#/properties/v"}, 2, 3),
+        ({"type": "String", "required": None}, "a", []),
+    ],
+)
+@pytest.mark.parametrize("draft", [None, "draft-03", "draft-04", "draft-07"])
+def test_other_dialects_keep_their_meaning(argument, good, bad, draft):
+    given = schema_of(argument) | ({"$schema": f"http://json-schema.org/{draft}/schema#"} if draft else {})
+    before = copy.deepcopy(given)
+    with capture_logs() as logs:
+        schema = ArgumentSchema(given)
+    assert schema.check({"v": good}) == {"v": good}
+    with pytest.raises(ToolError, match="v"):
+        schema.check({"v": bad})
+    assert (given, logs) == (before, [])
+
+
+@pytest.mark.parametrize(
+    ("argument", "good"),
+    [
+        ({"pattern": r"^\Qa.b\E$"}, "a.b"),
+        ({"type": "wine"}, "a"),
+        ({"minLength": "2"}, "a"),
+        ({"required": 1}, {}),
+        ({"$ref": "#/components/schemas/missing"}, 1),
+        ({"$ref": "other.json"}, 1),
+        ({"properties": {"x": "string"}}, {"x": "a"}),
+        ({"not": {"pattern": "("}}, "a"),
+        ({"if": {"pattern": "("}, "then": False}, "a"),
+        ({"oneOf": [{"pattern": "("}, {"pattern": "^a"}]}, "a"),
+        ({"patternProperties": {"(": INTEGER}, "additionalProperties": False}, {"a": 1}),
+    ],
+)
+def test_a_keyword_that_cannot_be_checked_costs_only_itself(argument, good):
+    given = schema_of(argument)
+    given["properties"]["point"] = {"$ref": "#/$defs/point"}
+    with capture_logs() as logs:
+        schema = ArgumentSchema(given, "open")
+    assert schema.check({"v": good}) == {"v": good}
+    with pytest.raises(ToolError, match="point"):
+        schema.check({"v": good, "point": {}})
+    assert jsonschema_rs.meta.is_valid(schema.schema)
+    assert [(line["event"], line["tool_name"]) for line in logs] == [("tool_keywords_unchecked", "open")]
+
+
+def test_what_a_reference_points_to_is_rewritten_wherever_it_is():
+    note = {"type": "string", "nullable": True}
+    schema = ArgumentSchema(
+        schema_of({"$ref": "#/components/schemas/note"}) | {"components": {"schemas": {"note": note}}}
+    )
+    assert schema.check({"v": None}) == {"v": None}
 
 
 def test_a_remote_reference_is_never_fetched():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setblocking(False)
-        with pytest.raises(ValueError, match=r"s\.json"):
-            ArgumentSchema(schema_of({"$ref": f"http://127.0.0.1:{listener.getsockname()[1]}/s.json"}))
+        schema = ArgumentSchema(schema_of({"$ref": f"http://127.0.0.1:{listener.getsockname()[1]}/s.json"}))
+        assert schema.schema["properties"] == {"v": {}}
         with pytest.raises(BlockingIOError):
             listener.accept()
 

@@ -5,12 +5,15 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import jsonschema_rs
 import msgspec
+import structlog
 from jsonschema_rs import ValidationError, ValidationErrorKind
 
 from natter.agent.errors import ToolError
 from natter.agent.text import cut, parse_json, plain
+from natter.tools.dialects import Standardised
+
+log = structlog.get_logger()
 
 _Path = tuple[str | int, ...]
 _Fixes = dict[_Path, Any]
@@ -19,18 +22,26 @@ _DROP: Any = object()
 _MAX_ROUNDS = 4  # mending a value can uncover another, as with "3" inside JSON inside a string
 _MAX_FIXES = 1000
 _MAX_COMPLAINTS = 5
+_MAX_LOGGED = 10
 _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 
 
 class ArgumentSchema:
-    """A schema, compiled once. Raises `ValueError` if it is broken or refers to another document."""
+    """A schema, compiled once. A keyword that cannot be checked is logged, and left out of `schema`.
 
-    def __init__(self, schema: dict[str, Any]) -> None:
-        if schema.get("type", "object") != "object":
+    Raises `ValueError` if it does not describe an object.
+    """
+
+    def __init__(self, schema: dict[str, Any], tool_name: str | None = None) -> None:
+        types = schema.get("type") or "object"
+        if "object" not in [str(name).lower() for name in (types if isinstance(types, list) else [types])]:
             raise ValueError("the schema's type is not 'object'")
-        self.schema = {"type": "object", **schema, "properties": schema.get("properties") or {}}
-        self._validator = _compile(self.schema)
+        standard = Standardised({**schema, "type": "object", "properties": schema.get("properties") or {}})
+        self.schema, self._validator = standard.schema, standard.validator
+        self.schema.setdefault("properties", {})
+        if standard.unchecked:
+            log.warning("tool_keywords_unchecked", tool_name=tool_name, keywords=standard.unchecked[:_MAX_LOGGED])
 
     def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Valid arguments, or a `ToolError` that names the wrong ones. What it is given stays as it is."""
@@ -54,19 +65,6 @@ class ArgumentSchema:
     async def prepare(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """`check` in the form of `Tool.prepare`."""
         return self.check(arguments)
-
-
-def _compile(schema: dict[str, Any]) -> "jsonschema_rs.Validator":
-    """A schema that names no draft may be written in an older one."""
-    older = [] if "$schema" in schema else [jsonschema_rs.Draft7Validator, jsonschema_rs.Draft4Validator]
-    problems = []
-    for compile_ in [jsonschema_rs.validator_for, *older]:
-        try:
-            return compile_(schema, offline=True, mask="the value")
-        except (ValueError, jsonschema_rs.ReferencingError) as error:
-            where = f" at {_spell(error.instance_path)}" if getattr(error, "instance_path", None) else ""  # type: ignore[union-attr]
-            problems.append(cut(str(error).partition("\n")[0], 300) + where)
-    raise ValueError(problems[0])
 
 
 def _branches(error: ValidationError) -> list[list[ValidationError]]:
