@@ -24,7 +24,7 @@ from natter.resources.settings import ResourceSettings
 from natter.session.compaction import CompactionSettings
 from natter.tools.catalogue import Catalogue
 from natter.tools.loading import load_tools
-from natter.tools.python import as_tool
+from natter.tools.python import tools_of
 from natter.tools.settings import ToolSettings
 from natter.tools.workspace.loading import load_workspace
 from natter.tools.workspace.settings import WorkspaceSettings
@@ -53,7 +53,7 @@ def build_setup(
     agent = (
         settings.agent if system_prompt is None else replace(settings.agent, system_prompt=well_formed(system_prompt))
     )
-    all_tools = [*load_tools(settings.tools), *map(as_tool, tools)]
+    all_tools = [*load_tools(settings.tools), *[tool for given in tools for tool in tools_of(given)]]
     named_hooks = [import_object(path, "agent.hooks") for path in agent.hooks]
     workspace = load_workspace(settings.workspace, settings.tools.max_result_chars)
     catalogue = Catalogue(settings.tools, all_tools, list_tools=settings.tools.discovery == "lazy", workspace=workspace)

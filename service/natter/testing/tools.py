@@ -12,7 +12,7 @@ from natter.mcp import wire
 from natter.mcp.endpoint import Endpoint
 from natter.mcp.results import write_result
 from natter.tools.direct import call_directly
-from natter.tools.python import as_tool
+from natter.tools.python import tools_of
 
 _MAX_RECORDED = 1000
 
@@ -69,7 +69,7 @@ class _Functions:
     def __init__(self, tools: Iterable[Tool | Callable[..., Any]], calls: list[ReceivedCall]) -> None:
         self._tools: dict[str, Tool] = {}
         self._calls = calls
-        for tool in map(as_tool, tools):
+        for tool in [tool for given in tools for tool in tools_of(given)]:
             if self._tools.setdefault(tool.name, tool) is not tool:
                 raise ValueError(f"two tools are named {tool.name!r}")
 

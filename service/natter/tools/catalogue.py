@@ -11,6 +11,7 @@ import structlog
 from natter.agent.errors import ConfigError
 from natter.agent.tool import LIST_TOOLS, Tool, Toolbox, ToolContext, ToolResult
 from natter.tools.naming import Candidate, assign_names
+from natter.tools.python import as_tool
 from natter.tools.schema import ArgumentSchema
 from natter.tools.settings import ToolSettings
 from natter.tools.source import RemoteTool, ToolList, ToolSource
@@ -50,7 +51,7 @@ class Catalogue:
         self.tools: tuple[Tool, ...] = ()
         self._settings = settings
         self.workspace = workspace
-        self._fixed = list(dict.fromkeys([*tools, *(workspace.tools if workspace else ())]))
+        self._fixed = list(dict.fromkeys([*map(as_tool, tools), *(workspace.tools if workspace else ())]))
         self._for_skills: tuple[Tool, ...] = ()
         self._lists = [ToolList(source, self._rebuild) for source in sources]
         self._offered: dict[tuple[Tool, str], Tool] = {}

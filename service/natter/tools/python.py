@@ -1,19 +1,23 @@
 """Makes a tool of a typed Python function."""
 
 import copy
+import dataclasses
+import functools
 import inspect
-from collections.abc import Callable
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator
+from types import MethodType
 from typing import Any, TypedDict, Unpack, overload
 
 import msgspec
 
-from natter.agent.callbacks import Callback
+from natter.agent.callbacks import Callback, underlying
 from natter.agent.errors import ToolError
-from natter.agent.messages import Content, Image, Text
 from natter.agent.text import plain
 from natter.agent.tool import Tool, ToolContext, ToolResult
+from natter.tools.returned import drain, drain_async, jsonable, to_result
 from natter.tools.schema import ArgumentSchema
-from natter.tools.signature import Signature
+from natter.tools.signature import Signature, parameters_of
 
 _Function = Callable[..., Any]
 
@@ -36,24 +40,96 @@ def tool(function: _Function, /, **options: Unpack[_Options]) -> Tool: ...
 @overload
 def tool(**options: Unpack[_Options]) -> Callable[[_Function], Tool]: ...
 def tool(function: _Function | None = None, /, **options: Unpack[_Options]) -> Tool | Callable[[_Function], Tool]:
-    """Decorates a function, sync or async. Its annotations give the schema, its docstring the description.
+    """Decorates a function or a method. Its annotations give the schema, its docstring the description.
 
     `prepare` gets the model's arguments before they are checked, and returns better ones. `validate` gets them
     afterwards, and raises `ToolError` or `ValueError` to refuse them. `details` gets what the function returned,
     and returns what frontends are shown.
     """
     if function is None:
-        return lambda function: _build(function, **options)
-    return _build(function, **options)
+        return lambda function: _decorate(function, options)
+    return _decorate(function, options)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class MethodTool(Tool):
+    """A decorated method in its class. Read from an instance, it gives that instance's own tool."""
+
+    function: _Function
+    options: _Options
+    of_class: bool
+    bound: "weakref.WeakValueDictionary[int, Tool]" = dataclasses.field(default_factory=weakref.WeakValueDictionary)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Tool:
+        target = (instance if isinstance(instance, type) else owner) if self.of_class else instance
+        if target is None:
+            return self
+        # The tool holds its target, so the ID is not used again while the entry lasts.
+        if (found := self.bound.get(id(target))) is None:
+            options: _Options = {**self.options, "description": self.description}
+            found = self.bound[id(target)] = _build(MethodType(self.function, target), _BoundTool, **options)
+        return found
+
+
+class _BoundTool(Tool):
+    """Has no slots, so that it can be referred to weakly."""
 
 
 def as_tool(function_or_tool: Tool | _Function) -> Tool:
-    return function_or_tool if isinstance(function_or_tool, Tool) else _build(function_or_tool)
+    """The tool itself, or one made of the function. Raises `TypeError` with the reason why there can be none."""
+    found: Any = function_or_tool
+    if inspect.ismethod(found) and isinstance(method := found.__func__, MethodTool):  # under `@classmethod`
+        return method.__get__(found.__self__)
+    found = found if isinstance(found, Tool) else _decorate(found, {})
+    if isinstance(found, MethodTool):
+        raise TypeError(f"the tool {found.name}: it is a method, so take it from an instance of its class")
+    made: Tool = found
+    return made
+
+
+def tools_of(found: Any) -> list[Tool]:
+    """The decorated methods of an object or a class, or else the one tool that `as_tool` makes of it."""
+    kind = found if isinstance(found, type) else type(found)
+    members = {name: member for base in reversed(kind.__mro__) for name, member in vars(base).items()}
+    decorated = [
+        name
+        for name, member in members.items()
+        if isinstance(member.__func__ if isinstance(member, classmethod | staticmethod) else member, Tool)
+    ]
+    return [as_tool(getattr(found, name)) for name in decorated if not name.startswith("_")] or [as_tool(found)]
+
+
+def _decorate(function: Any, options: _Options) -> Tool:
+    of_class = isinstance(function, classmethod)
+    if isinstance(function, classmethod | staticmethod):
+        function = function.__func__
+    receiver = _receiver(function)
+    if not of_class and receiver not in ("self", "cls"):
+        return _build(function, Tool, **options)
+
+    async def refuse(*_: object) -> Any:
+        raise ToolError(f"The tool is a method of {function.__qualname__.rpartition('.')[0]}, and has no instance.")
+
+    def unbound(*fields: Any, **more: Any) -> Tool:
+        made = MethodTool(*fields, **more, function=function, options=options, of_class=of_class or receiver == "cls")
+        return dataclasses.replace(made, execute=refuse, prepare=refuse)
+
+    return _build(function, unbound, unbound=True, **options)
+
+
+def _receiver(function: Any) -> str | None:
+    """The first parameter of a function that was written in a class and is not yet bound."""
+    scope = getattr(function, "__qualname__", "").rpartition(".")[0]
+    if not scope or scope.endswith("<locals>") or not inspect.isfunction(inspect.unwrap(function)):
+        return None
+    return next((parameter.name for parameter in parameters_of(function)), None)
 
 
 def _build(
     function: _Function,
+    make: Callable[..., Tool],
     *,
+    unbound: bool = False,
     name: str = "",
     description: str = "",
     label: str = "",
@@ -67,17 +143,17 @@ def _build(
 ) -> Tool:
     if not callable(function):
         raise TypeError(f"a tool is made of a function, not of a {type(function).__name__}")
-    inner = getattr(function, "func", function)  # of a `functools.partial`
+    inner = function.func if isinstance(function, functools.partial) else function
     name = name or getattr(inner, "__name__", type(inner).__name__)
     if timeout_s <= 0:
         raise ValueError(f"the tool {name}: timeout_s must be above 0")
     try:
-        runner = _Runner(function, prepare, validate, details)
+        runner = _Runner(function, name, Signature(function, unbound=unbound), prepare, validate, details)
     except (TypeError, ValueError, NameError) as error:
         raise TypeError(f"the tool {name}: {error}") from error
-    return Tool(
+    return make(
         name,
-        description or inspect.getdoc(inner) or "",
+        description if make is _BoundTool else description or _docstring(inner),  # `getdoc` would bind it again
         runner.schema.schema,
         runner.execute,
         runner.prepare,
@@ -89,13 +165,24 @@ def _build(
     )
 
 
+def _docstring(function: _Function) -> str:
+    return inspect.getdoc(function) or inspect.cleandoc(underlying(function).__doc__ or "")
+
+
 class _Runner:
     def __init__(
-        self, function: _Function, prepare: _Function | None, validate: _Function | None, details: _Function | None
+        self,
+        function: _Function,
+        name: str,
+        signature: Signature,
+        prepare: _Function | None,
+        validate: _Function | None,
+        details: _Function | None,
     ) -> None:
-        self._signature = Signature(function)
-        self.schema = ArgumentSchema(self._signature.schema())
-        self._function = Callback(function)
+        self._signature = signature
+        self.schema = ArgumentSchema(signature.schema(), name)
+        self._function = Callback(function if inspect.iscoroutinefunction(function) else _draining(function))
+        self._drain, self._drain_async = Callback(drain), Callback(drain_async)
         self._prepare = Callback(prepare) if prepare else None
         self._validate = Callback(validate) if validate else None
         self._details = Callback(details) if details else None
@@ -106,7 +193,7 @@ class _Runner:
             if self._prepare:
                 arguments = copy.deepcopy(arguments)
                 prepared = await self._prepare(arguments)
-                arguments = plain(arguments if prepared is None else prepared)
+                arguments = plain(jsonable(arguments if prepared is None else prepared))
             arguments = self.schema.check(arguments)
             self._signature.convert(arguments)
             if self._validate and await self._validate(copy.deepcopy(arguments)) is False:
@@ -116,17 +203,23 @@ class _Runner:
         return arguments
 
     async def execute(self, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
-        keywords = self._signature.convert(plain(arguments)) | dict.fromkeys(self._signature.context_names, context)
-        value = await self._function(**keywords)
-        result = value if isinstance(value, ToolResult) else ToolResult(_content(value))
-        return msgspec.structs.replace(result, details=await self._details(value)) if self._details else result
+        positional, keywords = self._signature.bind(plain(arguments), context)
+        value = await self._function(*positional, **keywords)
+        if isinstance(value, AsyncIterator):
+            value = await self._drain_async(value)
+        elif isinstance(value, Iterator):
+            value = await self._drain(value)
+        result = to_result(value)
+        return (
+            msgspec.structs.replace(result, details=jsonable(await self._details(value))) if self._details else result
+        )
 
 
-def _content(value: Any) -> list[Content]:
-    if isinstance(value, Text | Image):
-        return [value]
-    if isinstance(value, list | tuple) and any(isinstance(item, Text | Image) for item in value):
-        return [part for item in value for part in _content(item)]
-    if value is None or (isinstance(value, str) and not value):
-        return [Text("(no output)")]
-    return [Text(value if isinstance(value, str) else msgspec.json.encode(plain(value)).decode())]
+def _draining(function: _Function) -> _Function:
+    """Runs a generator on the thread that made it, which a database cursor may insist on."""
+
+    def call(*positional: Any, **keywords: Any) -> Any:
+        value = function(*positional, **keywords)
+        return drain(value) if isinstance(value, Iterator) else value
+
+    return call
