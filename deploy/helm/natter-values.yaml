@@ -1,7 +1,7 @@
 # An example: three monitored replicas on the NATS of nats-values.yaml. Set image.repository as well.
 config:
   llm:
-    model: gpt-5-mini
+    model: gpt-6-luna
     context_window: 272000
   agent:
     system_prompt: You are a helpful assistant.

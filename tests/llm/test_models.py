@@ -10,8 +10,10 @@ import pytest
 
 from natter.agent.errors import ConfigError, ModelRejected, ModelUnavailable
 from natter.agent.messages import Text
+from natter.demo.stack import real_model
 from natter.llm.dialects import base_url_of, dialect_of
 from natter.llm.models import ChatModel, build_models
+from natter.llm.responses import prefers_responses
 from natter.llm.settings import ModelSettings, Prices
 from tests.llm.wire import ask, error, tool
 
@@ -116,15 +118,15 @@ def test_the_manual_lists_every_key():
 
 
 CHAT = "/v1/chat/completions"
-AZURE = "/openai/deployments/my-deployment/chat/completions?api-version=2024-10-21"
+RESPONSES_FIELDS = "input store include max_output_tokens reasoning prompt_cache_key"
 
 
 @pytest.mark.parametrize(
     ("heading", "variable", "path", "header", "fields"),
     [
-        ("OpenAI", "OPENAI_API_KEY", CHAT, "Authorization", "max_completion_tokens reasoning_effort"),
-        ("Azure OpenAI", "AZURE_OPENAI_API_KEY", AZURE, "api-key", "max_completion_tokens reasoning_effort"),
-        ("Anthropic", "ANTHROPIC_API_KEY", "/v1/messages", "x-api-key", "max_tokens thinking"),
+        ("OpenAI", "OPENAI_API_KEY", "/v1/responses", "Authorization", RESPONSES_FIELDS),
+        ("Azure OpenAI", "AZURE_OPENAI_API_KEY", "/openai/v1/responses", "api-key", RESPONSES_FIELDS),
+        ("Anthropic", "ANTHROPIC_API_KEY", "/v1/messages", "x-api-key", "max_tokens thinking output_config"),
         ("OpenRouter", "OPENROUTER_API_KEY", f"/api{CHAT}", "Authorization", "max_tokens reasoning cache_control"),
         ("Ollama", "OLLAMA_API_KEY", CHAT, "Authorization", "max_tokens reasoning_effort"),
         ("llama.cpp", "LLAMA_API_KEY", CHAT, "Authorization", "max_tokens chat_template_kwargs"),
@@ -140,6 +142,7 @@ async def test_each_configuration_in_the_manual_makes_its_providers_request(
     documented = msgspec.convert(tomllib.loads(block)["llm"], ModelSettings)
     local_url = server.url + urlsplit(base_url_of(documented)).path
     local = msgspec.structs.replace(documented, base_url=local_url, provider=dialect_of(documented).name)
+    monkeypatch.setattr("natter.llm.provider.prefers_responses", lambda _: prefers_responses(documented))
     model = build_models(local, {}, None)["default"]
     answer = await model.complete(ask(tools=(tool("t"),), max_tokens=9, thinking_level="low"))
     await model.aclose()
@@ -147,3 +150,20 @@ async def test_each_configuration_in_the_manual_makes_its_providers_request(
     assert (answer.content, seen.url, seen.body["model"]) == ([Text("ok")], path, documented.model)
     assert seen.headers[header] == ("Bearer the-key" if header == "Authorization" else "the-key")
     assert seen.body.keys() - {"model", "messages", "tools", "stream", "stream_options"} == set(fields.split())
+
+
+async def test_an_azure_deployment_url_serves_both_apis(server, connect):
+    url, query = f"{server.url}/openai/deployments/shop", {"api-version": "2024-10-21"}
+    model = connect(server, provider="azure", base_url=url, query=query)
+    await model.complete(ask(max_tokens=9, thinking_level="low"))
+    assert server.seen[0].url == "/openai/deployments/shop/chat/completions?api-version=2024-10-21"
+    assert (server.body["max_completion_tokens"], server.body["reasoning_effort"]) == (9, "low")
+    server.answers = [error(400, "Function tools are not supported. Please use /v1/responses instead.")]
+    await model.complete(ask(tools=(tool("t"),)))
+    assert (server.seen[-1].url, server.body["model"]) == ("/openai/v1/responses", "shop")
+
+
+def test_the_demo_and_the_examples_name_the_manuals_openai_model():
+    model, root = real_model({"OPENAI_API_KEY": "k"}), Path(__file__).parents[2]
+    for name in ("docs/models.md", "config/public.toml", "deploy/helm/natter-values.yaml"):
+        assert set(re.findall(r"gpt-[\w.-]+", (root / name).read_text())) == {model}

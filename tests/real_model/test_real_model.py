@@ -66,7 +66,7 @@ async def test_a_real_model_answers_and_calls_a_tool(api, stream, llama_url, nat
     async with (
         ToolServer(nats_url, "mcp.cellar", [bottles_left]) as cellar,
         natter("serve", "--config", tmp_path / "natter.toml", PYTHONPATH=str(pytestconfig.rootpath)),
-        Client("ann", nats_url) as client,
+        Client(f"{api}-{stream}", nats_url) as client,
     ):
         await until(lambda: is_served(client), 60)
         assert "Paris" in await exchange(client, "What is the capital of France?")
