@@ -12,7 +12,7 @@ from natter.llm.author import Author
 from natter.llm.failures import FailedAttempt, from_answer
 from natter.llm.reader import AnswerReader, Part, argument_text, objects, string
 from natter.llm.settings import ModelSettings
-from natter.llm.think_tags import ThinkTags
+from natter.llm.think_tags import ThinkTags, split_whole
 
 TEXTS = "texts"
 """The key in a message's `replay` that has the `id` and the `phase` of each of its texts."""
@@ -53,7 +53,6 @@ class ResponseReader(AnswerReader):
         self._by_key: dict[tuple[DeltaKind, int | str], _Item] = {}
         self._shown: dict[DeltaKind, _Item] = {}
         self._tags = ThinkTags()
-        self._refused = False
 
     @property
     def writes_unseen(self) -> bool:
@@ -217,7 +216,7 @@ class ResponseReader(AnswerReader):
             elif item.kind == "reasoning":
                 content.append(Reasoning(text, item.replay or None))
             elif text:
-                thought, text = ("", BREAK + text) if labels else _without_think_tags(text)
+                thought, text = ("", BREAK + text) if labels else split_whole(text)
                 content += [Reasoning(thought)] if thought.strip() else []
                 if text:
                     content.append(Text(text))
@@ -229,11 +228,3 @@ class ResponseReader(AnswerReader):
 
 def _pick(fields: dict[str, Any], *names: str) -> dict[str, Any]:
     return {name: fields[name] for name in names if name in fields}
-
-
-def _without_think_tags(text: str) -> tuple[str, str]:
-    """The reasoning that a local model wrote at the start of its text, and the rest."""
-    tags = ThinkTags()
-    pieces = [*tags.feed(text), tags.end()]
-    thought = "".join([piece for kind, piece in pieces if kind == "reasoning"])
-    return thought, "".join([piece for kind, piece in pieces if kind == "text"])
