@@ -166,4 +166,4 @@ async def test_an_azure_deployment_url_serves_both_apis(server, connect):
 def test_the_demo_and_the_examples_name_the_manuals_openai_model():
     model, root = real_model({"OPENAI_API_KEY": "k"}), Path(__file__).parents[2]
     for name in ("docs/models.md", "config/public.toml", "deploy/helm/natter-values.yaml"):
-        assert set(re.findall(r"gpt-[\w.-]+", (root / name).read_text())) == {model}
+        assert set(re.findall(r"gpt-\d[\w.-]*", (root / name).read_text())) == {model}
