@@ -72,6 +72,7 @@ class Tip:
 class Bill(TypedDict):
     total: Decimal
     file: NotRequired[Path]
+    wine: NotRequired[Wine]
 
 
 GAVI = Wine(name="Gavi")
@@ -110,6 +111,7 @@ def taking(annotation, *default):
         (Decimal, "19.90", Decimal("19.90"), "much"),
         (Annotated[Decimal, msgspec.Meta(gt=0)], 19.99, Decimal("19.99"), "-1"),
         (Bill, {"total": 0.1, "file": "a/b"}, {"total": Decimal("0.1"), "file": Path("a/b")}, {}),
+        (Bill, {"total": 1, "wine": {"name": "Gavi"}}, {"total": Decimal(1), "wine": GAVI}, {"total": 1, "wine": {}}),
         (Path | None, "a.csv", Path("a.csv"), []),
         (uuid.UUID, str(ID), ID, "seven"),
         (IPv4Address, "192.0.2.1", IPv4Address("192.0.2.1"), "192"),
@@ -172,6 +174,19 @@ async def test_models_and_paths_in_results_and_details_become_json():
         "price": "1.10",
     }
     assert result.details == wine
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="pydantic 1 does not run there")
+@pytest.mark.filterwarnings("ignore:Mixing V1")
+async def test_a_model_of_pydantic_1_works_as_a_result_and_is_refused_as_a_parameter():
+    from pydantic import v1
+
+    class Old(v1.BaseModel):
+        day: date
+
+    assert await says(as_tool(lambda: Old(day=DAY))) == '{"day":"2021-03-01"}'
+    with pytest.raises(TypeError, match="use pydantic 2"):
+        taking(Old)
 
 
 async def test_generators_and_iterators_give_their_items():

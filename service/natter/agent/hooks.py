@@ -364,7 +364,8 @@ def _copied(value: Any) -> Any:
             details = plain(value.details)
         return msgspec.structs.replace(value, content=_copied(value.content), details=details)
     if isinstance(value, msgspec.Struct):
-        return msgspec.structs.replace(value, **{key: _copied(getattr(value, key)) for key in value.__struct_fields__})
+        held = msgspec.structs.asdict(value).items()
+        return msgspec.structs.replace(value, **{key: _copied(one) for key, one in held if type(one) not in _IMMUTABLE})
     if isinstance(value, Tool):
         return replace(value, parameters=_copied(value.parameters))
     if isinstance(value, RunInfo | RunStart | Request | Turn | SummaryRequest):

@@ -59,8 +59,12 @@ def jsonable(value: Any) -> Any:
 
     def convert(item: Any) -> Any:
         nonlocal converted
+        if isinstance(item, type):
+            return repr(item)
         if hasattr(item, "model_dump"):
             item = item.model_dump(mode="json", by_alias=True)
+        elif hasattr(item, "__fields_set__"):  # a model of pydantic 1
+            item = item.dict(by_alias=True)
         elif isinstance(item, Mapping):
             item = dict(item)
         elif isinstance(item, collections.deque | range | KeysView | ValuesView | ItemsView):

@@ -117,10 +117,13 @@ def _is_context(annotation: Any) -> bool:
 def _parameter(parameter: inspect.Parameter, annotation: Any) -> _Parameter:
     """msgspec takes what it can enforce in full, and pydantic the rest, if it is installed."""
     needs = Needs(rewritten(annotation, _without_limits))
-    if is_pydantic_field(parameter.default) or needs.pydantic or (needs.has_models and not needs.msgspec):
-        if not importlib.util.find_spec("pydantic"):
-            raise TypeError(f"install pydantic to have {(needs.pydantic or [annotation])[0]} enforced")
+    if is_pydantic_field(parameter.default) or needs.pydantic:
+        if needs.pydantic and not importlib.util.find_spec("pydantic"):
+            raise TypeError(f"install pydantic to have {needs.pydantic[0]} enforced")
         return _pydantic_parameter(parameter.name, annotation, parameter.default)
+    if needs.has_models:
+        with contextlib.suppress(TypeError):  # it refuses structs, and `typing.TypedDict` on Python 3.11
+            return _pydantic_parameter(parameter.name, annotation, parameter.default)
     try:
         return _MsgspecParameter(parameter.name, rewritten(annotation, for_msgspec), parameter.default)
     except (TypeError, ValueError):
@@ -168,8 +171,9 @@ class _MsgspecParameter:
 
         template = f"#/$defs/{prefix}{{name}}"
         _, definitions = msgspec.json.schema_components([self._struct], schema_hook=describe, ref_template=template)
-        if unknown:
-            raise TypeError(f"JSON cannot hold a {unknown[0].__name__}; bind one with functools.partial")
+        for kind in unknown:
+            advice = "use pydantic 2" if hasattr(kind, "__fields_set__") else "bind one with functools.partial"
+            raise TypeError(f"no {kind.__name__} can be made from JSON; {advice}")
         return definitions.pop("_ToolParameter")["properties"]["value"], definitions | of_models
 
     def convert(self, value: Any) -> Any:
