@@ -103,6 +103,12 @@ def test_an_incomplete_answer_says_why(reason, stop_reason):
     assert (message.content, message.stop_reason) == ([Text("Try")], stop_reason)
 
 
+@pytest.mark.parametrize(("written", "stop_reason"), [(19, "end_turn"), (20, "max_tokens")])
+async def test_an_answer_at_the_limit_is_cut_off_whatever_its_status(server, connect, written, stop_reason):
+    server.answers = [responses_sse(said("Try"), usage={"output_tokens": written})]
+    assert (await connect(server, api="responses").complete(ask(max_tokens=20))).stop_reason == stop_reason
+
+
 def test_only_the_call_that_was_cut_off_is_not_run():
     whole, cut_off = read(responses_sse(called(1), called(2, '{"wi'), status="incomplete")).calls
     assert whole.problem is None and "output limit" in cut_off.problem

@@ -19,7 +19,7 @@ from natter.llm.keys import ApiKey, redacted
 from natter.llm.offers import Offer
 from natter.llm.options import refused_option, without
 from natter.llm.reader import AnswerReader
-from natter.llm.responses import prefers_responses
+from natter.llm.responses import Responses, prefers_responses
 from natter.llm.retry import with_retries
 
 log = structlog.get_logger()
@@ -98,7 +98,12 @@ class Endpoint:
         body = self.api.body(request, options, offer)
         if request.edit_payload:
             body = encode(await request.edit_payload(parse_json(body)))
-        reader = self.api.reader(request, self.api.settings, self.api.author)
+        api = self.api
+        reader = (
+            api.reader_for(request, options)
+            if isinstance(api, Responses)
+            else api.reader(request, api.settings, api.author)
+        )
         await self.channel.send(body, key, request, reader)
         return reader.finish()
 

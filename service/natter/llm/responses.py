@@ -80,11 +80,21 @@ class Responses(Api):
         fields = {name: value for name, value in options.items() if "." not in name}
         if reasoning := {name.partition(".")[2]: value for name, value in options.items() if "." in name}:
             fields["reasoning"] = reasoning
-        if "max_output_tokens" in fields:
-            # The API's limit covers reasoning too; natter's is for the answer alone.
-            room = _ROOM_TO_REASON.get(reasoning.get("effort", "medium" if self._reasons_unasked else "none"), 0)
-            fields["max_output_tokens"] = max(fields["max_output_tokens"] + room, _LEAST_OUTPUT_TOKENS)
+        if limit := self._output_limit(options):
+            fields["max_output_tokens"] = limit
         return super().body(request, fields, offer)
+
+    def reader_for(self, request: ModelRequest, options: dict[str, Any]) -> ResponseReader:
+        """A reader that knows the limit, for servers that do not say when an answer has reached it."""
+        return ResponseReader(
+            request, self.settings, self.author, 0 if self._at_openai else self._output_limit(options)
+        )
+
+    def _output_limit(self, options: dict[str, Any]) -> int:
+        """The API's limit covers reasoning too; natter's is for the answer alone. It is 0 if there is none."""
+        answer: int = options.get("max_output_tokens", 0)
+        effort = options.get("reasoning.effort", "medium" if self._reasons_unasked else "none")
+        return answer and max(answer + _ROOM_TO_REASON.get(effort, 0), _LEAST_OUTPUT_TOKENS)
 
     def _fields(self, request: ModelRequest, options: dict[str, Any]) -> dict[str, Any]:
         if request.system_prompt.strip():

@@ -47,8 +47,9 @@ class _Item:
 class ResponseReader(AnswerReader):
     """Items of other types, such as the calls of a provider's own tools, are passed over."""
 
-    def __init__(self, request: ModelRequest, settings: ModelSettings, author: Author) -> None:
+    def __init__(self, request: ModelRequest, settings: ModelSettings, author: Author, limit: int = 0) -> None:
         super().__init__(request, settings, author)
+        self._limit = limit
         self._items: list[_Item] = []
         self._by_key: dict[tuple[DeltaKind, int | str], _Item] = {}
         self._shown: dict[DeltaKind, _Item] = {}
@@ -166,7 +167,9 @@ class ResponseReader(AnswerReader):
         if self._refused or details.get("reason") == "content_filter":
             self.finish_reason = "content_filter"
         else:
-            self.finish_reason = "max_tokens" if status == "incomplete" else "stop"
+            # llama.cpp calls an answer completed even where the limit cut it off.
+            at_limit = self._limit and self._usage.get("output_tokens") == self._limit
+            self.finish_reason = "max_tokens" if status == "incomplete" or at_limit else "stop"
             for item in self._items:
                 if item.kind == "tool_call":
                     fields, item.replay = item.fields, _pick(item.fields, "id", "namespace")
