@@ -169,6 +169,27 @@ async def test_each_model_is_asked_by_itself_once(rig, closed_port):
     assert found["models.thinker"].advice is None
 
 
+def plot(points: list[float]) -> str:
+    """Plots."""
+    return str(points)
+
+
+async def test_each_model_is_shown_the_tools_and_one_that_is_left_out_is_named(rig):
+    await rig.serve_tools(look, plot)
+    rig.model.script = ["OK", fail(400, "Invalid schema for function 'plot': no arrays with hunter2-key"), "OK"]
+
+    async with ScriptedModel(lambda request: "OK") as lenient:
+        sections = rig.sections(llm={"api_key_env": "KEY"})
+        sections["models__lenient"] = {"base_url": lenient.url, "model": "lenient"}
+        status, output = await run_doctor(sections, KEY="hunter2-key")
+
+    assert status == 1
+    failure, advice, other = output.splitlines()[-3:]
+    assert failure.startswith("FAIL  llm tools:") and "not offered plot (" in failure and "no arrays" in failure
+    assert "tools.deny" in advice and "hunter2" not in output
+    assert other == "ok    models.lenient tools: lenient takes all 3 tools"
+
+
 async def test_what_never_answers_is_given_up(rig):
     async def never(_):
         await asyncio.sleep(3600)

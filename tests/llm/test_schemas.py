@@ -27,6 +27,7 @@ def test_the_spellings_of_older_drafts_are_changed_but_not_in_names_or_values():
     bounded = {"id": "n", "minimum": 0, "exclusiveMinimum": True, "maximum": 9, "exclusiveMaximum": False}
     assert sent(bounded | {"required": True}) == {"exclusiveMinimum": 0, "maximum": 9}
     assert sent(NUMBER | {"maximum": float("inf"), "description": None}) == NUMBER
+    assert sent({"type": [STRING, NUMBER]}, "plain") == {}
     schema = {"type": "object", "properties": {"id": STRING, "pattern": {"default": {"id": 1, "items": []}}}}
     assert acceptable_schema(schema | {"$schema": "http://json-schema.org/draft-04/schema#"}) == schema
 

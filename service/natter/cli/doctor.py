@@ -29,14 +29,15 @@ def doctor(
         _show(Finding(CONFIGURATION, str(error), FIX_THE_KEY))
         raise typer.Exit(2) from None
     is_valid = False not in [_show(finding) for finding in check_configuration(loaded)]
-    is_well = run_until_signalled(_check(loaded, timeout)) is True
+    is_well = run_until_signalled(_check(loaded, timeout, with_tools=is_valid)) is True
     raise typer.Exit(2 if not is_valid else 0 if is_well else 1)
 
 
-async def _check(config: "Config", timeout_s: float) -> bool:
+async def _check(config: "Config", timeout_s: float, *, with_tools: bool) -> bool:
     from natter.runtime.doctor import check_surroundings
 
-    return False not in [_show(finding) async for finding in check_surroundings(config, timeout_s)]
+    findings = check_surroundings(config, timeout_s, with_tools=with_tools)
+    return False not in [_show(finding) async for finding in findings]
 
 
 def _show(finding: "Finding") -> bool:

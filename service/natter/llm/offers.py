@@ -120,8 +120,9 @@ class Offers:
             return None
         return dataclasses.replace(following, rounds=offer.rounds + 1)
 
-    def accepted(self, offer: Offer) -> None:
+    def accepted(self, offer: Offer, request: ModelRequest) -> None:
         """Remembers what led to this offer. Only success proves the cause: an error may quote a sender's words."""
+        request.memo[Offer] = offer.left_out
         if offer.rounds:
             known, learnt = self._limits, offer.limits  # Other requests may have learnt something meanwhile.
             self._limits = dataclasses.replace(
@@ -137,7 +138,7 @@ class Offers:
             self._logged = _newest(self._logged | dict.fromkeys(new), len(offer.left_out))
             for name in new:  # The provider's own words stay out of the log, as everywhere.
                 reason = offer.left_out[name].partition(":")[0]
-                log.warning("llm_tool_left_out", model=self._model, tool=name, reason=reason)
+                log.warning("llm_tool_left_out", model=self._model, tool_name=name, error=reason)
 
     def _offer(self, request: ModelRequest, limits: Limits) -> Offer:
         offer = self._cached(request.tools, limits)
@@ -167,6 +168,12 @@ class Offers:
         return Offer(limits, kept, self._encode(adapted) if adapted else b"", left_out, renamed)
 
 
+def left_out_of(request: ModelRequest) -> Mapping[str, str]:
+    """The tools that the model was not offered when it answered this request, each with the reason."""
+    left_out: Mapping[str, str] = request.memo.get(Offer, {})
+    return left_out
+
+
 def _tightened(offer: Offer, request: ModelRequest, complaint: str) -> Limits | None:
     limits = offer.limits
     if not offer.tools:
@@ -177,8 +184,9 @@ def _tightened(offer: Offer, request: ModelRequest, complaint: str) -> Limits | 
     names, positions = _captured(_BY_NAME, complaint), set(map(int, _captured(_BY_POSITION, complaint)))
     blamed = [tool for tool in offer.tools if tool.name in names]
     blamed = blamed or [tool for position, tool in enumerate(offer.tools) if position in positions]
+    unnamed = not (names or positions) and _SOME_SCHEMA.search(complaint)
     # A keyword that is refused in several tools at once is one that this provider does not know at all.
-    if limits.form != _FORMS[-1] and (len(blamed) > 1 or (not blamed and _SOME_SCHEMA.search(complaint))):
+    if limits.form != _FORMS[-1] and (len(blamed) > 1 or unnamed):
         return dataclasses.replace(limits, form=_FORMS[_FORMS.index(limits.form) + 1])
     if blamed:
         refused = dict.fromkeys(map(_digest, blamed), cut(complaint, 300))

@@ -21,6 +21,7 @@ from natter.llm.options import refused_option, without
 from natter.llm.reader import AnswerReader
 from natter.llm.responses import Responses, prefers_responses
 from natter.llm.retry import with_retries
+from natter.llm.settings import ModelSettings
 
 log = structlog.get_logger()
 
@@ -56,16 +57,17 @@ class Endpoint:
             except ModelRejected as refusal:
                 if self.points_to_responses(refusal):
                     raise
+                complaint = redacted(refusal.message, _secrets(self.api.settings, request, key))  # `doctor` shows it
                 if STALE_SIGNATURE.search(refusal.message) and (unsigned := self._unsigned(sent)):
                     sent, stale = unsigned, True
-                elif following := self.api.offers.after_refusal(offer, sent, refusal.message):
+                elif following := self.api.offers.after_refusal(offer, sent, complaint):
                     offer = following
                 elif option := refused_option(options, refusal.message):
                     refused |= {option}
                 else:
                     raise
         # Only success proves the cause: an error may merely have quoted a sender's words.
-        self.api.offers.accepted(offer)
+        self.api.offers.accepted(offer, request)
         for option in refused - self._refused:
             self._refused |= {option}
             log.warning("llm_option_refused", model=self.api.settings.model, option=option)
@@ -204,12 +206,16 @@ class Provider:
         return answer
 
     def _redact(self, failure: FailedAttempt | AgentError, request: ModelRequest, key: str) -> None:
-        settings = self.settings
-        in_url = dict(urllib.parse.parse_qsl(urllib.parse.urlsplit(settings.base_url or "").query))
-        sent = {**in_url, **settings.query, **settings.headers, **(request.headers or {})}
-        secrets = [key, *(value.removeprefix("Bearer ") for name, value in sent.items() if _SECRET_NAME.search(name))]
-        secrets += [urllib.parse.quote_plus(secret) for secret in secrets]
+        secrets = _secrets(self.settings, request, key)
         for error in (failure, failure.verdict if isinstance(failure, FailedAttempt) else None):
             if error:
                 error.message = redacted(error.message, secrets)
                 error.args = (error.message,)
+
+
+def _secrets(settings: ModelSettings, request: ModelRequest, key: str) -> list[str]:
+    in_url = dict(urllib.parse.parse_qsl(urllib.parse.urlsplit(settings.base_url or "").query))
+    sent = {**in_url, **settings.query, **settings.headers, **(request.headers or {})}
+    secrets = [key, *(value.removeprefix("Bearer ") for name, value in sent.items() if _SECRET_NAME.search(name))]
+    secrets += [urllib.parse.quote_plus(secret) for secret in secrets]
+    return secrets

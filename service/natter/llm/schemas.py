@@ -171,6 +171,8 @@ def _is_well_formed(key: str, value: Any) -> bool:
         return isinstance(value, dict)
     if key in _LISTS or key == "required":
         return isinstance(value, list) and (bool(value) or key == "required")
+    if key == "type":
+        return all(isinstance(name, str) for name in (value if isinstance(value, list) else [value]))
     if isinstance(value, float):
         return math.isfinite(value)  # JSON would have null for it
     return value is not None or key in ("default", "const")
@@ -345,7 +347,7 @@ def _unique(values: Iterable[Any]) -> list[Any]:
 
 
 def _outline(schema: Schema) -> Schema:
-    return _completed({key: schema[key] for key in ("type", "description") if key in schema})
+    return _completed(_modern({key: schema[key] for key in ("type", "description") if key in schema}))
 
 
 def _moved_to_a_note(schema: Schema, keys: list[str]) -> Schema:

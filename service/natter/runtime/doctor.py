@@ -17,10 +17,13 @@ from natter.agent.messages import Text, UserMessage
 from natter.agent.model import DEFAULT_MODEL, ModelRequest
 from natter.agent.stamps import new_id
 from natter.agent.text import describe
+from natter.agent.tool import Tool
 from natter.bus.advice import advice_on
 from natter.bus.connection import Connection
 from natter.bus.settings import connect_options, without_login
 from natter.llm.models import build_models
+from natter.llm.offers import left_out_of
+from natter.llm.schemas import is_simple
 from natter.llm.settings import ModelSettings
 from natter.mcp.client import McpServer
 from natter.mcp.settings import McpSettings
@@ -35,6 +38,8 @@ FIX_THE_KEY = "correct that key in the file, or in its NATTER_<SECTION>__<KEY> v
 
 _IMPORT_S = 30
 _PROBE_TOKENS = 16
+_FEW_TOOLS = 64
+_SHORT_DESCRIPTION = 1024
 _NEEDS_NATS = "not checked without NATS"
 _ADVICE_BY_STATUS = {
     401: "check the key that `api_key_env` or `api_key_file` names",
@@ -67,8 +72,8 @@ def check_configuration(config: Config) -> list[Finding]:
     return problems or [Finding(CONFIGURATION, "valid; its hooks and Python tools load")]
 
 
-async def check_surroundings(config: Config, timeout_s: float) -> AsyncIterator[Finding]:
-    """Tries every NATS server at once, and then everything else at once."""
+async def check_surroundings(config: Config, timeout_s: float, *, with_tools: bool = True) -> AsyncIterator[Finding]:
+    """Tries every NATS server at once, then everything else at once, and last the tools on each model that answers."""
     async with contextlib.AsyncExitStack() as stack:
         servers = [stack.enter_async_context(_connected(config, url, timeout_s)) for url in config.nats.urls]
         connection = None
@@ -82,8 +87,17 @@ async def check_surroundings(config: Config, timeout_s: float) -> AsyncIterator[
         tasks = [asyncio.create_task(_bounded(about, check, timeout_s)) for about, check in checks.items()]
         for task in tasks:
             stack.callback(task.cancel)
+        well = set()
         for task in tasks:
-            yield await task
+            finding = await task
+            if not (finding.advice or finding.skipped):
+                well.add(finding.about)
+            yield finding
+        answering = {section: each for section, each in models.items() if section in well}
+        if with_tools and answering:
+            reachable = replace(config, mcp=[each for each in config.mcp if f"mcp {each.name}" in well])
+            for finding in await _check_tools(reachable, answering, connection, timeout_s):
+                yield finding
 
 
 class _Failed(NatterError):
@@ -184,6 +198,48 @@ async def _check_streams(config: Config, connection: Connection | None) -> str:
 
 
 async def _check_model(config: Config, section: str, settings: ModelSettings, connection: Connection | None) -> str:
+    await _probe(config, section, settings, connection)
+    return f"{settings.model} answers"
+
+
+async def _check_tools(
+    config: Config, models: dict[str, ModelSettings], connection: Connection | None, timeout_s: float
+) -> list[Finding]:
+    """Tools cost input tokens, so they are not sent if they are of the kind that every provider takes."""
+    async with contextlib.aclosing(build_catalogue(config, connection or Connection())) as catalogue:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await catalogue.refresh()
+                while catalogue.problems:  # These servers have just answered, so they are only slow.
+                    await asyncio.sleep(0.2)
+                    await catalogue.refresh()
+        tools = catalogue.tools
+    if len(tools) <= _FEW_TOOLS and all(map(_is_simple, tools)):
+        return []
+
+    async def check(section: str, settings: ModelSettings) -> str:
+        left_out = left_out_of(await _probe(config, section, settings, connection, tools))
+        if not left_out:
+            return f"{settings.model} takes all {len(tools)} tools"
+        names: dict[str, list[str]] = {}
+        for name, reason in left_out.items():
+            names.setdefault(reason, []).append(name)
+        reasons = "; ".join(f"{', '.join(each)} ({reason})" for reason, each in names.items())
+        advice = "mend what the provider refuses, or choose the tools with tools.allow and tools.deny"
+        raise _Failed(f"{settings.model} is not offered {reasons}", advice)
+
+    checks = [_bounded(f"{section} tools", check(section, each), timeout_s) for section, each in models.items()]
+    return await asyncio.gather(*checks)
+
+
+def _is_simple(tool: Tool) -> bool:
+    return tool.name[0].isalpha() and len(tool.description) <= _SHORT_DESCRIPTION and is_simple(tool.parameters)
+
+
+async def _probe(
+    config: Config, section: str, settings: ModelSettings, connection: Connection | None, tools: tuple[Tool, ...] = ()
+) -> ModelRequest:
+    """Makes one small call, and returns the request that was answered."""
     if settings.api == "nats" and not connection:
         raise _Skipped(_NEEDS_NATS)
     try:
@@ -195,7 +251,7 @@ async def _check_model(config: Config, section: str, settings: ModelSettings, co
     async def note_status(status: int, _: Mapping[str, str]) -> None:
         statuses.append(status)
 
-    request = ModelRequest("", [UserMessage([Text("Say OK.")])], max_tokens=_PROBE_TOKENS)
+    request = ModelRequest("", [UserMessage([Text("Say OK.")])], tools, max_tokens=_PROBE_TOKENS)
     attach_hooks(_hooks(config), RunInfo("doctor", new_id(), [], {}), request)  # one of them may supply the key
     request.on_response = note_status
     try:
@@ -204,7 +260,7 @@ async def _check_model(config: Config, section: str, settings: ModelSettings, co
         raise _Failed(error, f"in [{section}], {_model_advice(settings, statuses)}") from None
     finally:
         await model.aclose()
-    return f"{settings.model} answers"
+    return request
 
 
 def _model_advice(settings: ModelSettings, statuses: list[int]) -> str:
