@@ -16,7 +16,7 @@ from natter.agent.hooks import HookChain, RunInfo
 from natter.agent.messages import Text, UserMessage
 from natter.agent.model import DEFAULT_MODEL, ModelRequest
 from natter.agent.stamps import new_id
-from natter.agent.text import describe
+from natter.agent.text import describe, well_formed
 from natter.agent.tool import Tool
 from natter.bus.advice import advice_on
 from natter.bus.connection import Connection
@@ -69,7 +69,7 @@ def check_configuration(config: Config) -> list[Finding]:
         lambda: load_tracing(config),
     ]
     problems = list(filter(None, map(_problem_in, parts))) or list(filter(None, [_problem_in(lambda: Service(config))]))
-    return problems or [Finding(CONFIGURATION, "valid; its hooks and Python tools load")]
+    return problems or [Finding(CONFIGURATION, "valid; its hooks and Python tools load"), *_check_resources(config)]
 
 
 async def check_surroundings(config: Config, timeout_s: float, *, with_tools: bool = True) -> AsyncIterator[Finding]:
@@ -108,6 +108,22 @@ class _Failed(NatterError):
 
 class _Skipped(NatterError):
     pass
+
+
+def _check_resources(config: Config) -> list[Finding]:
+    """A skipped file is no failure, since `serve` runs without it."""
+    if not (config.resources.skills or config.resources.templates):
+        return []
+    from natter.resources.shelf import read_folders
+
+    found = read_folders(config.resources)
+    return [
+        Finding("resources", f"skills: {len(found.skills)}, templates: {len(found.templates)}"),
+        *[
+            Finding(well_formed(f"resource {path}"), well_formed(text), skipped=not text.startswith("loaded"))
+            for path, text in found.diagnostics + found.left_out
+        ],
+    ]
 
 
 def _problem_in(build: Callable[[], object]) -> Finding | None:
