@@ -192,3 +192,10 @@ async def test_an_approval_list_that_matches_no_tool_is_logged(pattern, warns):
         await Catalogue(ToolSettings(approval=(pattern,)), [getTime]).start()
 
     assert [line["event"] for line in lines] == ["approval_matches_no_tool"] * warns
+
+
+async def test_a_tool_knows_its_server():
+    catalogue = Catalogue(ToolSettings(), [named("own")], [Source("shop", "buy")], list_tools=False)
+    await catalogue.refresh()
+
+    assert {tool.name: tool.server for tool in catalogue.tools} == {"own": "", "buy": "shop"}

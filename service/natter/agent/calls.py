@@ -201,4 +201,4 @@ def _context(run: Run, call: ToolCall) -> ToolContext:
 
     info = run.info
     key = f"{info.run_id}-{call.id}"
-    return ToolContext(info.sender_id, call.id, key, report, info.metadata, run.active_tools, run.go_ahead)
+    return ToolContext(info.sender_id, call.id, key, report, plain(dict(info.metadata)), run.active_tools, run.go_ahead)

@@ -64,7 +64,7 @@ class McpServer:
                 raise ValueError("it has no name")
             if wire.as_object(definition.execution).get("taskSupport") == "required":
                 raise ValueError("it runs only as an MCP task, which natter does not support")
-            return self._tool(definition, ArgumentSchema(definition.input_schema or {}))
+            return self._tool(definition, ArgumentSchema(definition.input_schema or {}, name))
         except (ValueError, msgspec.DecodeError) as error:
             log.warning("tool_left_out", server=self.name, tool_name=name, error=str(error))
             return None

@@ -94,7 +94,7 @@ def _mended(listed: Any) -> dict[str, Any] | None:
     tool = {**tool, "inputSchema": {"type": "object", **as_object(tool.get("inputSchema"))}}
     tool.pop("outputSchema", None)  # nothing here checks it, and a result may be cut to fit
     try:
-        ArgumentSchema(Tool.model_validate(tool).input_schema)
+        ArgumentSchema(Tool.model_validate(tool).input_schema, tool["name"])
     except ValueError as error:
         log.warning("tool_left_out", tool_name=tool.get("name"), error=str(error).partition("\n")[0])
         return None

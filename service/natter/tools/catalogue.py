@@ -109,6 +109,7 @@ class Catalogue:
         tool = dataclasses.replace(
             tool,
             name=name,
+            server=candidate.origin,
             read_only=tool.read_only or _matches(settings.read_only, name, tool.name),
             idempotent=tool.idempotent or _matches(settings.idempotent, name, tool.name),
             parallel=tool.parallel or _matches(settings.parallel, name, tool.name),
