@@ -37,7 +37,7 @@ async def _take_turn(run: Run) -> None:
     run.open_turn = run.turns if calls else run.turns + 1
     run.emit(TurnStart(run.open_turn))
     if not calls:
-        run.admit()
+        await run.admit()
         calls = (await ask_model(run)).calls
     await run_calls(run, calls)
     _close_turn(run)

@@ -88,7 +88,7 @@ class Run(Protocol):
     def check_limits(self) -> None:
         """Raises the `AgentError` of a limit that forbids another model call."""
 
-    def admit(self) -> None:
+    async def admit(self) -> None:
         """Adds the sender's waiting messages."""
 
     async def next_request(self) -> Request:

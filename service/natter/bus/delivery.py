@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from natter.bus.connection import Connection
 
-_OVERHEAD_BYTES = 16 << 10  # a session, a task and a request come with each input
+_OVERHEAD_BYTES = 16 << 10  # a session, a task and a request come with a sender's first input
+_QUEUED_BYTES = 1 << 10
 
 
 class InputBudget:
@@ -44,22 +45,28 @@ class Delivery:
     ack_subject: str
     budget: InputBudget
     charged: int = 0
+    has_data: bool = True
 
     @property
     def identity(self) -> tuple[int, int]:
         """The same on a redelivery. A sequence alone is used again by a server that has lost its store."""
         return self.sequence, self.arrived
 
-    def charge(self, extra_bytes: int = 0) -> None:
-        self._set_charge(len(self.data) + _OVERHEAD_BYTES + extra_bytes)
+    def drop_data(self) -> None:
+        """The inbox keeps it, under `sequence`, until it is acknowledged."""
+        self.data, self.has_data = b"", False
 
-    def release(self) -> None:
-        self._set_charge(0)
+    def charge(self, *, is_first: bool = True, extra_bytes: int = 0) -> None:
+        """Counts it against the budget. `is_first` says that its sender has no other input here."""
+        self._set_charge(len(self.data) + (_OVERHEAD_BYTES if is_first else _QUEUED_BYTES) + extra_bytes)
+
+    def limit_charge(self, most_bytes: int) -> None:
+        self._set_charge(min(self.charged, most_bytes))
 
     def ack(self, connection: Connection) -> None:
         """A lost acknowledgement only brings the input again."""
         connection.notify(self.ack_subject)
-        self.release()
+        self._set_charge(0)
 
     def _set_charge(self, size: int) -> None:
         self.budget.change(size - self.charged)

@@ -29,7 +29,8 @@ class Envelope(Protocol):
     def address(self) -> dict[str, Any]:
         """`id`, `sender_id`, `reply_to` and `metadata`, under their native names."""
 
-    def contents(self) -> Contents: ...
+    def contents(self) -> Contents:
+        """Hands them over, once. The envelope is kept until the reply, and should not hold a photo for that long."""
 
     def wrap(self, reply: Reply, text: str, subject: str, agent_name: str) -> dict[str, Any]: ...
 
@@ -63,7 +64,7 @@ class _MsgMeta:
         purpose = self._meta.get("msgPurpose")
         if purpose in ("delete session", "initialize"):
             return {}, [], Open() if purpose == "initialize" else Delete()
-        payload = self._payload if isinstance(self._payload, dict) else {}
+        payload, self._payload = self._payload if isinstance(self._payload, dict) else {}, None
         text = payload.get("text") or payload.get("txt")
         if not isinstance(text, str):
             raise ValueError("`payload.text` is missing, empty or not a string")
@@ -91,7 +92,7 @@ class _MsgHandler:
         return {key: value or None for key, value in named.items()}
 
     def contents(self) -> Contents:
-        payloads = msghandler.decode(self._fields).payloads
+        payloads, self._fields = msghandler.decode(self._fields).payloads, {}
         for payload in payloads:
             if payload.payload_type not in _PAYLOAD_TYPES:
                 name = cut(payload.payload_type, 50)

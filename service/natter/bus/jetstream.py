@@ -81,6 +81,9 @@ class JetStream:
             raise NoAnswer(f"something other than JetStream answered on {subject}")
         return sequence
 
+    async def get(self, stream: str, sequence: int) -> StoredMessage | None:
+        return await self._get(stream, {"seq": sequence})
+
     async def last(self, stream: str, subject: str) -> StoredMessage | None:
         return await self._get(stream, {"last_by_subj": subject})
 

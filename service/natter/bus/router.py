@@ -14,7 +14,7 @@ from natter.bus.jetstream import MESSAGE_TOO_LARGE, STORE_FAILED, JetStream
 from natter.bus.outbox import Outbox
 from natter.bus.streams import Inbox
 from natter.bus.subjects import Names, check_native, from_token, to_token
-from natter.bus.wire import REPLY_TO_HEADER, Reader, sender_in
+from natter.bus.wire import RELAYED_HEADER, REPLY_TO_HEADER, Reader, sender_in
 from natter.conversation.ledger import refusal
 
 log = structlog.get_logger()
@@ -51,6 +51,10 @@ def channel_and_token(subject: str, names: Names) -> tuple[str, str | None]:
     return channel, token or None
 
 
+def is_from_operator(delivery: Delivery, names: Names) -> bool:
+    return channel_and_token(delivery.subject, names)[0] == "control" and RELAYED_HEADER not in delivery.headers
+
+
 class Router:
     """One partition's misaddressed input. A sender's goes one message at a time, to keep its order."""
 
@@ -68,9 +72,10 @@ class Router:
         if known := self._held.get(delivery.identity):
             known.ack_subject = delivery.ack_subject
             return
-        delivery.charge()
+        sender = self._sender_of(delivery)
+        delivery.charge(is_first=sender not in self._lanes)
         self._held[delivery.identity] = delivery
-        if (sender := self._sender_of(delivery)) not in self._lanes:
+        if sender not in self._lanes:
             self._lanes[sender] = collections.deque()
             task = asyncio.create_task(self._work(sender))
             self._tasks.add(task)
@@ -81,7 +86,7 @@ class Router:
         for task in self._tasks:
             task.cancel()
         while self._held:
-            self._held.popitem()[1].release()
+            self._held.popitem()[1].limit_charge(0)
 
     def _sender_of(self, delivery: Delivery) -> str | _Nobody:
         channel, typed = channel_and_token(delivery.subject, self._names)

@@ -79,6 +79,8 @@ class Limits(Section, frozen=True):
     messages_per_minute: Count = 100
     model_calls: Count = 256
     input_bytes: Count = 64 << 20
+    session_loads: Count = 32
+    running_bytes: Count = 128 << 20
 
 
 def connect_options(settings: NatsSettings) -> dict[str, Any]:

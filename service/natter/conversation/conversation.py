@@ -52,7 +52,7 @@ class Conversation:
         self._announced_tools = setup.toolbox.tools
         self._worker: asyncio.Task[None] | None = None
         self._job: Job | None = None
-        self._aborting = self._pausing = False
+        self._aborting = self._pausing = self._withdrawing = False
 
     @property
     def is_working(self) -> bool:
@@ -84,7 +84,8 @@ class Conversation:
     def pause(self) -> None:
         """Lets the step under way finish, and begins no other."""
         self._pausing = True
-        if self._job and self._job.pause() and self._worker:
+        if self._job and self._job.pause() and self._worker and not self._withdrawing:
+            self._withdrawing = True
             self._worker.cancel()
 
     async def hold(self, seconds: float) -> None:
@@ -103,7 +104,7 @@ class Conversation:
 
     def abandon(self) -> None:
         """Stops at once, as a crash would."""
-        self._pausing, self._aborting = True, False
+        self._pausing, self._aborting, self._withdrawing = True, False, False
         if self._worker:
             self._worker.cancel()
 
@@ -219,17 +220,17 @@ class Conversation:
 
     async def _work_until_paused(self) -> None:
         try:
-            while not self._pausing and (job := self._next_job()):
+            while not self._pausing and (job := await self._next_job()):
                 job.finish(await self._attempt(job))
                 await self.ledger.save()
         except Paused:
             self.session.stage(Released())
             await self.ledger.save()
 
-    def _next_job(self) -> Job | None:
+    async def _next_job(self) -> Job | None:
         if self.session.state.run:
             return AgentRun(self._setup, self.ledger, self.waiting, self._memo, ())
-        if not (inputs := self.waiting.take_next()):
+        if not (inputs := await self.waiting.take_next(self.ledger)):
             return None
         if isinstance(inputs[0].body, Compact | Navigate):
             return CommandJob(self._setup, self.ledger, inputs[0])
@@ -241,12 +242,17 @@ class Conversation:
     async def _attempt(self, job: Job) -> Ending:
         """The only stretch in which an abort cancels the worker: never while a reply is on its way."""
         self._job = job
+        if self._pausing:  # since its input was being fetched
+            job.pause()
         try:
             return await job.attempt()
         except (asyncio.CancelledError, Paused):
+            assert self._worker
+            if self._withdrawing and not self._aborting:
+                self._worker.uncancel()
+                raise Paused from None
             if not self._aborting:
                 raise
-            assert self._worker
             self._worker.uncancel()
             return ABORTED
         finally:

@@ -15,7 +15,8 @@ CommandName = Literal[
 
 
 class Prompt(Struct, frozen=True):
-    message: UserMessage | CustomMessage
+    message: UserMessage | CustomMessage | None
+    """None while the host keeps it elsewhere. It is fetched when its turn comes."""
     mode: Mode | None = None
 
 

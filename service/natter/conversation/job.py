@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import structlog
@@ -24,6 +24,7 @@ log = structlog.get_logger()
 ABORTED = Ending("aborted", stop_reason="aborted")
 
 _CRASHES_BEFORE_QUARANTINE = 2
+_QUARANTINE_SIZES = (1, 16, 256)  # at the last attempt, the one before, and any earlier one
 
 
 def joined(run_id: str, one: Input, inherited: dict[str, Any] | None = None) -> Joined:
@@ -39,7 +40,7 @@ class Job(ABC):
         self.summary_usage = Usage()
         self.is_pausing = False
         self._quarantine = contextlib.ExitStack()
-        self._waits_for_quarantine = False
+        self._only_waits = False
 
     @property
     def info(self) -> RunInfo:
@@ -77,13 +78,23 @@ class Job(ABC):
         """Stages the reply, whether or not `perform` came to its end."""
 
     def pause(self) -> bool:
-        """Asks for a stop before the next step. True if nothing has begun, so it may simply be cancelled."""
+        """Asks for a stop before the next step. True if no step is under way, so it may simply be cancelled."""
         self.is_pausing = True
-        return self._waits_for_quarantine
+        return self._only_waits
 
     def check_paused(self) -> None:
         if self.is_pausing:
             raise Paused
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """For a wait that another replica might be spared, so that a pause need not see it out."""
+        self.check_paused()
+        self._only_waits = True
+        try:
+            yield
+        finally:
+            self._only_waits = False
 
     def leave_quarantine(self) -> None:
         self._quarantine.close()
@@ -93,12 +104,13 @@ class Job(ABC):
         return False
 
     async def complete(self, model: str, request: ModelRequest) -> AssistantMessage:
-        async with self.setup.model_slots:
-            self.check_paused()
+        async with contextlib.AsyncExitStack() as stack:
+            with self.waiting():
+                await stack.enter_async_context(self.setup.model_slots)
             return await self.setup.models[self.setup.model_name(model)].complete(request)
 
     async def _count_attempt(self) -> None:
-        """Suspects run one at a time, so that a further crash is blamed only on the one that was running."""
+        """Suspects run in ever smaller groups, and alone in the end, so that only the cause is given up."""
         if self.awaits_approval:
             return
         input_id, replica = self.inputs[0].input_id, self.setup.replica
@@ -107,16 +119,17 @@ class Job(ABC):
             raise GivenUp(crashes)
         if crashes >= _CRASHES_BEFORE_QUARANTINE:
             log.warning("run_quarantined", session_id=self.session.id, message_id=input_id, crashes=crashes)
-            await self._enter_quarantine(self.setup.quarantine)
+            await self._enter_quarantine(self.setup.agent.max_attempts - crashes)
         self.session.stage(Attempted(input_id, replica))
         if crashes:
             await self.ledger.save()
 
-    async def _enter_quarantine(self, lock: asyncio.Lock) -> None:
-        self._waits_for_quarantine = True
-        await lock.acquire()
-        self._waits_for_quarantine = False
-        self._quarantine.callback(lock.release)
+    async def _enter_quarantine(self, attempts_left: int) -> None:
+        size = _QUARANTINE_SIZES[:attempts_left][-1]
+        places = self.setup.quarantines.setdefault(size, asyncio.Semaphore(size))
+        with self.waiting():
+            await places.acquire()
+        self._quarantine.callback(places.release)
 
 
 class GivenUp(AgentError):

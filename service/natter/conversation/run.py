@@ -147,9 +147,9 @@ class AgentRun(Job):
         if self.turns > self.max_repeats:
             check_repeats(self.messages, self.max_repeats)
 
-    def admit(self) -> None:
-        for one in self._fresh or self._waiting.take_steering():
-            if isinstance(one.body, Prompt):
+    async def admit(self) -> None:
+        for one in self._fresh or await self._waiting.take_steering(self.ledger):
+            if isinstance(one.body, Prompt) and one.body.message:
                 self.add(self._expanded(one.body.message), message_id=one.id)
             self.session.stage(joined(self.run_id, one, None if isinstance(one.body, Prompt) else self._inherited))
             if self._watch:

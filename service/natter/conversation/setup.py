@@ -14,7 +14,7 @@ from natter.agent.reply import Reply
 from natter.agent.run import Ending
 from natter.agent.stamps import new_id
 from natter.agent.tool import Toolbox
-from natter.conversation.inputs import Input
+from natter.conversation.inputs import Input, Prompt
 from natter.conversation.settings import AgentSettings, Budget
 from natter.session.compaction import CompactionSettings
 from natter.tools.settings import ToolSettings
@@ -64,7 +64,8 @@ class Setup:
     replica: str = field(default_factory=new_id)
     model_slots: contextlib.AbstractAsyncContextManager[None] = field(default_factory=contextlib.nullcontext)
     """First come, first served is fair here: a sender has one model call at a time."""
-    quarantine: asyncio.Lock = field(default_factory=asyncio.Lock)
+    quarantines: dict[int, asyncio.Semaphore] = field(default_factory=dict)
+    """By how many runs each lets through at a time."""
 
     def model_name(self, chosen: str | None) -> str:
         """A stored choice may name a model that the operator has since removed."""
@@ -81,6 +82,9 @@ class Host(Protocol):
 
     def on_rest(self, error: Exception | None) -> None:
         """The work has run out, been paused or, with an error, left the conversation unusable."""
+
+    async def fetch(self, waiting: Input) -> Prompt:
+        """The content of a message that was submitted without. Raises `AgentError` to refuse it."""
 
     async def wait_for_lease(self) -> bool:
         """Returns once this process may act. True if it had to wait, when another may have acted meanwhile."""

@@ -1,10 +1,17 @@
 """Input that waits for the run under way. It is not journaled: until it is answered, the inbox keeps it."""
 
 import itertools
+from collections.abc import Callable
+
+from msgspec.structs import replace
 
 from natter.agent.errors import AgentError
+from natter.agent.messages import Image
 from natter.conversation.inputs import Input, Prompt
+from natter.conversation.ledger import Ledger
 from natter.conversation.settings import AgentSettings
+
+_FETCHED_BYTES = 8 << 20
 
 
 class Waiting:
@@ -28,19 +35,46 @@ class Waiting:
         """The messages that may join the run. None overtakes a command, which may change where it belongs."""
         return [one for one in itertools.takewhile(_is_prompt, self.inputs) if self._steers(one)]
 
-    def take_steering(self) -> list[Input]:
-        if not self.inputs:
-            return []
-        return self._take(self.steering()[: None if self._settings.steering == "all" else 1])
+    async def take_steering(self, ledger: Ledger) -> list[Input]:
+        return await self._take_fetched(self._next_steering, ledger) if self.inputs else []
 
-    def take_next(self) -> list[Input]:
+    async def take_next(self, ledger: Ledger) -> list[Input]:
         """A command, or the messages that start the next run."""
+        return await self._take_fetched(self._next, ledger)
+
+    async def _take_fetched(self, choose: Callable[[], list[Input]], ledger: Ledger) -> list[Input]:
+        """Messages stay in line while they are fetched, where an abort finds them. A step takes only so many bytes."""
+        room = _FETCHED_BYTES
+        while True:
+            chosen = choose()
+            ready = list(itertools.takewhile(_is_here, chosen))
+            if len(ready) == len(chosen) or (ready and room <= 0):
+                return self._take(ready)
+            room -= await self._fetch(chosen[len(ready)], ledger)
+
+    async def _fetch(self, one: Input, ledger: Ledger) -> int:
+        try:
+            prompt = await ledger.host.fetch(one)
+        except AgentError as error:
+            if one in self.inputs:
+                self.inputs.remove(one)
+                ledger.refuse(one, error)
+                await ledger.save()
+            return 0
+        self.inputs = [replace(one, body=prompt) if other is one else other for other in self.inputs]
+        assert prompt.message
+        return sum(len(part.url if isinstance(part, Image) else part.text) for part in prompt.message.content)
+
+    def _next_steering(self) -> list[Input]:
+        return self.steering()[: None if self._settings.steering == "all" else 1]
+
+    def _next(self) -> list[Input]:
         if len(self.inputs) <= 1 or not _is_prompt(self.inputs[0]):
-            return self._take(self.inputs[:1])
+            return self.inputs[:1]
         steers = self._steers(self.inputs[0])
         drain = self._settings.steering if steers else self._settings.follow_ups
         alike = itertools.takewhile(lambda one: _is_prompt(one) and self._steers(one) == steers, self.inputs)
-        return self._take(list(alike)[: None if drain == "all" else 1])
+        return list(alike)[: None if drain == "all" else 1]
 
     def take_all(self) -> list[Input]:
         taken, self.inputs = self.inputs, []
@@ -53,6 +87,10 @@ class Waiting:
 
     def _steers(self, one: Input) -> bool:
         return isinstance(one.body, Prompt) and (one.body.mode or self._settings.default_mode) == "steer"
+
+
+def _is_here(one: Input) -> bool:
+    return not isinstance(one.body, Prompt) or one.body.message is not None
 
 
 def _is_prompt(one: Input) -> bool:

@@ -13,7 +13,7 @@ from natter.agent.messages import Message
 from natter.agent.reply import Reply
 from natter.agent.text import describe
 from natter.conversation.conversation import Conversation
-from natter.conversation.inputs import Input
+from natter.conversation.inputs import Input, Prompt
 from natter.conversation.setup import Setup
 from natter.session.branch import Branch
 from natter.session.session import Session
@@ -134,6 +134,10 @@ class LocalHost:
         if error:
             self._break(error)
         self._rested.set()
+
+    async def fetch(self, waiting: Input) -> Prompt:
+        assert isinstance(waiting.body, Prompt)
+        return waiting.body
 
     async def wait_for_lease(self) -> bool:
         return False

@@ -4,7 +4,6 @@ There is one way to recover from anything: load the session again and submit wha
 """
 
 import asyncio
-import collections
 import contextlib
 import time
 from collections.abc import Callable
@@ -12,13 +11,13 @@ from typing import Literal
 
 import structlog
 
-from natter.agent.errors import AgentError, BusError, StorageError, UnreadableSession
+from natter.agent.errors import AgentError, BusError, Paused, StorageError, UnreadableSession
 from natter.agent.events import Event, MessageEnd, SessionEnd, SessionStart, ToolApprovalRequested
 from natter.agent.reply import Reply
 from natter.bus.delivery import Delivery
 from natter.bus.journal import JetStreamJournal
 from natter.conversation.conversation import Conversation
-from natter.conversation.inputs import Delete
+from natter.conversation.inputs import Delete, Input, Open, Prompt
 from natter.runtime.replica import Replica
 from natter.runtime.unanswered import Received, Unanswered
 from natter.session.session import Session
@@ -40,7 +39,6 @@ class Actor:
         self.conversation: Conversation | None = None
         self._replica, self._on_idle = replica, on_idle
         self._unanswered = Unanswered(replica, sender_id, token)
-        self._mailbox: collections.deque[Received] = collections.deque()
         self._reader: asyncio.Task[None] | None = None
         self._failure: Exception | None = None
         self._faults = 0
@@ -55,9 +53,8 @@ class Actor:
         stored = self.conversation.session.size_bytes if self.conversation else 0
         return _BASE_BYTES + _BYTES_IN_MEMORY_FOR_EACH_STORED * stored
 
-    def deliver(self, delivery: Delivery, from_operator: bool) -> None:
-        if received := self._unanswered.add(delivery, from_operator):
-            self._mailbox.append(received)
+    def deliver(self, delivery: Delivery) -> None:
+        self._unanswered.add(delivery)
         self._wake()
 
     def tell(self, event: Event) -> None:
@@ -69,6 +66,8 @@ class Actor:
         self._paused = True
         if self.conversation:
             self.conversation.pause()
+        elif self._reader:
+            self._reader.cancel()  # nothing has begun, so the next owner can have it at once
 
     async def linger(self, seconds: float) -> None:
         """Goes on with the step under way after the partition has gone. The next owner publishes any reply."""
@@ -101,17 +100,19 @@ class Actor:
         if self.conversation:
             self.conversation.abandon()
         self._unanswered.let_go()
+        self._replica.admission.count(self, 0)
 
     def on_event(self, event: Event) -> None:
         self._replica.outbox.event(self.token, event)
         self._replica.telemetry.event(event)
         if isinstance(event, MessageEnd):
-            if event.message_id and (received := self._unanswered.find(event.message_id)):
+            if event.message_id and (received := self._unanswered.joined_run(event.message_id)):
                 self._replica.telemetry.joined_run(received.first_arrived)
+            self._count_size()
         elif isinstance(event, ToolApprovalRequested):
             # Were these to fill the input budget, the approvals that they wait for could not be pulled.
-            for received in self._unanswered.inputs.values():
-                received.delivery.release()
+            self._unanswered.stop_counting()
+            self._count_size()
 
     async def on_reply(self, reply: Reply) -> None:
         if not self._lingering:
@@ -123,7 +124,17 @@ class Actor:
             self._failure = error
             self._wake()
         elif self.is_idle:
-            self._on_idle(self)
+            self._become_idle()
+
+    async def fetch(self, waiting: Input) -> Prompt:
+        if not (received := self._unanswered.find(waiting.key)):
+            raise Paused  # the partition has gone
+        try:
+            return await self._unanswered.prompt(received)
+        except AgentError:
+            self._unanswered.read_copies_again(received)
+            self._wake()
+            raise
 
     async def wait_for_lease(self) -> bool:
         return await self._replica.ownership.wait_for_lease()
@@ -145,10 +156,27 @@ class Actor:
 
     def _reader_done(self, _: object) -> None:
         self._reader = None
-        if (self._mailbox or self._failure) and not self._paused:
+        if self._has_work:
             self._wake()
         elif self.is_idle:
-            self._on_idle(self)
+            self._become_idle()
+
+    @property
+    def _has_work(self) -> bool:
+        return bool(self._unanswered.unread or self._failure) and not self._paused
+
+    @property
+    def _awaits_approval(self) -> bool:
+        run = self.conversation and self.conversation.session.state.run
+        return bool(run and run.asked)
+
+    def _count_size(self) -> None:
+        """A session that waits for a person must not keep others out, as the decision may be behind them."""
+        self._replica.admission.count(self, 0 if self._paused or self._awaits_approval else self.size_bytes)
+
+    def _become_idle(self) -> None:
+        self._replica.admission.count(self, 0)
+        self._on_idle(self)
 
     async def _stop_reading(self) -> None:
         if self._reader:
@@ -156,26 +184,30 @@ class Actor:
             await asyncio.wait([self._reader])
 
     async def _read_mailbox(self) -> None:
-        while (self._mailbox or self._failure) and not self._paused:
+        while self._has_work:
             try:
                 if self._failure:
                     await self._start_over(self._failure)
                 elif self.conversation is None:
                     await self._open()
-                elif (received := self._mailbox.popleft()) in self._unanswered:
+                elif received := await self._unanswered.read_next():
                     await self._submit(self.conversation, received)
             except Exception as error:
                 self._failure = error
 
     async def _open(self) -> None:
-        replica, started = self._replica, time.monotonic()
+        replica = self._replica
         journal = JetStreamJournal(replica.js, replica.names, self.token, self.wait_for_lease)
-        session = await Session.load(self.sender_id, journal)
+        replica.admission.count(self, 0)
+        async with replica.admission.load():
+            started = time.monotonic()
+            session = await Session.load(self.sender_id, journal)
         if journal.position:
             replica.metrics.recovery.observe(time.monotonic() - started)
         if await self._wait_for_holder(session, journal) or self._paused:
             return
         self.conversation = Conversation(replica.setup, session, self)
+        self._count_size()
         if session.state.run:
             self._announce(self.conversation)
             await self.conversation.resume()
@@ -210,15 +242,26 @@ class Actor:
         if not is_known and not isinstance(received.body.command, Delete):
             self._announce(conversation)
         try:
-            new = await self._unanswered.to_input(received, with_files=not is_known)
+            said = Open() if is_known else await self._prompt_for(conversation, received)
         except AgentError as error:
             # Through the journal, since the file may be there by the time the input is redelivered.
-            conversation.ledger.refuse(await self._unanswered.to_input(received, with_files=False), error)
+            conversation.ledger.refuse(self._unanswered.to_input(received), error)
             await conversation.ledger.save()
             return
-        await conversation.submit(new)
-        if (run := conversation.session.state.run) and run.asked:
-            delivery.release()  # like the input that was here when the approval was requested
+        if is_known:
+            self._unanswered.keep_copy(received)
+        await conversation.submit(self._unanswered.to_input(received, said))
+        if self._awaits_approval:
+            delivery.limit_charge(0)  # like the input that was here when the approval was requested
+
+    async def _prompt_for(self, conversation: Conversation, received: Received) -> Prompt | None:
+        """None for a command, and for a large message that has to wait."""
+        if received.body.command:
+            return None
+        if conversation.is_working and received.is_large:
+            self._unanswered.leave_in_inbox(received)
+            return None
+        return await self._unanswered.prompt(received)
 
     def _announce(self, conversation: Conversation) -> None:
         if not self._announced:
@@ -243,10 +286,12 @@ class Actor:
                 await self._give_up(
                     "an unexpected error keeps this session from running; the service's log has details"
                 )
-        self._mailbox = collections.deque(self._unanswered.inputs.values())
+        self._unanswered.start_over()
 
     async def _give_up(self, reason: str) -> None:
         """Leaves the journal as it is. The dead letters keep the input for when the session can be served."""
-        for received in list(self._unanswered.inputs.values()):
-            await self._unanswered.dead_letter(received, reason)
-            await self._unanswered.refuse(received, AgentError("internal", reason))
+        self._unanswered.start_over()
+        while self._unanswered.unread:
+            if received := await self._unanswered.read_next():
+                await self._unanswered.dead_letter(received, reason)
+                await self._unanswered.refuse(received, AgentError("internal", reason))

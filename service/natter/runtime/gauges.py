@@ -23,6 +23,8 @@ def export_gauges(replica: Replica, sessions: Sessions, budget: InputBudget, is_
     metrics.sessions.set_function(lambda: len(sessions.actors))
     metrics.cache_bytes.set_function(lambda: sessions.size_bytes)
     metrics.input_bytes.set_function(lambda: budget.held_bytes)
+    metrics.running_bytes.set_function(lambda: replica.admission.running_bytes)
+    metrics.waiting.set_function(lambda: replica.admission.waiting)
     metrics.owned.set_function(lambda: replica.ownership.owned)
 
 

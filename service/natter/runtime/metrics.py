@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from natter.agent.errors import AgentError, ErrorCode
 from natter.agent.messages import AssistantMessage
 from natter.agent.model import DeltaKind, Model, ModelRequest
+from natter.version import __version__
 
 _SLOW = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 _FAST = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -25,6 +26,7 @@ class Metrics:
         self.tool_errors = counter("tool_execution_errors", "Tool calls that ended in an error result.", "tool")
         self.recovery = histogram("session_recovery_time_seconds", "Restoring a session from its journal.", _FAST)
 
+        Gauge("natter_build_info", "Always 1.", ["version"], registry=self.registry).labels(__version__).set(1)
         self.ready = gauge("natter_ready", "1 while /readyz answers 200.")
         self.busy = gauge("natter_sessions_busy", "Sessions at work, without those that wait for an approval.")
         self.inputs = counter("natter_inputs", "Inputs by outcome: ok, aborted, dead or an error code.", "outcome")
@@ -32,6 +34,8 @@ class Metrics:
         self.queue_wait = histogram("natter_queue_wait_seconds", "From the inbox to joining a run.", _SLOW)
         self.input_bytes = gauge("natter_input_bytes", "Unanswered input in memory.")
         self.cache_bytes = gauge("natter_session_cache_bytes", "Estimated size of the sessions in memory.")
+        self.running_bytes = gauge("natter_session_running_bytes", "Estimated size of the sessions at work.")
+        self.waiting = gauge("natter_sessions_waiting", "Senders whose session waits for its turn to be loaded.")
         self.compactions = counter("natter_compactions", "Histories summarised.")
         self.tool_latency = histogram("natter_tool_latency_seconds", "Tool calls.", _SLOW, "tool")
 

@@ -10,6 +10,7 @@ from natter.bus.streams import Inbox
 from natter.bus.subjects import Names
 from natter.bus.wire import Reader
 from natter.conversation.setup import Setup
+from natter.runtime.admission import Admission
 from natter.runtime.metrics import Metrics
 from natter.runtime.telemetry import Telemetry
 
@@ -23,6 +24,7 @@ class Replica:
     reader: Reader
     files: Files
     ownership: Ownership
+    admission: Admission
     setup: Setup
     metrics: Metrics
     telemetry: Telemetry

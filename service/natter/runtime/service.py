@@ -26,6 +26,7 @@ from natter.bus.wire import Reader
 from natter.conversation.setup import Setup
 from natter.llm.models import build_models
 from natter.resources.loading import load_shelf
+from natter.runtime.admission import Admission
 from natter.runtime.api import Api
 from natter.runtime.config import Config
 from natter.runtime.gauges import export_gauges, watch_backlog, watch_loop_lag
@@ -37,6 +38,7 @@ from natter.runtime.retention import keep_sweeping
 from natter.runtime.sessions import Sessions
 from natter.runtime.toolbox import build_catalogue, build_hooks
 from natter.runtime.tracing import load_tracing
+from natter.version import __version__
 
 if TYPE_CHECKING:
     from natter.runtime.synadia import Synadia
@@ -119,7 +121,7 @@ class Service:
                 await self._serve(starting.result(), stack)
 
     async def _start(self) -> Replica:
-        log.info("starting", replica=self.setup.replica, prefix=self._names.prefix)
+        log.info("starting", version=__version__, replica=self.setup.replica, prefix=self._names.prefix)
         await self.connection.connect(self.config.nats.urls, **self._connect_options)
         inbox = await self._wait_for_streams()
         await self.catalogue.start()
@@ -132,6 +134,7 @@ class Service:
             Reader(config.limits, config.agent, config.nats.reply_subjects),
             Files(js, names, config.nats.file_servers, config.limits.file_bytes),
             self.ownership,
+            Admission(config.limits.session_loads, config.limits.running_bytes),
             self.setup,
             self.metrics,
             self._tracing.telemetry(self.metrics, self.catalogue),

@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from natter.bus.delivery import Delivery
 from natter.bus.router import Router, channel_and_token
 from natter.bus.subjects import RESERVED_PREFIX, from_token, to_token
-from natter.bus.wire import RELAYED_HEADER
 from natter.runtime.actor import Actor
 from natter.runtime.replica import Replica
 from natter.runtime.settings import SessionSettings
@@ -45,7 +44,7 @@ class Sessions:
             self._router(delivery.partition).deliver(delivery)
             return
         self._idle_since.pop(actor, None)
-        actor.deliver(delivery, from_operator=channel == "control" and RELAYED_HEADER not in delivery.headers)
+        actor.deliver(delivery)
 
     def drop(self, partition: int) -> None:
         for actor in self._take_out(partition):

@@ -1,20 +1,27 @@
 """One sender's input between the inbox and the outbox."""
 
+import collections
 from dataclasses import dataclass
 
 import structlog
 
 from natter.agent.errors import AgentError
-from natter.agent.messages import Image, UserMessage
+from natter.agent.messages import Image, Text, UserMessage
 from natter.agent.reply import Reply
 from natter.bus.delivery import Delivery
-from natter.bus.router import origin, trace_headers
+from natter.bus.jetstream import patiently
+from natter.bus.router import is_from_operator, origin, trace_headers
 from natter.bus.wire import REPLY_TO_HEADER, Body
 from natter.conversation.inputs import Input, Open, Prompt, refusal_id
 from natter.conversation.ledger import refusal
 from natter.runtime.replica import Replica
 
 log = structlog.get_logger()
+
+_SMALL_BYTES = 16 << 10  # not worth a second read from the inbox
+_UNREAD_BYTES = 1 << 20
+_JOINED_BYTES = 128 << 10
+_MAX_COPIES = 16
 
 
 @dataclass(slots=True, eq=False)
@@ -26,6 +33,14 @@ class Received:
     delivery: Delivery
     body: Body
 
+    @property
+    def is_large(self) -> bool:
+        """Whether it is a message whose content takes room, here or once its files are read."""
+        parts = self.body.parts
+        return bool(parts) and (
+            len(self.delivery.data) > _SMALL_BYTES or not all(isinstance(part, Text | Image) for part in parts)
+        )
+
     def is_answered_by(self, reply: Reply) -> bool:
         if reply.kind == "refusal":
             return reply.id == refusal_id(self.key)
@@ -33,36 +48,55 @@ class Received:
 
 
 class Unanswered:
-    """An input is acknowledged only once the outbox has its reply, so the inbox is the list of unfinished work."""
+    """An input is acknowledged only once the outbox has its reply, so the inbox is the list of unfinished work.
+
+    The inbox thus keeps whatever has to wait, and one sender's queue takes little memory however long it is.
+    """
 
     def __init__(self, replica: Replica, sender_id: str, token: str) -> None:
         self._replica, self._sender_id, self._token = replica, sender_id, token
-        self.inputs: dict[tuple[int, int], Received] = {}
+        self.unread: collections.deque[Delivery] = collections.deque()
+        self._deliveries: dict[tuple[int, int], Delivery] = {}
+        self._read: dict[Delivery, Received] = {}
+        self._unread_bytes = 0
 
-    def __contains__(self, received: Received) -> bool:
-        return self.inputs.get(received.delivery.identity) is received
+    def add(self, delivery: Delivery) -> None:
+        if known := self._deliveries.get(delivery.identity):
+            known.ack_subject = delivery.ack_subject
+            return
+        if self.unread and self._unread_bytes + len(delivery.data) > _UNREAD_BYTES:
+            delivery.drop_data()
+        delivery.charge(is_first=not self._deliveries)
+        self._deliveries[delivery.identity] = delivery
+        self._unread_bytes += len(delivery.data)
+        self.unread.append(delivery)
 
-    def add(self, delivery: Delivery, from_operator: bool) -> Received | None:
-        """None for a redelivery of what is here already."""
-        if known := self.inputs.get(delivery.identity):
-            known.delivery.ack_subject = delivery.ack_subject
+    async def read_next(self) -> Received | None:
+        """None if it has been answered or erased meanwhile."""
+        delivery = self.unread.popleft()
+        self._unread_bytes = max(0, self._unread_bytes - len(delivery.data)) if self.unread else 0
+        if delivery.identity not in self._deliveries:
+            return None
+        if not await self._restore(delivery):
+            self._ack(delivery)
             return None
         key, first_arrived = origin(delivery, self._replica.inbox)
-        reply_to = delivery.headers.get(REPLY_TO_HEADER)
-        body = self._replica.reader.read(delivery.data, self._sender_id, from_operator=from_operator, reply_to=reply_to)
-        received = Received(body.id or key, key, first_arrived, from_operator, delivery, body)
-        self.inputs[delivery.identity] = received
-        delivery.charge()
-        return received
+        from_operator = is_from_operator(delivery, self._replica.names)
+        body = self._parse(delivery, from_operator)
+        self._read[delivery] = Received(body.id or key, key, first_arrived, from_operator, delivery, body)
+        return self._read[delivery]
 
-    async def to_input(self, received: Received, *, with_files: bool) -> Input:
-        """Raises `AgentError` for a file that cannot be used. Without its files, a message is no more than its ID."""
+    def start_over(self) -> None:
+        self._read.clear()
+        self.unread = collections.deque(self._deliveries.values())
+
+    def to_input(self, received: Received, said: Prompt | Open | None = None) -> Input:
+        """Without `said`, a message stays in the inbox until `prompt` is asked for it."""
         body, delivery = received.body, received.delivery
-        said = body.command or (await self._prompt(received) if with_files else Open())
         return Input(
             received.id,
             received.key,
-            said,
+            body.command or said or Prompt(None, body.mode),
             delivery.arrived,
             delivery.sequence,
             received.first_arrived,
@@ -71,10 +105,50 @@ class Unanswered:
             trace_headers(delivery.headers) if delivery.headers else None,
         )
 
+    async def prompt(self, received: Received) -> Prompt:
+        """Raises `AgentError` for a file that cannot be used."""
+        delivery, parts = received.delivery, received.body.parts
+        if not parts:
+            if not await self._restore(delivery):
+                raise AgentError("not_found", "the message was erased from the inbox while it waited")
+            parts = self._parse(delivery, received.from_operator).parts
+        content = await self._replica.files.resolve(parts)
+        if (content != parts or not received.body.parts) and delivery.identity in self._deliveries:
+            size = sum(len(part.url if isinstance(part, Image) else part.text) for part in content)
+            delivery.charge(extra_bytes=size)
+        return Prompt(UserMessage(content), received.body.mode)
+
+    def leave_in_inbox(self, received: Received) -> None:
+        received.body.parts = []
+        received.delivery.drop_data()
+        received.delivery.limit_charge(_SMALL_BYTES)
+
+    def joined_run(self, input_id: str) -> Received | None:
+        """From here on the session has the content, and answers for its size."""
+        received = next((received for received in self._read.values() if received.id == input_id), None)
+        if received and received.delivery.charged > _JOINED_BYTES:
+            self.leave_in_inbox(received)
+        return received
+
+    def keep_copy(self, copy: Received) -> None:
+        """Of a message that is pending. It is kept for its reply subject, and in case the first is refused."""
+        if copy.is_large:
+            self.leave_in_inbox(copy)
+        copies = [one for one in self._read.values() if one.id == copy.id and not one.body.error][1:]
+        if len(copies) > _MAX_COPIES:
+            self.ack(copies[0])
+
+    def stop_counting(self) -> None:
+        for received in self._read.values():
+            received.delivery.limit_charge(0)
+
+    def find(self, key: str) -> Received | None:
+        return next((received for received in self._read.values() if received.key == key), None)
+
     async def settle(self, reply: Reply) -> None:
         # A copy from a replica that was frozen could come after the outbox has forgotten the ID, or after `delete`.
         await self._replica.ownership.wait_for_lease()
-        answered = [received for received in self.inputs.values() if received.is_answered_by(reply)]
+        answered = [received for received in self._read.values() if received.is_answered_by(reply)]
         if reply.error and reply.result and reply.result.get("given_up"):
             for received in answered:
                 await self.dead_letter(received, reply.error.message)
@@ -83,30 +157,49 @@ class Unanswered:
             self.ack(received)
             self._replica.telemetry.replied(reply, received.id, received.first_arrived)
 
+    def read_copies_again(self, refused: Received) -> None:
+        """A refusal uses no ID up, so the copies that waited for this message's reply now stand for themselves."""
+        copies = [one.delivery for one in self._read.values() if one.id == refused.id and one is not refused]
+        for copy in reversed(copies):
+            del self._read[copy]
+            self.unread.appendleft(copy)
+
     async def refuse(self, received: Received, error: AgentError) -> None:
         """Needs no journal: a redelivery is refused for the same reason, under the same ID."""
         await self.settle(refusal(self._sender_id, received.id, received.key, error, received.body.metadata))
 
     async def dead_letter(self, received: Received, reason: str) -> None:
+        await self._restore(received.delivery)
         await self._replica.outbox.dead_letter(received.delivery, received.key, reason, self._token, self._sender_id)
         self._replica.metrics.dead_letters.inc()
         log.warning("dead_letter", session_id=self._sender_id, message_id=received.id, reason=reason)
 
     def ack(self, received: Received) -> None:
-        self.inputs.pop(received.delivery.identity, None)
-        received.delivery.ack(self._replica.js.connection)
-
-    def find(self, input_id: str) -> Received | None:
-        return next((received for received in self.inputs.values() if received.id == input_id), None)
+        self._ack(received.delivery)
 
     def let_go(self) -> None:
         """Whoever serves the partition next gets them all again."""
-        while self.inputs:
-            self.inputs.popitem()[1].delivery.release()
+        self.unread.clear()
+        self._read.clear()
+        while self._deliveries:
+            self._deliveries.popitem()[1].limit_charge(0)
 
-    async def _prompt(self, received: Received) -> Prompt:
-        parts = received.body.parts
-        content = await self._replica.files.resolve(parts)
-        if content != parts and received in self:
-            received.delivery.charge(sum(len(part.url if isinstance(part, Image) else part.text) for part in content))
-        return Prompt(UserMessage(content), received.body.mode)
+    def _ack(self, delivery: Delivery) -> None:
+        self._deliveries.pop(delivery.identity, None)
+        self._read.pop(delivery, None)
+        delivery.ack(self._replica.js.connection)
+
+    def _parse(self, delivery: Delivery, from_operator: bool) -> Body:
+        reply_to = delivery.headers.get(REPLY_TO_HEADER)
+        return self._replica.reader.read(delivery.data, self._sender_id, from_operator=from_operator, reply_to=reply_to)
+
+    async def _restore(self, delivery: Delivery) -> bool:
+        """Reads dropped data again. False if the inbox no longer has it."""
+        if delivery.has_data:
+            return True
+        stored = await patiently(self._replica.js.get, self._replica.names.inbox_stream, delivery.sequence)
+        # A server that has lost its store uses a sequence again. Its times have only microseconds here.
+        if stored is None or abs(stored.time.timestamp() - delivery.arrived / 1e9) > 1e-3:
+            return False
+        delivery.data, delivery.has_data = stored.data, True
+        return True
