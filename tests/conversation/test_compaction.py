@@ -367,6 +367,13 @@ async def test_a_summary_that_is_not_whole_is_asked_for_again_in_fewer_words(tal
     assert "Allergic to sulphites." in sent(talk.last) and asked[1] < asked[0]
 
 
+async def test_a_limit_that_is_meant_for_answers_does_not_keep_a_summary_from_being_written(talk):
+    talk.summarise = lambda request: say("A summary", finish_reason="length" if request["max_tokens"] == 5 else None)
+    agent = await filled(talk, llm={"max_tokens": 5})
+
+    assert (await agent.command("compact")).result["compacted"]
+
+
 @pytest.mark.parametrize("reason", ["length", "content_filter"])
 async def test_a_summary_that_stays_cut_off_does_not_replace_the_history(talk, reason):
     talk.summarise = lambda request: say("Allergic to", finish_reason=reason)

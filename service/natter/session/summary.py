@@ -71,16 +71,19 @@ async def _whole_summary(
 ) -> tuple[str, Usage]:
     """Asks for fewer words while the summary is cut off or too long."""
     usage, asked_tokens, too_long = Usage(), max_tokens, ""
+    output_limit = None
     for _ in range(_TRIES):
         prompt = _prompt(request, previous, piece, asked_tokens)
-        answer = await complete(ModelRequest(SYSTEM_PROMPT, [UserMessage([Text(prompt)])]))
+        answer = await complete(ModelRequest(SYSTEM_PROMPT, [UserMessage([Text(prompt)])], max_tokens=output_limit))
         text, usage = text_of(answer.content).strip(), usage + answer.usage
         if not text or answer.stop_reason == "content_filter":
             raise ModelUnavailable("the model declined to summarise" if text else "the model returned an empty summary")
-        if answer.stop_reason != "max_tokens":
-            if text_tokens(text) <= max_tokens:
-                return text, usage
+        if text_tokens(text) > max_tokens:
             too_long = text
+        elif answer.stop_reason == "max_tokens":
+            output_limit = max_tokens * 3 // 2  # the configured limit is meant for answers, and may be far less
+        else:
+            return text, usage
         asked_tokens = max(min(asked_tokens, text_tokens(text)) // 2, min(asked_tokens, _FEWEST_TOKENS))
     if not too_long:
         raise ModelUnavailable("the model's summary was cut off at its limit on output tokens")
