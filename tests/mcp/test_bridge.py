@@ -120,7 +120,8 @@ async def test_a_command_that_never_worked_is_an_error(connection, prefix, comma
         await bridge.run(wait_for_server=False)
 
 
-async def test_a_call_is_not_lost_when_an_older_http_server_forgets_the_session(bridged):
+@pytest.mark.parametrize("status", [404, 400])
+async def test_a_call_is_not_lost_when_an_older_http_server_forgets_the_session(bridged, status):
     sessions, ran = [], []
 
     async def post(request):
@@ -129,6 +130,9 @@ async def test_a_call_is_not_lost_when_an_older_http_server_forgets_the_session(
             sessions.append(headers.setdefault("Mcp-Session-Id", uuid.uuid4().hex))
             result = {"protocolVersion": "2025-11-25", "capabilities": {}, "serverInfo": {"name": "a", "version": "1"}}
         elif request.headers.get("Mcp-Session-Id") not in sessions:
+            if status == 400:
+                error = {"code": -32000, "message": "Bad Request: No valid session ID provided"}
+                return web.json_response({"jsonrpc": "2.0", "error": error}, status=400)
             return web.Response(status=404 if "Mcp-Session-Id" in request.headers else 400)
         elif message["method"] == "tools/list":
             result = {"tools": [{"name": "buy"}]}

@@ -138,6 +138,8 @@ def test_an_image_that_is_only_in_structured_content_is_shown_as_an_image():
     encoded = base64.b64encode(PNG * 4).decode()
     note, image = read_result({"structuredContent": {"a": encoded, "b": f"data:image/png;base64,{encoded}"}}).content
     assert image == Image.from_bytes(PNG * 4) and encoded[:20] not in note.text
+    assert read_result({"content": [text(encoded)]}).content[1:] == [image]
+    assert read_result({"structuredContent": {"preview": f"{encoded[:40]}..."}}).content[1:] == []
 
 
 def test_a_failure_keeps_its_data():

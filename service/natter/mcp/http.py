@@ -141,12 +141,20 @@ def _status_failure(error: MCPError, response: httpx2.Response) -> HttpFailure:
         text += f", retry after {wait[:10]} s"
     if answer:
         text += f": {answer.message}"
-    if isinstance(error, SessionNotFoundError):
+    if isinstance(error, SessionNotFoundError) or _disowns_session(response):
         return SessionLost(text, Fate.NOT_RUN, status=status)
     fate = Fate.NOT_RUN if status in _REFUSALS else Fate.UNKNOWN
     if answer and status in _CARRY_RPC_ERRORS:  # the server's own verdict, which may come from within the tool
         fate = Fate.FAILED
     return HttpFailure(text, fate, status=status, answer=answer, advice=advice)
+
+
+def _disowns_session(response: httpx2.Response) -> bool:
+    """The specification asks for 404, but the reference server and its many copies answer 400."""
+    if response.status_code == 400 and "mcp-session-id" in response.request.headers:
+        with contextlib.suppress(httpx2.ResponseNotRead):
+            return b"no valid session id" in response.content.lower()
+    return False
 
 
 def _holds_rpc_error(response: httpx2.Response) -> bool:

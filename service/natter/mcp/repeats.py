@@ -13,7 +13,7 @@ _WRAPPERS = ("result", "content")  # the keys under which SDKs and the official 
 _MIN_QUOTED = 80  # a shorter string is cheaper to repeat than to refer to
 _MAX_DEPTH = 32
 _MIN_UNDECLARED = 4096  # anything shorter may be a token or a cursor that the model has to pass on
-_BASE64 = re.compile(r"(;base64,)?([A-Za-z0-9+/]{24,}+={0,2})")
+_BASE64 = re.compile(r"[A-Za-z0-9+/]{24,}+={0,2}")
 _SIGNATURES = ("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR", "JVBERi0")  # PNG, JPEG, GIF, WebP or WAV, PDF
 _MIXED = (re.compile("[a-z]"), re.compile("[A-Z]"), re.compile("[0-9]"))
 
@@ -24,6 +24,8 @@ class Shown:
     def __init__(self, blocks: list[Any]) -> None:
         self._texts = [text for block in blocks if (text := _text_of(block)) is not None]
         self._joined = "\n".join(self._texts)
+        self._trimmed = self._joined.strip()
+        self._count = len(blocks)
         self._values = [_parsed(text) for text in self._texts]
         self._blocks = {_key(_without_nulls(block)) for block in blocks}
         self._known = {_key(value) for value in (*self._texts, *self._values, self._joined) if self._texts}
@@ -44,7 +46,8 @@ class Shown:
 
     def _has(self, value: Any) -> bool:
         """SDKs give each item of a list a block of its own."""
-        if isinstance(value, list) and value and (value == self._values or all(map(self._has_whole, value))):
+        is_list = isinstance(value, list) and 0 < len(value) <= self._count
+        if is_list and (value == self._values or all(map(self._has_whole, value))):
             return True
         return self._has_whole(value)
 
@@ -67,10 +70,10 @@ class Shown:
 
     def _is_all(self, value: Any) -> bool:
         """Only then is a bare marker unambiguous."""
-        return value in (self._values, self._texts) or (len(self._blocks) == 1 and self._has(value))
+        return value in (self._values, self._texts) or (self._count == 1 and self._has(value))
 
     def _reference(self, text: str) -> str | None:
-        if len(text) > len(_ABOVE) and text.strip() == self._joined.strip():
+        if len(text) > len(_ABOVE) and text.strip() == self._trimmed:
             return _ABOVE
         # Searching only for a hundredth of the text or more keeps the work linear.
         may_be_part = len(text) * 100 >= len(self._joined)
@@ -102,14 +105,20 @@ def without_base64(text: str, declared: Collection[str] = ()) -> str:
     """The text with a note in place of each declared payload, data URL, well-known file type and very long run."""
 
     def replace(found: re.Match[str]) -> str:
-        in_url, run = found.groups("")
+        run, in_url = found[0], text.endswith(";base64,", 0, found.start())
         is_file = len(run) >= 64 and run.startswith(_SIGNATURES)
         is_long = len(run) >= _MIN_UNDECLARED and all(kind.search(run) for kind in _MIXED)  # not hex, nor a genome
         if not (in_url or is_file or is_long or run in declared):
             return run
-        return f"{in_url}[{len(run.rstrip('=')) * 3 // 4} bytes of base64 data, not shown as text]"
+        return f"[{len(run.rstrip('=')) * 3 // 4} bytes of base64 data, not shown as text]"
 
     return _BASE64.sub(replace, text)
+
+
+def is_encoded_file(text: str) -> bool:
+    """Whether the whole text is the base64, or the data URL, of a well-known type of file."""
+    data = text.partition(";base64,")[2] if text.startswith("data:") else text
+    return data.startswith(_SIGNATURES) and bool(_BASE64.fullmatch(data))
 
 
 def _text_of(block: Any) -> str | None:

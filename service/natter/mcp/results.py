@@ -9,7 +9,7 @@ from natter.agent.messages import Content, Image, Text, image_type
 from natter.agent.text import plain
 from natter.agent.tool import ToolResult
 from natter.mcp import wire
-from natter.mcp.repeats import Shown, payloads, walk, without_base64
+from natter.mcp.repeats import Shown, is_encoded_file, payloads, walk, without_base64
 
 NEEDS_INPUT = "The tool asked for more input, which cannot be given here, so the call was not completed."
 
@@ -42,30 +42,24 @@ def write_result(result: ToolResult) -> dict[str, Any]:
 
 def _read_content(blocks: list[Any], structured: Any) -> list[Content]:
     content = [_read_block(block) for block in blocks]
-    if structured is not None:
-        if (rest := Shown(blocks).rest_of(structured)) is not None:
-            content.append(Text(_as_text(rest)))
-        content += _images_in(structured, but=content)
+    images = _images_in([structured, [part.text for part in content if isinstance(part, Text)]], but=content)
+    if structured is not None and (rest := Shown(blocks).rest_of(structured)) is not None:
+        content.append(Text(_as_text(rest)))
+    content += images
     declared = set(payloads([blocks, structured]))
     return [Text(without_base64(part.text, declared)) if isinstance(part, Text) else part for part in content]
 
 
-def _images_in(structured: Any, but: list[Content]) -> list[Image]:
-    """Those that a server gives only as data, so that the model still sees them."""
+def _images_in(data: Any, but: list[Content]) -> list[Image]:
+    """Those that a server gives only as a string, so that the model still sees them."""
     images: list[Image] = []
-    for node in walk(structured):
-        if isinstance(node, str) and _starts_as_image(node) and (image := _image(node)):
+    for node in walk(data):
+        if isinstance(node, str) and is_encoded_file(node) and (image := _image(node)):
             if image not in but and image not in images:
                 images.append(image)
             if len(images) == _MAX_FOUND_IMAGES:
                 break
     return images
-
-
-def _starts_as_image(text: str) -> bool:
-    if text.startswith("data:image/"):
-        text = text[:100].partition(";base64,")[2]
-    return text.startswith(("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR")) and len(text) >= 24
 
 
 def _read_block(block: Any) -> Content:
