@@ -16,8 +16,10 @@ import uvloop
 
 import natter
 from natter.testing.nats_binary import find_nats_server
+from tests.bench import measures, overload
 from tests.bench.chart import chart
-from tests.bench.measures import MEASURES
+
+MEASURES = measures.MEASURES | overload.MEASURES
 
 
 def run(name, rounds):

@@ -6,12 +6,8 @@ import statistics
 import time
 
 from tests.bench.peer_runner import PI, PYTHON_PEERS, run_peer
-from tests.bench.world import World, cpu_seconds, model_server, tool_definition
+from tests.bench.world import World, cpu_seconds, model_server, senders, tool_definition
 from tests.rig import until
-
-
-def senders(count, stem="s"):
-    return [f"{stem}{number}" for number in range(count)]
 
 
 async def warmed_up(world, turns=5):

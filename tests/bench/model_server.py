@@ -1,6 +1,7 @@
 """The benchmark's model, in a process of its own: python model_server.py PORT SECONDS_BETWEEN_CHUNKS
 
-Asked anything, it calls `tool0` in 6 chunks. Given the result, it says 50 words in 52 chunks.
+Asked anything, it calls `tool0` in 6 chunks, or `crunch` if that is the message.
+Given the result, it says 50 words in 52 chunks.
 It does as little as it can, since it shares the machine with what is measured.
 """
 
@@ -68,6 +69,8 @@ class Connection(asyncio.Protocol):
             pieces = (
                 ANSWER if after_tool else [CALL[0].replace(b"########", b"%08d" % next(self.call_numbers)), *CALL[1:]]
             )
+            if not after_tool and b'"crunch"}]' in self.buffer[-40:]:
+                pieces[0] = pieces[0].replace(b'"name": "tool0", ', b'"name": "crunch",')
             self.buffer, self.request_size = bytearray(), None
             if self.pace_s:
                 self.send_paced(RESPONSE_HEAD, iter(pieces))

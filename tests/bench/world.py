@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -34,6 +35,10 @@ def model_server(pace_s=0.0):
             process.kill()
 
 
+def senders(count, stem="s"):
+    return [f"{stem}{number}" for number in range(count)]
+
+
 def cpu_seconds(processes):
     return sum(sum(psutil.Process(process.pid).cpu_times()[:2]) for process in processes)
 
@@ -47,9 +52,10 @@ def tool_definition(number, revision=0):
 class World:
     """Replicas have default settings, apart from the `NATTER_*` variables that a measure passes."""
 
-    def __init__(self, model_url, replicas=1, **variables):
+    def __init__(self, model_url, replicas=1, binary=None, **variables):
         self.tools = [tool_definition(number) for number in range(10)]
-        self.listings = self.calls = 0
+        self.listings = self.calls = self.answers = 0
+        self._binary = binary
         self.replicas, self._ports = [], [free_port() for _ in range(replicas)]
         self._variables = {
             "LLM__BASE_URL": model_url,
@@ -61,15 +67,14 @@ class World:
 
     async def __aenter__(self):
         async with contextlib.AsyncExitStack() as stack:
-            self.server = stack.enter_context(NatsServer())
+            self.server = stack.enter_context(NatsServer(binary=self._binary))
             self.connection = await Connection.open(self.server.url)
             stack.push_async_callback(self.connection.close)
             await self.connection.subscribe("mcp.bench", self._on_mcp)
             await self.connection.subscribe("natter.reply.*", self._on_reply)
             await self.connection.flush()
-            for port in self._ports:
-                self.replicas.append(stack.enter_context(self._start(port)))
-                stack.callback(self.replicas[-1].kill)
+            stack.callback(self._kill)
+            self.start()
             await until(self._is_settled, 60)
             self._stack = stack.pop_all()
         return self
@@ -77,11 +82,23 @@ class World:
     async def __aexit__(self, *_):
         await self._stack.aclose()
 
-    async def turn(self, sender):
+    def start(self):
+        self.replicas = [self._start(port) for port in self._ports]
+
+    async def stop(self):
+        for replica in self.replicas:
+            replica.terminate()
+        await until(lambda: all(replica.poll() is not None for replica in self.replicas), 60)
+
+    def send(self, sender, content, **fields):
+        body = {"id": new_id(), "content": content} | fields
+        self.connection.publish(f"natter.chat.{sender}", msgspec.json.encode(body))
+
+    async def turn(self, sender, content="weather?"):
         """One standard turn. Returns its seconds from message to reply."""
         reply = self._waiting[sender] = asyncio.get_running_loop().create_future()
         sent_at = time.perf_counter()
-        self.connection.publish(f"natter.chat.{sender}", msgspec.json.encode({"id": new_id(), "content": "weather?"}))
+        self.send(sender, content)
         async with asyncio.timeout(120):
             answer = await reply
         assert answer["status"] == "ok" and "word49" in answer["content"][0]["text"], answer
@@ -112,6 +129,11 @@ class World:
     def memory_mb(self):
         return sum(psutil.Process(replica.pid).memory_info().rss for replica in self.replicas) / 1e6
 
+    def peak_mb(self):
+        """The most that a replica has ever held, by Linux's own count."""
+        statuses = [Path(f"/proc/{replica.pid}/status").read_text() for replica in self.replicas]
+        return max(int(re.search(r"VmHWM:\s*(\d+)", status)[1]) for status in statuses) * 1024 / 1e6
+
     async def metric(self, name):
         """Its value on each replica."""
         values = []
@@ -128,6 +150,11 @@ class World:
         with (self.server.folder / f"natter-{port}.log").open("wb") as log:
             return subprocess.Popen([sys.executable, "-m", "natter", "serve"], env=environment, stderr=log)
 
+    def _kill(self):
+        for replica in self.replicas:
+            replica.kill()
+            replica.wait()
+
     async def _is_settled(self):
         await asyncio.sleep(0.2)
         with contextlib.suppress(aiohttp.ClientError):
@@ -137,7 +164,8 @@ class World:
 
     async def _on_reply(self, message):
         reply = msgspec.json.decode(message.data)
-        if waiting := self._waiting.pop(reply["sender_id"], None):
+        self.answers += reply["status"] == "ok"
+        if (waiting := self._waiting.pop(reply["sender_id"], None)) and not waiting.done():
             waiting.set_result(reply)
 
     async def _on_mcp(self, message):
