@@ -14,7 +14,7 @@ x-natter: &natter
 
 services:
   nats:
-    image: nats:2.12-alpine
+    image: nats:2.15-alpine
     command: [--config, /etc/nats/nats.conf]
     restart: unless-stopped
     ports: ["127.0.0.1:4222:4222"]

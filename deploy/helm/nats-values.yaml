@@ -21,6 +21,8 @@ config:
       token: << $TOKEN >>
 
 container:
+  image:
+    tag: 2.15-alpine
   env:
     GOMEMLIMIT: 1800MiB
     STORE_KEY:

@@ -77,6 +77,9 @@ def test_the_grace_period_follows_the_drain(drain_s, grace_s):
         ({"env": [{"name": "NATTER_AGENT__DRAIN_TIMEOUT_S", "value": "99"}]}, "under config"),
         ({"config": {"http": {"listen": ":1"}}}, "config/http"),
         ({"config": {"llm": {"model": ""}}}, "config.llm.model"),
+        ({"nameOverride": "Not A Name"}, "nameOverride"),
+        ({"extraContainers": [{"name": "proxy"}]}, "image"),
+        ({"autoscaling": {"prometheusMetadata": {"query": "1"}}}, "query"),
         ({"replicaCount": 2}, "replicaCount"),
     ],
 )
@@ -92,6 +95,53 @@ def test_an_autoscaler_may_have_a_replica_for_each_partition_and_owns_the_count(
 
     assert objects["HorizontalPodAutoscaler/natter"]["spec"]["maxReplicas"] == 16
     assert "replicas" not in objects["Deployment/natter"]["spec"]
+
+
+def test_init_containers_and_sidecars_join_the_pods_that_name_them():
+    fetch, proxy = ({"name": name, "image": f"example.test/{name}"} for name in ("fetch", "proxy"))
+    objects = render(
+        initContainers=[fetch], extraContainers=[proxy], bridges={"a": {"command": ["a"], "extraContainers": [fetch]}}
+    )
+
+    replica, bridge = pod_of(objects["Deployment/natter"]), pod_of(objects["Deployment/natter-bridge-a"])
+    assert (replica["initContainers"], replica["containers"][1:]) == ([fetch], [proxy])
+    assert (bridge.get("initContainers"), bridge["containers"][1:]) == (None, [fetch])
+
+
+@pytest.mark.parametrize(
+    ("values", "name"), [({"nameOverride": "bot"}, "natter-bot"), ({"fullnameOverride": "bot"}, "bot")]
+)
+def test_an_overridden_name_is_used_throughout(values, name):
+    objects = render(**values, autoscaling={"kind": "keda", "prometheusUrl": "http://prometheus"})
+
+    assert {key.partition("/")[2] for key in objects} == {name}
+    assert f'job="{name}"' in objects[f"ScaledObject/{name}"]["spec"]["triggers"][0]["metadata"]["query"]
+    labels = objects[f"Deployment/{name}"]["spec"]["template"]["metadata"]["labels"]
+    assert objects[f"Service/{name}"]["spec"]["selector"].items() <= labels.items()
+
+
+def test_common_labels_go_everywhere_but_into_selectors():
+    objects = render(commonLabels={"team": "shop", "app.kubernetes.io/name": "x"}, commonAnnotations={"owner": "shop"})
+
+    deployment = objects["Deployment/natter"]["spec"]
+    for metadata in [deployment["template"]["metadata"], *(one["metadata"] for one in objects.values())]:
+        assert (metadata["labels"]["team"], metadata["labels"]["app.kubernetes.io/name"]) == ("shop", "natter")
+    assert all(one["metadata"]["annotations"] == {"owner": "shop"} for one in objects.values())
+    assert deployment["selector"] == render()["Deployment/natter"]["spec"]["selector"]
+
+
+def test_relabelings_and_keda_s_login_are_passed_on():
+    monitor = {
+        "scrapeTimeout": "5s",
+        "relabelings": [{"targetLabel": "cluster", "replacement": "eu"}],
+        "metricRelabelings": [{"action": "labeldrop", "regex": "tool"}],
+    }
+    login = {"authenticationRef": {"name": "prometheus"}, "prometheusMetadata": {"authModes": "bearer"}}
+    objects = render(serviceMonitor=monitor, autoscaling={"kind": "keda", "prometheusUrl": "http://prometheus"} | login)
+
+    assert monitor.items() <= objects["ServiceMonitor/natter"]["spec"]["endpoints"][0].items()
+    trigger = objects["ScaledObject/natter"]["spec"]["triggers"][0]
+    assert (trigger["authenticationRef"], trigger["metadata"]["authModes"]) == ({"name": "prometheus"}, "bearer")
 
 
 def test_no_source_for_metrics_lets_nobody_in():

@@ -4,6 +4,11 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
+nameOverride: "" # in place of "natter" in names and labels; it cannot change in an upgrade, as selectors hold it
+fullnameOverride: "" # the whole name of the objects
+commonLabels: {} # on every object and pod
+commonAnnotations: {} # on every object
+
 replicas: 3 # not used with autoscaling
 
 # natter's configuration, with the sections and keys of its TOML file. A change rolls the pods.
@@ -27,6 +32,8 @@ fileSecrets: []
 env: []
 volumes: []
 volumeMounts: []
+initContainers: [] # one with `restartPolicy: Always` is a sidecar that outlasts the drain
+extraContainers: []
 serviceAccountName: ""
 priorityClassName: ""
 podAnnotations: {}
@@ -66,10 +73,15 @@ autoscaling:
   cpu: 600m # the target for each replica
   work: 200 # keda: the target for each replica; keep it under limits.model_calls
   prometheusUrl: "" # keda: required
+  prometheusMetadata: {} # keda: more of the trigger's metadata, such as authModes: bearer
+  authenticationRef: {} # keda: the name, and perhaps the kind, of your TriggerAuthentication
 
 serviceMonitor:
   enabled: false
   interval: 15s
+  scrapeTimeout: ""
+  relabelings: [] # keep `job` and `namespace`, which the alerts and KEDA select by
+  metricRelabelings: []
   labels: {}
 
 prometheusRule:

@@ -1,9 +1,10 @@
 {{- define "natter.name" -}}
-{{- ternary .Release.Name (printf "%s-natter" .Release.Name) (contains "natter" .Release.Name) -}}
+{{- $name := .Values.nameOverride | default .Chart.Name -}}
+{{- .Values.fullnameOverride | default (ternary .Release.Name (printf "%s-%s" .Release.Name $name) (contains $name .Release.Name)) -}}
 {{- end -}}
 
 {{- define "natter.releaseLabels" -}}
-app.kubernetes.io/name: natter
+app.kubernetes.io/name: {{ .Values.nameOverride | default .Chart.Name | quote }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end -}}
 
@@ -18,12 +19,13 @@ metadata:
   name: {{ include "natter.name" .root }}{{ .suffix }}
   namespace: {{ .root.Release.Namespace | quote }}
   labels:
-    {{- include "natter.releaseLabels" .root | nindent 4 }}
-    app.kubernetes.io/version: {{ .root.Chart.AppVersion | quote }}
-    app.kubernetes.io/managed-by: {{ .root.Release.Service }}
-    {{- with .labels }}
+    {{- $own := include "natter.releaseLabels" .root | fromYaml }}
+    {{- $usual := dict "app.kubernetes.io/version" .root.Chart.AppVersion "app.kubernetes.io/managed-by" .root.Release.Service }}
+    {{- merge $own $usual (.labels | default dict) .root.Values.commonLabels | toYaml | nindent 4 }}
+  {{- with .root.Values.commonAnnotations }}
+  annotations:
     {{- toYaml . | nindent 4 }}
-    {{- end }}
+  {{- end }}
 {{- end -}}
 
 {{/* This release's series. The Prometheus operator names a job after its Service. */}}

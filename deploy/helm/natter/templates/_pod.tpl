@@ -10,7 +10,7 @@ What the pods of replicas and bridges share. Each template takes `root`, and `ow
 {{/* Also takes the `labels` that select the pod, and its `config`. */}}
 {{- define "natter.podMetadata" -}}
 labels:
-  {{- merge (fromYaml .labels) .root.Values.podLabels | toYaml | nindent 2 }}
+  {{- merge (fromYaml .labels) .root.Values.podLabels .root.Values.commonLabels | toYaml | nindent 2 }}
 annotations:
   {{- merge (dict "checksum/config" (sha256sum .config)) .root.Values.podAnnotations | toYaml | nindent 2 }}
 {{- end -}}
@@ -28,6 +28,10 @@ serviceAccountName: {{ quote . }}
 {{- with get $.root.Values $key }}
 {{ dict $key . | toYaml }}
 {{- end }}
+{{- end }}
+{{- with .own.initContainers }}
+initContainers:
+  {{- toYaml . | nindent 2 }}
 {{- end }}
 volumes:
   - name: config

@@ -57,6 +57,13 @@ spec:
         threshold: {{ int .work | quote }}
         # No data is not the same as no work.
         ignoreNullValues: "false"
+        {{- with .prometheusMetadata }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+      {{- with .authenticationRef }}
+      authenticationRef:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
     - type: cpu
       metricType: AverageValue
       metadata:

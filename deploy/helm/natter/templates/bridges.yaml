@@ -55,4 +55,7 @@ spec:
           {{- include "natter.container" $pod | nindent 10 }}
           resources:
             {{- $bridge.resources | default $.Values.bridgeResources | toYaml | nindent 12 }}
+        {{- with $bridge.extraContainers }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
 {{- end }}

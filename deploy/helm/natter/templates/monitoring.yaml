@@ -8,7 +8,13 @@ spec:
     matchLabels:
       {{- include "natter.releaseLabels" . | nindent 6 }}
   endpoints:
-    - { port: http, path: /metrics, interval: {{ .Values.serviceMonitor.interval }} }
+    - port: http
+      path: /metrics
+      {{- range $key := list "interval" "scrapeTimeout" "relabelings" "metricRelabelings" }}
+      {{- with get $.Values.serviceMonitor $key }}
+      {{- dict $key . | toYaml | nindent 6 }}
+      {{- end }}
+      {{- end }}
 {{- end }}
 
 {{- if .Values.prometheusRule.enabled }}
