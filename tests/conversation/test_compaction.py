@@ -386,6 +386,14 @@ async def test_a_summary_that_stays_cut_off_does_not_replace_the_history(talk, r
     assert "wish-0" in sent(talk.last)
 
 
+async def test_after_an_overflow_a_summary_that_stays_cut_off_is_marked_so_and_the_session_goes_on(talk):
+    talk.summarise = lambda request: say("Allergic to", finish_reason="length")
+    agent = await filled(talk, window=100_000)
+
+    assert (await agent.prompt(words(2000))).text == "ok"
+    assert "Allergic to [the rest is lost]" in sent(talk.last)
+
+
 @pytest.mark.parametrize("enabled", [True, False])
 async def test_the_history_is_sized_for_the_fallback_that_gets_it(talk, enabled):
     async with ScriptedModel(lambda request: "ok") as large:

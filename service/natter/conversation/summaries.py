@@ -40,7 +40,7 @@ async def compact(
         return "there is too little to summarise"
     request = SummaryRequest("compaction", plan.messages, branch.summary, instructions)
     try:
-        outcome = await _summary(job, request, plan.summary_tokens)
+        outcome = await _summary(job, request, plan.summary_tokens, at_any_cost=reason == "overflow")
     except ModelRejected as error:
         # The latest messages would be withheld for this, which is wrong unless the summariser was sent them.
         error.blames_content &= _holds_unanswered(plan.messages, branch)
@@ -101,7 +101,9 @@ class CommandJob(Job):
         return Ending(result={"moved": True, "leaf_id": self.session.state.leaf_id})
 
 
-async def _summary(job: Job, request: SummaryRequest, max_tokens: int) -> tuple[str, Usage] | Block:
+async def _summary(
+    job: Job, request: SummaryRequest, max_tokens: int, *, at_any_cost: bool = False
+) -> tuple[str, Usage] | Block:
     supplied = await job.setup.hooks.first("before_summary", job.info, request, of=str | Block)
     if isinstance(supplied, Block):
         return supplied
@@ -115,7 +117,7 @@ async def _summary(job: Job, request: SummaryRequest, max_tokens: int) -> tuple[
         return await job.complete(model, call)
 
     window = int(_window(job) / job.session.state.branch.scale(_fixed_tokens(job)))
-    text, usage = await summarise(request, max_tokens, window, complete)
+    text, usage = await summarise(request, max_tokens, window, complete, at_any_cost=at_any_cost)
     job.summary_usage += usage
     return text, usage
 

@@ -43,8 +43,13 @@ async def summarise(
     max_tokens: int,
     window: int,
     complete: Complete,
+    *,
+    at_any_cost: bool = False,
 ) -> tuple[str, Usage]:
-    """Each piece updates the summary of those before it."""
+    """Each piece updates the summary of those before it.
+
+    With `at_any_cost`, a summary that stays cut off is used and marked so: without one, the session could not go on.
+    """
     lines, summary = list(map(_render, request.messages)), request.previous_summary
     if summary and text_tokens(summary) > window // 3:  # it was written for a larger window
         lines, summary = [f"Summary of what came before: {summary}", *lines], None
@@ -55,7 +60,7 @@ async def summarise(
         size = max(_SMALLEST_PIECE, int((window - max_tokens - fixed) * _BYTES_A_TOKEN * share))
         piece = transcript[offset : offset + size].decode(errors="ignore").encode()
         try:
-            text, spent = await _whole_summary(request, summary, piece.decode(), max_tokens, complete)
+            text, spent = await _ask(request, summary, piece.decode(), max_tokens, complete, at_any_cost)
         except ContextOverflow:
             if len(piece) <= _SMALLEST_PIECE:
                 raise
@@ -66,8 +71,8 @@ async def summarise(
             return summary, usage
 
 
-async def _whole_summary(
-    request: SummaryRequest, previous: str | None, piece: str, max_tokens: int, complete: Complete
+async def _ask(
+    request: SummaryRequest, previous: str | None, piece: str, max_tokens: int, complete: Complete, at_any_cost: bool
 ) -> tuple[str, Usage]:
     """Asks for fewer words while the summary is cut off or too long."""
     usage, asked_tokens, too_long = Usage(), max_tokens, ""
@@ -85,9 +90,9 @@ async def _whole_summary(
         else:
             return text, usage
         asked_tokens = max(min(asked_tokens, text_tokens(text)) // 2, min(asked_tokens, _FEWEST_TOKENS))
-    if not too_long:
+    if not (too_long or at_any_cost):
         raise ModelUnavailable("the model's summary was cut off at its limit on output tokens")
-    return shortened(too_long, max_tokens), usage
+    return shortened(too_long or text + _CUT_MARK, max_tokens), usage
 
 
 def shortened(text: str, max_tokens: int) -> str:
