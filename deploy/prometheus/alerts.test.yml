@@ -151,3 +151,64 @@ tests:
             exp_annotations:
               summary: The replica a is short of CPU, or something blocks its event loop.
               runbook_url: docs/monitoring.md#nattereventloopslow
+
+  - name: input that one replica holds for too long, but not a run of a few minutes
+    interval: 1m
+    input_series:
+      - { series: 'natter_unanswered_age_seconds{job="natter", instance="a"}', values: 0+60x15 }
+      - { series: 'natter_unanswered_age_seconds{job="natter", instance="b"}', values: 0+60x5 0x9 }
+    alert_rule_test:
+      - { eval_time: 12m, alertname: NatterInputUnanswered }
+      - eval_time: 13m
+        alertname: NatterInputUnanswered
+        exp_alerts:
+          - exp_labels: { severity: warning }
+            exp_annotations:
+              summary: A replica has held input for 13m 0s without answering it.
+              runbook_url: docs/monitoring.md#natterinputunanswered
+
+  - name: an inbox that stays nearly full, but not a burst
+    interval: 1m
+    input_series:
+      - { series: 'natter_inbox_bytes{job="natter", instance="a"}', values: 10 95 10 90x3 }
+      - { series: 'natter_inbox_limit_bytes{job="natter", instance="a"}', values: 100x6 }
+    alert_rule_test:
+      - { eval_time: 1m, alertname: NatterInboxNearlyFull }
+      - eval_time: 5m
+        alertname: NatterInboxNearlyFull
+        exp_alerts:
+          - exp_labels: { severity: warning }
+            exp_annotations:
+              summary: The inbox is 90% full.
+              runbook_url: docs/monitoring.md#natterinboxnearlyfull
+
+  - name: storage that is full now and then is one alarm, which ends after the recovery
+    interval: 1m
+    input_series:
+      - { series: 'natter_storage_full{job="natter", instance="a"}', values: 0 0 1 0 1 0x10 }
+      - { series: 'natter_storage_full{job="natter", instance="b"}', values: 0x15 }
+    alert_rule_test:
+      - { eval_time: 1m, alertname: NatterStorageFull }
+      - eval_time: 3m
+        alertname: NatterStorageFull
+        exp_alerts:
+          - exp_labels: { severity: critical }
+            exp_annotations:
+              summary: The storage of NATS is full, and new messages are refused.
+              runbook_url: docs/monitoring.md#natterstoragefull
+      - { eval_time: 10m, alertname: NatterStorageFull }
+
+  - name: a quota that is nearly reached, but nothing while no limit is known
+    interval: 1m
+    input_series:
+      - { series: 'natter_storage_used_bytes{job="natter", instance="a"}', values: 85x12 }
+      - { series: 'natter_storage_limit_bytes{job="natter", instance="a"}', values: NaN NaN NaN NaN NaN NaN NaN 100x5 }
+    alert_rule_test:
+      - { eval_time: 6m, alertname: NatterStorageNearlyFull }
+      - eval_time: 12m
+        alertname: NatterStorageNearlyFull
+        exp_alerts:
+          - exp_labels: { severity: warning }
+            exp_annotations:
+              summary: 85% of the storage limit is used.
+              runbook_url: docs/monitoring.md#natterstoragenearlyfull

@@ -42,6 +42,42 @@ groups:
           summary: Input has waited {{ $value | humanizeDuration }} for a replica to take it.
           runbook_url: docs/monitoring.md#natterbacklogold
 
+      - alert: NatterInputUnanswered
+        expr: max(natter_unanswered_age_seconds{job="natter"}) > 600
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: A replica has held input for {{ $value | humanizeDuration }} without answering it.
+          runbook_url: docs/monitoring.md#natterinputunanswered
+
+      - alert: NatterInboxNearlyFull
+        expr: max(natter_inbox_bytes{job="natter"} / natter_inbox_limit_bytes{job="natter"}) >= 0.8
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: The inbox is {{ $value | humanizePercentage }} full.
+          runbook_url: docs/monitoring.md#natterinboxnearlyfull
+
+      # A store at its limit may go in and out of that state, which would keep resetting a `for`.
+      - alert: NatterStorageFull
+        expr: max(max_over_time(natter_storage_full{job="natter"}[5m])) == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: The storage of NATS is full, and new messages are refused.
+          runbook_url: docs/monitoring.md#natterstoragefull
+
+      - alert: NatterStorageNearlyFull
+        expr: max(natter_storage_used_bytes{job="natter"} / natter_storage_limit_bytes{job="natter"}) >= 0.8
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the storage limit is used."
+          runbook_url: docs/monitoring.md#natterstoragenearlyfull
+
       # An overflow is left out: natter compacts and calls again.
       - alert: NatterModelFailing
         expr: |

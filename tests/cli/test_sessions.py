@@ -164,7 +164,8 @@ async def test_an_import_that_nats_has_no_room_for_leaves_no_session(rig, monkey
     await rig.stop(await rig.start())
     monkeypatch.setattr("natter.bus.jetstream._PATIENCE_S", 0.1)
     info = await rig.js.info(rig.names.journal_stream)
-    await rig.js.call(f"STREAM.UPDATE.{rig.names.journal_stream}", info.config | {"max_bytes": 1 << 20}, type(info))
+    limit = {"max_bytes": info.state.bytes + (1 << 20)}
+    await rig.js.call(f"STREAM.UPDATE.{rig.names.journal_stream}", info.config | limit, type(info))
     store = JetStreamStore(rig.js, rig.names)
 
     with pytest.raises(StorageError, match="maximum bytes"):

@@ -79,7 +79,7 @@ async def test_delete_erases_every_trace_and_redelivered_input_brings_none_back(
     assert len(rig.model.requests) == asked
     assert [json.loads(one.data)["in_reply_to"] for one in await stored(rig.js, names.outbox_stream, ">")] == [["gone"]]
     assert [item.type for item in await journal_items(rig.js, names, "ann")] == ["deleted", "replied"]
-    assert await rig.js.subjects(names.journal_stream, ">") == {names.journal("ann"): 2}
+    assert await rig.js.subjects(names.journal_stream, names.journal("*")) == {names.journal("ann"): 2}
     assert not await stored(rig.js, names.snapshot_stream, ">") + await stored(rig.js, names.dead_stream, ">")
     assert [info.name for info in await files.list()] == ["anna/photo"]
     assert len(await rig.js.subjects(f"OBJ_{names.files_bucket}", ">")) == 2

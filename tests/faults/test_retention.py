@@ -20,9 +20,10 @@ async def sweep_of(rig, is_mine=lambda: True):
 
 
 async def kept(rig):
-    """Every subject of the streams that have no age limit of their own."""
+    """Every subject of the streams that have no age limit of their own, but for the reserve."""
     streams = (rig.names.journal_stream, rig.names.snapshot_stream, f"OBJ_{rig.names.files_bucket}")
-    return [subject for stream in streams for subject in await rig.js.subjects(stream, ">")]
+    subjects = [subject for stream in streams for subject in await rig.js.subjects(stream, ">")]
+    return [subject for subject in subjects if subject not in (rig.names.reserve, rig.names.reserve_mark)]
 
 
 async def upload(rig, name):

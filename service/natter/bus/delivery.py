@@ -71,3 +71,24 @@ class Delivery:
     def _set_charge(self, size: int) -> None:
         self.budget.change(size - self.charged)
         self.charged = size
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class DirectDelivery(Delivery):
+    """A command that came past the inbox, and is stored nowhere. `origin` is its key and when it came.
+
+    It stands right after the input that this replica has seen, whose `arrived` it takes. A `delete` thus covers
+    that input, and none that is still to be pulled and answered.
+    """
+
+    origin: tuple[str, int]
+
+    @property
+    def identity(self) -> tuple[int, int]:
+        return -1, id(self)
+
+    def drop_data(self) -> None:
+        """There is no other copy."""
+
+    def ack(self, connection: Connection) -> None:
+        self._set_charge(0)

@@ -12,6 +12,7 @@ from msgspec import Raw, Struct
 from natter.agent.errors import BusError, Fenced, JetStreamError, NoAnswer, StorageError, UnreadableSession
 from natter.agent.stamps import new_id
 from natter.bus.jetstream import WRONG_LAST_SEQUENCE, JetStream, StoredMessage, patiently
+from natter.bus.storage import STORAGE_FULL, Storage, StorageFull, is_out_of_room
 from natter.bus.subjects import Names
 from natter.session.entries import FORMAT_VERSION
 from natter.session.journal import Journal
@@ -45,16 +46,30 @@ class _Snapshot(Struct):
     state: Raw
 
 
+class _Discarded(Exception):
+    """The session is being erased, so the write is not wanted any more."""
+
+
 _RECORD = msgspec.json.Decoder(_Record)
 _ITEMS = msgspec.json.Decoder(list[Item])
 
 
 class JetStreamJournal(Journal):
-    """`before_write` holds a write back while this replica may have lost the session."""
+    """`before_write` holds a write back while this replica may have lost the session.
+
+    With `storage`, a write waits for room. Without, it raises `StorageFull`.
+    """
 
     def __init__(
-        self, js: JetStream, names: Names, token: str, before_write: Callable[[], Awaitable[object]] | None = None
+        self,
+        js: JetStream,
+        names: Names,
+        token: str,
+        before_write: Callable[[], Awaitable[object]] | None = None,
+        storage: Storage | None = None,
     ) -> None:
+        self._storage = storage
+        self._discarding: asyncio.Task[None] | None = None
         self._js, self._names, self._token, self._before_write = js, names, token, before_write
         self._subject = names.journal(token)
         self._unsent: list[_Record] = []
@@ -84,20 +99,57 @@ class JetStreamJournal(Journal):
         with _AsStorageError():
             while self._unsent:
                 record = self._unsent[0]
-                if len(record.items) > self._js.connection.max_payload // 2:
-                    record.parts, record.items = await self._store_parts(bytes(record.items)), Raw()
-                data = msgspec.json.encode(record) if record.parts is None else _encode_split(record)
-                await patiently(self._store, record.id, data)
+                try:
+                    if len(record.items) > self._js.connection.max_payload // 2:
+                        record.parts, record.items = await self._store_parts(bytes(record.items)), Raw()
+                    data = msgspec.json.encode(record) if record.parts is None else _encode_split(record)
+                    await patiently(self._store, record.id, data)
+                except _Discarded:
+                    assert self._discarding
+                    await asyncio.shield(self._discarding)
+                    self._unsent.clear()
+                    return
                 self._last_record_id = self._unsent.pop(0).id
                 self._count(len(data))
 
     async def erase(self, marker: Deleted) -> None:
         await self.append([marker])
+        if self._discarding:
+            self._discarding = None
+            await self.append([marker])
         names, token = self._names, self._token
         with _AsStorageError():
             await patiently(self._js.purge, names.snapshot_stream, names.snapshot(token))
             for subject in (self._subject, names.journal_part(token)):
                 await patiently(self._js.purge, names.journal_stream, subject, self.position)
+
+    def discard(self, marker: Deleted, erase_others: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
+        """Erases where there is no room for the marker: first all that is stored, and then the marker is written.
+
+        From now until `erase`, appends store nothing. They wait for the marker, so no step is taken that a crash
+        could repeat. `erase_others` frees what the sender has in other streams.
+        """
+        self._discarding = self._discarding or asyncio.create_task(self._discard(marker, erase_others))
+        return self._discarding
+
+    async def _discard(self, marker: Deleted, erase_others: Callable[[], Awaitable[None]]) -> None:
+        names, token = self._names, self._token
+        with _AsStorageError():
+            end = (await patiently(self._js.info, names.journal_stream)).state.last_seq
+            last = await patiently(self._js.last, names.journal_stream, self._subject)
+            if last and last.seq != self.position and not self._is_unsent(last):
+                raise Fenced("another replica has written to this session")
+            await patiently(self._js.purge, names.snapshot_stream, names.snapshot(token))
+            for subject in (self._subject, names.journal_part(token)):
+                await patiently(self._js.purge, names.journal_stream, subject, end + 1)
+            await erase_others()
+            emptied = JetStreamJournal(self._js, names, token, self._before_write, self._storage)
+            await emptied.append([marker])
+        self.position = emptied.position
+
+    def _is_unsent(self, message: StoredMessage) -> bool:
+        record = _record_in(message)
+        return record is None or any(record.id == unsent.id for unsent in self._unsent)
 
     async def load_snapshot(self) -> tuple[int, bytes] | None:
         if not self.position:
@@ -116,6 +168,8 @@ class JetStreamJournal(Journal):
         return (snapshot.position, bytes(snapshot.state)) if record and record.id == snapshot.record_id else None
 
     def wants_snapshot(self, size_bytes: int, *, urgent: bool) -> bool:
+        if self._storage and self._storage.is_full:
+            return False
         due = self._records_since_snapshot >= _RECORDS_A_SNAPSHOT and self._bytes_since_snapshot * 8 >= size_bytes
         return (due or urgent) and size_bytes < self._js.connection.max_payload
 
@@ -130,15 +184,35 @@ class JetStreamJournal(Journal):
 
     async def _store(self, record_id: str, data: bytes) -> None:
         """Safe to repeat: if an earlier try landed, the condition fails and the record is found."""
-        if self._before_write:
-            await self._before_write()
-        try:
-            condition = {"Nats-Expected-Last-Subject-Sequence": str(self.position)}
-            self.position = await self._js.publish(self._subject, data, condition)
-        except JetStreamError as error:
-            if error.number not in WRONG_LAST_SEQUENCE:
-                raise
-            await self._find_own(record_id)
+        while True:
+            if self._before_write:
+                await self._before_write()
+            if self._discarding:
+                raise _Discarded
+            try:
+                condition = {"Nats-Expected-Last-Subject-Sequence": str(self.position)}
+                self.position = await self._js.publish(self._subject, data, condition)
+            except JetStreamError as error:
+                if error.number not in WRONG_LAST_SEQUENCE:
+                    await self._wait_for_room(error)
+                    continue
+                await self._find_own(record_id)
+            return
+
+    async def _store_part(self, data: bytes) -> int:
+        while not self._discarding:
+            try:
+                return await self._js.publish(self._names.journal_part(self._token), data)
+            except JetStreamError as error:
+                await self._wait_for_room(error)
+        raise _Discarded
+
+    async def _wait_for_room(self, error: JetStreamError) -> None:
+        if not is_out_of_room(error):
+            raise error
+        if not self._storage:
+            raise StorageFull(f"{STORAGE_FULL}: {error}") from None
+        await self._storage.wait_to_retry(error)
 
     async def _find_own(self, record_id: str) -> None:
         await self._check_not_erased(self.position)
@@ -157,9 +231,9 @@ class JetStreamJournal(Journal):
             raise Fenced(_ERASED)
 
     async def _store_parts(self, data: bytes) -> list[int]:
-        subject, size = self._names.journal_part(self._token), self._js.connection.max_payload // 2
+        size = self._js.connection.max_payload // 2
         pieces = (data[start : start + size] for start in range(0, len(data), size))
-        return [await patiently(self._js.publish, subject, piece) for piece in pieces]
+        return [await patiently(self._store_part, piece) for piece in pieces]
 
     async def _items_of(self, record: _Record, position: int) -> list[Item]:
         pieces = []

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from natter.agent.errors import JetStreamError
 from natter.agent.events import Event, MessageUpdate, ToolExecutionUpdate
 from natter.agent.reply import Reply
 from natter.agent.stamps import timestamp
@@ -16,6 +17,7 @@ from natter.bus.delivery import Delivery
 from natter.bus.envelopes import Envelope, reply_text
 from natter.bus.fit import fit
 from natter.bus.jetstream import JetStream, patiently
+from natter.bus.storage import Storage, is_out_of_room
 from natter.bus.subjects import Names
 from natter.bus.wire import Body
 
@@ -35,7 +37,10 @@ class DeadLetter(Struct, kw_only=True, omit_defaults=True):
 
 
 class Outbox:
-    def __init__(self, js: JetStream, names: Names, agent_name: str) -> None:
+    """With `storage`, a reply or a dead letter waits for room."""
+
+    def __init__(self, js: JetStream, names: Names, agent_name: str, storage: Storage | None = None) -> None:
+        self.storage = storage
         self._js, self._connection, self._names, self._agent_name = js, js.connection, names, agent_name
 
     def event(self, token: str, event: Event) -> None:
@@ -57,7 +62,7 @@ class Outbox:
                 stored = fit(self._wrapped(envelope, reply, subject) | msgspec.to_builtins(reply), limit)
             else:
                 copies += [(to, data) for to in body.reply_to if (to, data) not in copies]
-        await patiently(self._js.publish, subject, stored, {"Nats-Msg-Id": reply.id})
+        await patiently(self._store, subject, stored, reply.id)
         for to, copy in copies:
             self._connection.notify(to, copy)
 
@@ -70,13 +75,24 @@ class Outbox:
         else:
             letter.body = text
         data = fit(letter, self._connection.max_payload)
-        await patiently(self._js.publish, self._names.dead(token), data, {"Nats-Msg-Id": f"{key}-dead"})
+        await patiently(self._store, self._names.dead(token), data, f"{key}-dead")
 
     async def erase(self, token: str) -> None:
         names = self._names
         await patiently(self._js.purge, names.outbox_stream, names.event(token, "*"))
         await patiently(self._js.purge, names.outbox_stream, names.reply(token))
         await patiently(self._js.purge, names.dead_stream, names.dead(token))
+
+    async def _store(self, subject: str, data: bytes, message_id: str) -> None:
+        while True:
+            try:
+                await self._js.publish(subject, data, {"Nats-Msg-Id": message_id})
+            except JetStreamError as error:
+                if not (self.storage and is_out_of_room(error)):
+                    raise
+                await self.storage.wait_to_retry(error)
+            else:
+                return
 
     async def _reply_in_halves(self, token: str, reply: Reply, answered: Sequence[Body]) -> None:
         """IDs are never cut, so where they alone would fill a message, each part of them gets a reply of its own."""

@@ -66,6 +66,11 @@ class Ownership:
     def owns(self, partition: int) -> bool:
         return partition in self._feeds and self.has_lease and not self._is_leaving
 
+    def serves(self, partition: int) -> bool:
+        """Like `owns`, but also without a lease, which cannot be renewed in a full store."""
+        feed = self._feeds.get(partition)
+        return feed is not None and not feed.is_broken and not self._is_leaving
+
     @property
     def has_lease(self) -> bool:
         """True while no other replica can have taken a partition from this one unnoticed."""

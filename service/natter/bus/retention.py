@@ -12,6 +12,7 @@ from msgspec import Struct
 from natter.agent.errors import Fenced
 from natter.bus.jetstream import JetStream, StoredMessage
 from natter.bus.journal import JetStreamJournal
+from natter.bus.storage import StorageFull
 from natter.bus.streams import Inbox
 from natter.bus.subjects import Names, from_token, to_token
 from natter.session.notes import Deleted
@@ -59,7 +60,11 @@ class Sweep:
         """The marker is appended like any step, so either it or the sender's next step fails."""
         journal, sender_id = JetStreamJournal(self._js, self._names, token), _sender_of(token)
         journal.position = position
-        await journal.erase(Deleted(0, 0))
+        try:
+            await journal.erase(Deleted(0, 0))
+        except StorageFull:
+            with contextlib.suppress(StorageFull):  # the marker would be removed below anyway
+                await journal.discard(Deleted(0, 0), lambda: asyncio.sleep(0))
         if sender_id:
             await self._erase_workspace(sender_id)
         await self._js.purge(self._names.journal_stream, self._names.journal(token), journal.position + 1)

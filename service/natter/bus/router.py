@@ -9,9 +9,10 @@ import structlog
 from msgspec import Struct
 
 from natter.agent.errors import AgentError, BusError, JetStreamError, PayloadTooLarge
-from natter.bus.delivery import Delivery
+from natter.bus.delivery import Delivery, DirectDelivery
 from natter.bus.jetstream import MESSAGE_TOO_LARGE, STORE_FAILED, JetStream
 from natter.bus.outbox import Outbox
+from natter.bus.storage import is_out_of_storage
 from natter.bus.streams import Inbox
 from natter.bus.subjects import Names, check_native, from_token, to_token
 from natter.bus.wire import RELAYED_HEADER, REPLY_TO_HEADER, Reader, sender_in
@@ -36,6 +37,8 @@ def trace_headers(headers: Mapping[str, str]) -> dict[str, str]:
 
 def origin(delivery: Delivery, inbox: Inbox) -> tuple[str, int]:
     """The input's key and the time it first arrived. Both stay the same when it is routed or redelivered."""
+    if isinstance(delivery, DirectDelivery):
+        return delivery.origin
     if claimed := delivery.headers.get(_ORIGIN_HEADER):
         key, _, arrived = claimed.partition(" ")
         if delivery.headers.get("Nats-Msg-Id") == inbox.digest("routed", key, arrived):
@@ -82,6 +85,11 @@ class Router:
             task.add_done_callback(self._tasks.discard)
         self._lanes[sender].append(delivery)
 
+    @property
+    def oldest_arrival(self) -> int | None:
+        """Of the input that is held here, in nanoseconds."""
+        return next((delivery.arrived for delivery in self._held.values()), None)
+
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
@@ -108,6 +116,8 @@ class Router:
                 if not logged:
                     log.warning("routing_failed", error=str(error))
                 logged = True
+                if is_out_of_storage(error) and self._outbox.storage:
+                    self._outbox.storage.note_refusal(error)
                 await asyncio.sleep(0.2)
             else:
                 self._held.pop(lane.popleft().identity).ack(self._js.connection)

@@ -8,13 +8,14 @@ import time
 import msgspec
 from msgspec import Struct
 
-from natter.agent.errors import BusError, Fenced, StorageError, UnreadableSession
+from natter.agent.errors import BusError, Fenced, NoAnswer, StorageError, UnreadableSession
 from natter.agent.stamps import new_id
 from natter.bus.files import Files
 from natter.bus.jetstream import JetStream, Response, patiently
 from natter.bus.journal import JetStreamJournal
 from natter.bus.membership import read_members
 from natter.bus.outbox import Outbox
+from natter.bus.storage import StorageFull, is_out_of_room, is_reserve_spent, spend_reserve
 from natter.bus.subjects import Names, from_token, to_token
 from natter.session.journal import Journal
 from natter.session.notes import Deleted, Header
@@ -22,6 +23,7 @@ from natter.session.store import Store, checked_id
 
 _READERS = 16
 _DELETE_WAIT_S = 60
+_DIRECT_WAIT_S = 5
 _POLL_S = 0.05
 
 
@@ -62,8 +64,8 @@ class JetStreamStore(Store):
         """Erases what the `delete` command erases. A running service is sent it, since a run may have to stop."""
         token = to_token(checked_id(session_id))
         try:
-            if not (await self._is_served() and await self._have_deleted(token)):
-                await self._erase(token)
+            if not await self._have_deleted(token):
+                await self.erase(token)
         except BusError as error:
             raise StorageError(f"the session may be only partly erased; delete it again: {error}") from None
 
@@ -86,15 +88,33 @@ class JetStreamStore(Store):
         return bool((await patiently(read_members, self._js, self._names)).alive)
 
     async def _have_deleted(self, token: str) -> bool:
-        """False if the service cannot: it is unable to read the session, its inbox is full, or it has stopped."""
+        """False if the service cannot: it is unable to read the session, or it has stopped."""
         js, names, command_id = self._js, self._names, new_id()
+        command = msgspec.json.encode({"id": command_id, "type": "delete"})
         seen = (await patiently(js.info, names.outbox_stream)).state.last_seq
+        if await self._is_served():
+            try:
+                await js.publish(names.control(token), command)
+            except BusError as error:
+                if not is_out_of_room(error):
+                    return False
+            else:
+                return await self._is_done(token, command_id, seen, _DELETE_WAIT_S, while_served=True)
+        elif not await patiently(is_reserve_spent, js, names):
+            return False  # otherwise replicas may be running, with no room for their heartbeats
         try:
-            await js.publish(names.control(token), msgspec.json.encode({"id": command_id, "type": "delete"}))
+            await js.connection.request(names.direct("control", token), command, timeout_s=_POLL_S)
+        except NoAnswer:
+            pass  # only the outbox has the answer
         except BusError:
             return False
-        deadline = time.monotonic() + _DELETE_WAIT_S
-        while await self._is_served() and time.monotonic() < deadline:
+        is_done = await self._is_done(token, command_id, seen, _DIRECT_WAIT_S, while_served=False)
+        # The command has overtaken any input that was not pulled yet.
+        return is_done and not await patiently(js.next, names.inbox_stream, self._inputs(token), 0)
+
+    async def _is_done(self, token: str, command_id: str, seen: int, seconds: float, *, while_served: bool) -> bool:
+        js, names, deadline = self._js, self._names, time.monotonic() + seconds
+        while (not while_served or await self._is_served()) and time.monotonic() < deadline:
             while stored := await patiently(js.next, names.outbox_stream, names.reply(token), seen):
                 seen = stored.seq
                 with contextlib.suppress(msgspec.DecodeError):
@@ -103,21 +123,34 @@ class JetStreamStore(Store):
             await asyncio.sleep(_POLL_S)
         return False
 
-    async def _erase(self, token: str) -> None:
-        """Leaves no command in the inbox, where it would later delete a session that is imported meanwhile."""
+    async def erase(self, token: str) -> None:
+        """Needs no replica, and no room. Leaves no command in the inbox, to delete a session that is imported later."""
         js, names = self._js, self._names
         end = (await patiently(js.call, f"STREAM.INFO.{names.inbox_stream}", None, _InboxInfo)).state
         assert end
-        arrived = max(0, int(end.last_ts.timestamp() * 1000) + 1) * 1_000_000
-        await patiently(js.purge, names.inbox_stream, f"{names.prefix}.in.*.*.{token}", end.last_seq + 1)
+        marker = Deleted(end.last_seq + 1, max(0, int(end.last_ts.timestamp() * 1000) + 1) * 1_000_000)
+        await patiently(js.purge, names.inbox_stream, self._inputs(token), end.last_seq + 1)
         journal = JetStreamJournal(js, names, token)
         await journal.open()
+
+        async def erase_others() -> None:
+            await Files(js, names, [], 0).erase(token)
+            await Outbox(js, names, "").erase(token)
+
         try:
-            await journal.erase(Deleted(end.last_seq + 1, arrived))
+            try:
+                await journal.erase(marker)
+            except StorageFull:
+                await patiently(spend_reserve, js, names)
+                with contextlib.suppress(StorageFull):  # all is erased, and the inbox has nothing for a marker to stop
+                    await journal.discard(marker, erase_others)
+            else:
+                await erase_others()
         except Fenced:
             raise StorageError("a replica has just written to the session; delete it again") from None
-        await Files(js, names, [], 0).erase(token)
-        await Outbox(js, names, "").erase(token)
+
+    def _inputs(self, token: str) -> str:
+        return f"{self._names.prefix}.in.*.*.{token}"
 
 
 def _session_id(subject: str) -> str | None:

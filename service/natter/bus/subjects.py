@@ -30,6 +30,14 @@ def from_token(token: str) -> str:
     return urllib.parse.unquote_to_bytes(token).decode() if "%" in token else token
 
 
+def partition_of(token: str, partitions: int) -> int:
+    """Where the inbox's subject transform puts a sender: NATS hashes with 32-bit FNV-1a."""
+    hashed = 0x811C9DC5
+    for byte in token.encode():
+        hashed = (hashed ^ byte) * 0x01000193 & 0xFFFFFFFF
+    return hashed % partitions
+
+
 def is_publishable(subject: str) -> bool:
     return len(subject.encode()) <= 1024 and bool(_LITERAL_SUBJECT.fullmatch(subject))
 
@@ -57,12 +65,19 @@ class Names:
         self.dead_stream = f"{stem}_DEAD"
         self.files_bucket = f"{stem}_FILES"
         self.members_bucket = f"{stem}_MEMBERS"
+        # Neither matches a sender's journal or its parts, so listings and retention pass over them.
+        self.reserve = f"{prefix}.journal.storage.reserve"
+        self.reserve_mark = f"{prefix}.journal.storage.reserved"
 
     def chat(self, token: str) -> str:
         return f"{self.prefix}.chat.{token}"
 
     def control(self, token: str) -> str:
         return f"{self.prefix}.control.{token}"
+
+    def direct(self, channel: str, token: str) -> str:
+        """Past the inbox. `channel` is `chat` or `control`, and gives the rights of that subject."""
+        return f"{self.prefix}.direct.{channel}.{token}"
 
     def reply(self, token: str) -> str:
         return f"{self.prefix}.reply.{token}"

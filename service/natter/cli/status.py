@@ -21,7 +21,7 @@ def status(
     nats: NatsUrl = None,
     prefix: Prefix = None,
 ) -> None:
-    """Show replicas, partitions and backlog. Exits with 1 if a partition has no live owner."""
+    """Show replicas, partitions, backlog and storage. Exits with 1 if a partition is unserved or storage is full."""
     if run_until_signalled(_show(command_config(config, nats, prefix).nats, as_json)) is not True:
         raise typer.Exit(1)
 
@@ -34,7 +34,7 @@ async def _show(settings: "NatsSettings", as_json: bool) -> bool:
     async with connected(settings) as connection:
         found = await read_status(JetStream(connection), Names(settings.prefix))
     print(json_line(found) if as_json else _page(found))
-    return all(partition.owner for partition in found.partitions)
+    return found.storage != "full" and all(partition.owner for partition in found.partitions)
 
 
 def _page(found: "Status") -> str:
@@ -48,8 +48,22 @@ def _page(found: "Status") -> str:
         _table(("PARTITION", "OWNER", "WAITING", "IN PROGRESS", "OLDEST WAITING", "ROUTES"), partitions),
         f"Unanswered: {found.inbox_messages}, in {found.inbox_bytes:,} of {found.inbox_max_bytes:,} bytes. "
         f"Dead letters: {found.dead_letters}.",
+        _storage(found),
     ]
+    if found.oldest_unanswered_s:
+        sections.insert(-1, f"Oldest unanswered input, approvals aside: {found.oldest_unanswered_s:g} s.")
     return "\n\n".join(sections)
+
+
+def _storage(found: "Status") -> str:
+    limit = found.storage_limit_bytes
+    used = f"{found.storage_used_bytes:,} " + (f"of {limit:,} bytes" if limit else "bytes, with no limit in sight")
+    verdict = {
+        "ok": "",
+        "nearly_full": " It is nearly full.",
+        "full": " It is FULL, and new messages are refused: delete sessions, or give NATS more storage.",
+    }
+    return f"Storage: {used}.{verdict[found.storage]}"
 
 
 def _table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

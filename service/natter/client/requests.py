@@ -1,6 +1,7 @@
 """Requests that are safe to repeat, with errors that name the cause."""
 
 import asyncio
+import time
 from typing import TypeVar
 
 import msgspec
@@ -14,12 +15,15 @@ from natter.agent.text import decode_json
 from natter.bus.connection import Connection
 from natter.bus.frames import Headers
 from natter.bus.jetstream import Response
+from natter.bus.storage import STORAGE_FULL, is_out_of_storage
 
 T = TypeVar("T")
 
 _LONGEST_DELIVERY_S = 60.0
 _RECEIPT_TIMEOUT_S = 1.0
 _QUERY_TIMEOUT_S = 10.0
+_ASK_TIMEOUT_S = 5.0
+_BUSY_TRIES = 10
 _ELECTION_S = 5.0
 """A stream that exists has no responder for about this long when its leader is lost."""
 
@@ -57,7 +61,10 @@ async def ask_jetstream(
 ) -> Receipt:
     receipt = _decode(await _request(connection, subject, data, timeout_s, headers), _RECEIPT)
     if receipt.error:
-        raise JetStreamError(receipt.error.err_code, receipt.error.description)
+        error = JetStreamError(receipt.error.err_code, receipt.error.description)
+        if is_out_of_storage(error):
+            raise JetStreamError(error.number, f"{STORAGE_FULL}: {error.description}")
+        raise error
     return receipt
 
 
@@ -91,6 +98,23 @@ async def store(
         if isinstance(error, NoResponders):
             raise NoResponders(f"no stream takes {subject}: has natter run here, with this prefix?") from None
         raise
+
+
+async def ask_service(connection: Connection, subject: str, data: bytes, patience_s: float) -> None:
+    """Sends a command through `api.ask` until it has a reply, for a minute at most. The reply is in the outbox too."""
+    deadline, refusals = time.monotonic() + min(patience_s, _LONGEST_DELIVERY_S), 0
+    while (left_s := deadline - time.monotonic()) > 0:
+        try:
+            failure = _decode(await _request(connection, subject, data, min(left_s, _ASK_TIMEOUT_S)), _OUTCOME).error
+        except NoAnswer:
+            continue
+        if not failure:
+            return
+        # Another replica may get it next, and be able to pass it on.
+        if failure.code != "busy" or (refusals := refusals + 1) == _BUSY_TRIES:
+            raise AgentError(failure.code, failure.message)
+        await asyncio.sleep(0.1)
+    raise NoAnswer("the inbox or the storage of NATS is full, and the command got no reply; it may still be done")
 
 
 async def query(connection: Connection, subject: str, body: object, result: type[T]) -> T:

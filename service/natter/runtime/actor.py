@@ -12,15 +12,18 @@ from typing import Literal
 import structlog
 
 from natter.agent.errors import AgentError, BusError, Paused, StorageError, UnreadableSession
-from natter.agent.events import Event, MessageEnd, SessionEnd, SessionStart, ToolApprovalRequested
+from natter.agent.events import Event, MessageEnd, SessionEnd, SessionStart, ToolApprovalRequested, ToolApprovalResolved
 from natter.agent.reply import Reply
-from natter.bus.delivery import Delivery
+from natter.bus.delivery import Delivery, DirectDelivery
 from natter.bus.journal import JetStreamJournal
+from natter.bus.storage import STORAGE_FULL
 from natter.conversation.conversation import Conversation
 from natter.conversation.inputs import Delete, Input, Open, Prompt
 from natter.runtime.replica import Replica
 from natter.runtime.unanswered import Received, Unanswered
+from natter.session.notes import Deleted
 from natter.session.session import Session
+from natter.session.state import State
 from natter.tools.catalogue import erase_files
 
 log = structlog.get_logger()
@@ -41,7 +44,9 @@ class Actor:
         self._unanswered = Unanswered(replica, sender_id, token)
         self._reader: asyncio.Task[None] | None = None
         self._failure: Exception | None = None
-        self._faults = 0
+        self._journal: JetStreamJournal | None = None
+        self._discarding: asyncio.Task[None] | None = None
+        self._faults = self._decided_at = 0
         self._announced = self._paused = self._lingering = False
 
     @property
@@ -52,6 +57,27 @@ class Actor:
     def size_bytes(self) -> int:
         stored = self.conversation.session.size_bytes if self.conversation else 0
         return _BASE_BYTES + _BYTES_IN_MEMORY_FOR_EACH_STORED * stored
+
+    @property
+    def unanswered_since(self) -> int | None:
+        """In nanoseconds. The time up to the last approval was a person's, and does not count."""
+        arrived = self._unanswered.oldest_arrival
+        return None if arrived is None or self._awaits_approval else max(arrived, self._decided_at)
+
+    def erase_for_room(self) -> None:
+        """With no room at all, a `delete` would wait behind writes that need the room which it frees."""
+        conversation = self.conversation
+        if not (conversation and self._journal) or self._paused or (self._discarding and not self._discarding.done()):
+            return
+        state = conversation.session.state
+        for received in self._unanswered.deletions():
+            delivery = received.delivery
+            _place(delivery, state)
+            is_old = _is_erased(delivery, state) or _is_forgotten(delivery, state)
+            if not (is_old or conversation.knows(received.id, received.key)):
+                marker = Deleted(delivery.sequence, delivery.arrived)
+                self._discarding = self._journal.discard(marker, self._erase_stored)
+                return
 
     def deliver(self, delivery: Delivery) -> None:
         self._unanswered.add(delivery)
@@ -95,8 +121,9 @@ class Actor:
     def abandon(self) -> None:
         """Stops at once and writes nothing more."""
         self._paused = True
-        if self._reader:
-            self._reader.cancel()
+        for task in (self._reader, self._discarding):
+            if task:
+                task.cancel()
         if self.conversation:
             self.conversation.abandon()
         self._unanswered.let_go()
@@ -113,6 +140,8 @@ class Actor:
             # Were these to fill the input budget, the approvals that they wait for could not be pulled.
             self._unanswered.stop_counting()
             self._count_size()
+        elif isinstance(event, ToolApprovalResolved):
+            self._decided_at = time.time_ns()
 
     async def on_reply(self, reply: Reply) -> None:
         if not self._lingering:
@@ -148,6 +177,10 @@ class Actor:
         await self._replica.outbox.erase(self.token)
         await self.wait_for_lease()
         await erase_files(self._replica.setup.toolbox, self.sender_id)
+
+    async def _erase_stored(self) -> None:
+        await self._replica.files.erase(self.token)
+        await self._replica.outbox.erase(self.token)
 
     def _wake(self) -> None:
         if self._reader is None and not self._paused:
@@ -197,7 +230,7 @@ class Actor:
 
     async def _open(self) -> None:
         replica = self._replica
-        journal = JetStreamJournal(replica.js, replica.names, self.token, self.wait_for_lease)
+        journal = JetStreamJournal(replica.js, replica.names, self.token, self.wait_for_lease, replica.storage)
         replica.admission.count(self, 0)
         async with replica.admission.load():
             started = time.monotonic()
@@ -206,7 +239,7 @@ class Actor:
             replica.metrics.recovery.observe(time.monotonic() - started)
         if await self._wait_for_holder(session, journal) or self._paused:
             return
-        self.conversation = Conversation(replica.setup, session, self)
+        self.conversation, self._journal = Conversation(replica.setup, session, self), journal
         self._count_size()
         if session.state.run:
             self._announce(self.conversation)
@@ -229,10 +262,11 @@ class Actor:
     async def _submit(self, conversation: Conversation, received: Received) -> None:
         state, delivery = conversation.session.state, received.delivery
         is_known = conversation.knows(received.id, received.key)
-        if state.deleted and delivery.sequence < state.deleted.sequence and delivery.arrived <= state.deleted.arrived:
+        _place(delivery, state)
+        if _is_erased(delivery, state):
             self._unanswered.ack(received)
             return
-        if not is_known and delivery.arrived <= state.forgotten_until:
+        if not is_known and _is_forgotten(delivery, state):
             await self._unanswered.dead_letter(received, "redelivered after its ID was forgotten; not run again")
             self._unanswered.ack(received)
             return
@@ -258,6 +292,10 @@ class Actor:
         """None for a command, and for a large message that has to wait."""
         if received.body.command:
             return None
+        if (storage := self._replica.storage).is_full:
+            await storage.look()
+            if storage.is_full:
+                raise AgentError("busy", f"{STORAGE_FULL}, so no new message is taken; send it again later")
         if conversation.is_working and received.is_large:
             self._unanswered.leave_in_inbox(received)
             return None
@@ -271,7 +309,9 @@ class Actor:
     async def _start_over(self, error: Exception) -> None:
         if self.conversation:
             await self.conversation.close()
-        self.conversation = self._failure = None
+        if self._discarding:  # without its marker, what was unanswered would run again
+            await asyncio.gather(self._discarding, return_exceptions=True)
+        self.conversation = self._failure = self._discarding = None
         if isinstance(error, UnreadableSession):
             log.error("session_unreadable", session_id=self.sender_id, error=str(error))
             await self._give_up(str(error))
@@ -295,3 +335,25 @@ class Actor:
             if received := await self._unanswered.read_next():
                 await self._unanswered.dead_letter(received, reason)
                 await self._unanswered.refuse(received, AgentError("internal", reason))
+
+
+def _place(delivery: Delivery, state: State) -> None:
+    """Puts a direct command after all input in the journal, some of which a new owner may not have pulled yet."""
+    if isinstance(delivery, DirectDelivery):
+        delivery.arrived = max(
+            delivery.arrived,
+            state.forgotten_until,
+            state.deleted.arrived if state.deleted else 0,
+            *(arrived for _, arrived in state.answered.values()),
+            *(one.arrived for one in (state.run.inputs if state.run else ())),
+        )
+
+
+def _is_erased(delivery: Delivery, state: State) -> bool:
+    deleted = state.deleted
+    is_before = deleted is not None and delivery.sequence < deleted.sequence and delivery.arrived <= deleted.arrived
+    return is_before and not isinstance(delivery, DirectDelivery)
+
+
+def _is_forgotten(delivery: Delivery, state: State) -> bool:
+    return delivery.arrived <= state.forgotten_until and not isinstance(delivery, DirectDelivery)

@@ -16,10 +16,13 @@ from natter.bus.fit import fit
 from natter.bus.journal import JetStreamJournal
 from natter.bus.micro import GuardedService
 from natter.bus.router import trace_headers
+from natter.bus.storage import STORAGE_FULL, is_out_of_room, is_out_of_storage
 from natter.bus.subjects import check_native, from_token, is_allowed, to_token
 from natter.bus.views import ApiError
 from natter.bus.wire import REPLY_TO_HEADER
+from natter.conversation.inputs import Delete
 from natter.conversation.ledger import refusal
+from natter.runtime.direct import Direct, may_go_direct
 from natter.runtime.replica import Replica
 from natter.runtime.views import Page, history_view, state_view, stats_view
 from natter.session.session import Session
@@ -39,8 +42,8 @@ _PAGE = msgspec.json.Decoder(Page)
 
 
 class Api:
-    def __init__(self, replica: Replica, reply_subjects: list[str]) -> None:
-        self._replica, self._reply_subjects = replica, reply_subjects
+    def __init__(self, replica: Replica, reply_subjects: list[str], direct: Direct) -> None:
+        self._replica, self._reply_subjects, self._direct = replica, reply_subjects, direct
         self._connection = replica.js.connection
         self._service: GuardedService | None = None
         self._asks: set[asyncio.Task[None]] = set()
@@ -49,6 +52,7 @@ class Api:
 
     async def start(self) -> None:
         names = self._replica.names
+        await self._direct.start()
         self._service = GuardedService(
             self._connection, self._reply_subjects, name="natter", metadata={"prefix": names.prefix}
         )
@@ -108,15 +112,46 @@ class Api:
         """The reply subject travels with the message, so the answer comes even if this replica dies."""
         headers = trace_headers(message.headers or {}) | ({REPLY_TO_HEADER: message.reply} if message.reply else {})
         try:
-            await self._replica.js.publish(self._replica.names.chat(to_token(sender_id)), message.data, headers)
+            await self._pass_on(sender_id, message.data, headers)
+        except AgentError as refused:
+            error = refused
         except PayloadTooLarge:
             error = AgentError("too_large", "the message and its headers are over the NATS limit")
         except (JetStreamError, NotSent) as failure:
-            error = AgentError("busy", f"the inbox did not take the message: {failure}")
+            cause = STORAGE_FULL if is_out_of_storage(failure) else "the inbox did not take the message"
+            error = AgentError("busy", f"{cause}: {failure}")
         else:
             return None
         body = self._replica.reader.read(message.data, sender_id)
         return refusal(sender_id, body.id or new_id(), new_id(), error, body.metadata)
+
+    async def _pass_on(self, sender_id: str, data: bytes, headers: dict[str, str]) -> None:
+        token = to_token(sender_id)
+        try:
+            await self._store(token, data, headers)
+        except JetStreamError as error:
+            body = self._replica.reader.read(data, sender_id, reply_to=headers.get(REPLY_TO_HEADER))
+            if not (is_out_of_room(error) and may_go_direct(body, data)):
+                raise
+            if not is_out_of_storage(error):
+                await self._direct.send(token, data, headers)
+                return
+            if not isinstance(body.command, Delete):
+                raise  # it could not be journaled
+            await self._direct.send(token, data, headers)
+            if await self._direct.erase_if_unserved(sender_id, body.id):
+                await self._store(token, data, headers)  # for the reply, and for the sender's workspace
+
+    async def _store(self, token: str, data: bytes, headers: dict[str, str]) -> None:
+        js, storage, subject = self._replica.js, self._replica.storage, self._replica.names.chat(token)
+        try:
+            await js.publish(subject, data, headers)
+        except JetStreamError as error:
+            if not is_out_of_storage(error):
+                raise
+            storage.note_refusal(error)
+            await storage.look()
+            await js.publish(subject, data, headers)
 
     async def _history(self, sender_id: str, message: Msg) -> object:
         try:

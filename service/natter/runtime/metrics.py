@@ -53,6 +53,14 @@ class Metrics:
         self.backlog = gauge("natter_backlog", "Inputs in the inbox that no replica has pulled yet.")
         self.backlog_age = gauge("natter_backlog_age_seconds", "The age of the oldest of them.")
         self.unanswered = gauge("natter_inbox_messages", "Inputs in the inbox, pulled or not.")
+        self.inbox_bytes = gauge("natter_inbox_bytes", "The size of the inputs in the inbox.")
+        self.inbox_limit = gauge("natter_inbox_limit_bytes", "The size at which the inbox refuses input.")
+        self.unanswered_age = gauge(
+            "natter_unanswered_age_seconds", "The age of this replica's oldest input that waits for no approval."
+        )
+        self.storage_full = gauge("natter_storage_full", "1 while new messages are refused for lack of storage.")
+        self.storage_used = gauge("natter_storage_used_bytes", "What counts against the storage limit.")
+        self.storage_limit = gauge("natter_storage_limit_bytes", "The account's or the journal's limit, if any.")
         self.loop_lag = histogram("natter_event_loop_lag_seconds", "How late a timer fires.", _FAST)
 
         self.forget_backlog()
@@ -62,6 +70,8 @@ class Metrics:
     def forget_backlog(self) -> None:
         """Prometheus's `max` passes over NaN, where a stale number would outvote the replicas that know."""
         for gauge in (self.partitions, self.unserved, self.backlog, self.backlog_age, self.unanswered):
+            gauge.set(math.nan)
+        for gauge in (self.inbox_bytes, self.inbox_limit, self.storage_used, self.storage_limit):
             gauge.set(math.nan)
 
     def _counter(self, name: str, text: str, *labels: str) -> Counter:

@@ -6,6 +6,7 @@ from natter.bus.files import Files
 from natter.bus.jetstream import JetStream
 from natter.bus.outbox import Outbox
 from natter.bus.ownership import Ownership
+from natter.bus.storage import Storage
 from natter.bus.streams import Inbox
 from natter.bus.subjects import Names
 from natter.bus.wire import Reader
@@ -28,3 +29,4 @@ class Replica:
     setup: Setup
     metrics: Metrics
     telemetry: Telemetry
+    storage: Storage

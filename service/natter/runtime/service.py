@@ -20,6 +20,7 @@ from natter.bus.jetstream import JetStream
 from natter.bus.outbox import Outbox
 from natter.bus.ownership import Ownership
 from natter.bus.settings import connect_options
+from natter.bus.storage import STORAGE_FULL, Storage
 from natter.bus.streams import Inbox, ensure_streams, read_inbox
 from natter.bus.subjects import Names
 from natter.bus.wire import Reader
@@ -29,6 +30,7 @@ from natter.resources.loading import load_shelf
 from natter.runtime.admission import Admission
 from natter.runtime.api import Api
 from natter.runtime.config import Config
+from natter.runtime.direct import Direct
 from natter.runtime.gauges import export_gauges, watch_backlog, watch_loop_lag
 from natter.runtime.http import start_http
 from natter.runtime.metrics import MeteredModel, Metrics
@@ -83,6 +85,8 @@ class Service:
         self._connect_options = connect_options(config.nats)
         self._budget = InputBudget(config.limits.input_bytes)
         self.ownership = Ownership(self._js, self._names, self.setup.replica, self._budget)
+        self.storage = Storage(self._js, self._names, config.nats.inbox_max_bytes)
+        self.ownership.membership.on_no_room = self.storage.note_refusal
         self._stopping, self._reload_wanted = asyncio.Event(), asyncio.Event()
         self._tasks: list[asyncio.Task[Any]] = []
         self._ticked_at: float | None = None
@@ -99,7 +103,9 @@ class Service:
             return "draining"
         if not self.connection.is_connected:
             return "not connected to NATS"
-        return None if self.ownership.has_lease else "waiting for JetStream"
+        if self.ownership.has_lease:
+            return None
+        return STORAGE_FULL if self.storage.is_exhausted else "waiting for JetStream"
 
     def why_not_healthy(self) -> str | None:
         if self._ticked_at and time.monotonic() - self._ticked_at > _STUCK_S:
@@ -124,13 +130,14 @@ class Service:
         log.info("starting", version=__version__, replica=self.setup.replica, prefix=self._names.prefix)
         await self.connection.connect(self.config.nats.urls, **self._connect_options)
         inbox = await self._wait_for_streams()
+        await self.storage.look()
         await self.catalogue.start()
         config, js, names = self.config, self._js, self._names
         return Replica(
             js,
             names,
             inbox,
-            Outbox(js, names, config.agent.name),
+            Outbox(js, names, config.agent.name, self.storage),
             Reader(config.limits, config.agent, config.nats.reply_subjects),
             Files(js, names, config.nats.file_servers, config.limits.file_bytes),
             self.ownership,
@@ -138,6 +145,7 @@ class Service:
             self.setup,
             self.metrics,
             self._tracing.telemetry(self.metrics, self.catalogue),
+            self.storage,
         )
 
     async def _wait_for_streams(self) -> Inbox:
@@ -151,7 +159,7 @@ class Service:
 
     async def _serve(self, replica: Replica, stack: contextlib.AsyncExitStack) -> None:
         sessions = self.sessions = Sessions(replica, self.config.session)
-        api = Api(replica, self.config.nats.reply_subjects)
+        api = Api(replica, self.config.nats.reply_subjects, Direct(replica, sessions))
         stack.callback(sessions.close)
         stack.callback(api.close)
         export_gauges(replica, sessions, self._budget, lambda: self.why_not_ready() is None)
@@ -161,7 +169,8 @@ class Service:
         self._spawn(self.ownership.membership.keep_beating())
         self._spawn(self._reconcile(replica, sessions))
         self._spawn(reload_on_request(self._reload_wanted, self._shelf, sessions))
-        self._spawn(watch_backlog(replica))
+        self._spawn(watch_backlog(replica, sessions))
+        self._spawn(sessions.keep_room())
         if retention_days := self.config.session.retention_days:
             self._spawn(keep_sweeping(replica, retention_days))
         self._spawn(watch_loop_lag(self.metrics))

@@ -28,6 +28,7 @@ class Sessions:
         self._sizes: dict[Actor, int] = {}
         self._idle_since: collections.OrderedDict[Actor, float] = collections.OrderedDict()
         self._routers: dict[int, Router] = {}
+        self._arrivals: dict[int, int] = {}
         self._leaving: set[Actor] = set()
         self._farewells: set[asyncio.Task[None]] = set()
         self._someone_idle = asyncio.Event()
@@ -36,6 +37,7 @@ class Sessions:
     def deliver(self, delivery: Delivery) -> None:
         if self._drain_deadline is not None:
             return  # the next owner gets it
+        self._arrivals[delivery.partition] = max(delivery.arrived, self._arrivals.get(delivery.partition, 0))
         channel, token = channel_and_token(delivery.subject, self._replica.names)
         if channel != "control" and token and token.startswith(_RESERVED_TOKEN):
             token = None  # the router makes a dead letter of it
@@ -45,6 +47,27 @@ class Sessions:
             return
         self._idle_since.pop(actor, None)
         actor.deliver(delivery)
+
+    def latest_arrival(self, partition: int) -> int:
+        """Of the partition's input that has been pulled, in nanoseconds."""
+        return self._arrivals.get(partition, 0)
+
+    def oldest_unanswered(self) -> tuple[int, str] | None:
+        """Since when pulled input has waited for natter, and whose it is. Input to be routed is nobody's yet."""
+        waits = [(actor.unanswered_since, actor.sender_id) for actor in self.actors.values()]
+        waits += [(router.oldest_arrival, "") for router in self._routers.values()]
+        return min(((since, sender_id) for since, sender_id in waits if since), default=None)
+
+    async def keep_room(self) -> None:
+        """Sees to the storage reserve, and lets deletions go first when even that is used up."""
+        storage = self._replica.storage
+        while True:
+            await storage.wait_to_look()
+            await storage.look()
+            if storage.is_exhausted:
+                for actor in self.actors.values():
+                    if not actor.is_idle:
+                        actor.erase_for_room()
 
     def drop(self, partition: int) -> None:
         for actor in self._take_out(partition):
@@ -132,6 +155,7 @@ class Sessions:
         return actor
 
     def _take_out(self, partition: int) -> list[Actor]:
+        self._arrivals.pop(partition, None)
         if router := self._routers.pop(partition, None):
             router.close()
         return [self._forget(actor) for actor in list(self.actors.values()) if actor.partition == partition]

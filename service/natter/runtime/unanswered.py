@@ -8,11 +8,11 @@ import structlog
 from natter.agent.errors import AgentError
 from natter.agent.messages import Image, Text, UserMessage
 from natter.agent.reply import Reply
-from natter.bus.delivery import Delivery
+from natter.bus.delivery import Delivery, DirectDelivery
 from natter.bus.jetstream import patiently
 from natter.bus.router import is_from_operator, origin, trace_headers
 from natter.bus.wire import REPLY_TO_HEADER, Body
-from natter.conversation.inputs import Input, Open, Prompt, refusal_id
+from natter.conversation.inputs import Delete, Input, Open, Prompt, refusal_id
 from natter.conversation.ledger import refusal
 from natter.runtime.replica import Replica
 
@@ -22,6 +22,7 @@ _SMALL_BYTES = 16 << 10  # not worth a second read from the inbox
 _UNREAD_BYTES = 1 << 20
 _JOINED_BYTES = 128 << 10
 _MAX_COPIES = 16
+_MAX_DIRECT = 16
 
 
 @dataclass(slots=True, eq=False)
@@ -64,7 +65,9 @@ class Unanswered:
         if known := self._deliveries.get(delivery.identity):
             known.ack_subject = delivery.ack_subject
             return
-        if self.unread and self._unread_bytes + len(delivery.data) > _UNREAD_BYTES:
+        if isinstance(delivery, DirectDelivery):
+            self._limit_direct()
+        elif self.unread and self._unread_bytes + len(delivery.data) > _UNREAD_BYTES:
             delivery.drop_data()
         delivery.charge(is_first=not self._deliveries)
         self._deliveries[delivery.identity] = delivery
@@ -80,11 +83,19 @@ class Unanswered:
         if not await self._restore(delivery):
             self._ack(delivery)
             return None
-        key, first_arrived = origin(delivery, self._replica.inbox)
-        from_operator = is_from_operator(delivery, self._replica.names)
-        body = self._parse(delivery, from_operator)
-        self._read[delivery] = Received(body.id or key, key, first_arrived, from_operator, delivery, body)
+        self._read[delivery] = self._received(delivery)
         return self._read[delivery]
+
+    @property
+    def oldest_arrival(self) -> int | None:
+        """In nanoseconds."""
+        return next((one.arrived for one in self._deliveries.values() if not isinstance(one, DirectDelivery)), None)
+
+    def deletions(self) -> list[Received]:
+        """The valid `delete` commands here, whether or not their turn has come."""
+        likely = (one for one in self._deliveries.values() if len(one.data) <= _SMALL_BYTES and b"delete" in one.data)
+        found = map(self._received, likely)
+        return [one for one in found if isinstance(one.body.command, Delete) and not one.body.error]
 
     def start_over(self) -> None:
         self._read.clear()
@@ -188,6 +199,19 @@ class Unanswered:
         self._deliveries.pop(delivery.identity, None)
         self._read.pop(delivery, None)
         delivery.ack(self._replica.js.connection)
+
+    def _limit_direct(self) -> None:
+        """The oldest gives way, since its caller has most likely sent it again."""
+        direct = [one for one in self.unread if isinstance(one, DirectDelivery)]
+        if len(direct) >= _MAX_DIRECT:
+            self.unread.remove(direct[0])
+            self._ack(direct[0])
+
+    def _received(self, delivery: Delivery) -> Received:
+        key, first_arrived = origin(delivery, self._replica.inbox)
+        from_operator = is_from_operator(delivery, self._replica.names)
+        body = self._parse(delivery, from_operator)
+        return Received(body.id or key, key, first_arrived, from_operator, delivery, body)
 
     def _parse(self, delivery: Delivery, from_operator: bool) -> Body:
         reply_to = delivery.headers.get(REPLY_TO_HEADER)
