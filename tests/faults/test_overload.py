@@ -27,11 +27,11 @@ async def all_read(rig, sender):
 async def test_sessions_are_loaded_a_few_at_a_time(rig, monkeypatch):
     load, loading, most = Session.load, set(), []
 
-    async def counted(session_id, journal):
+    async def counted(session_id, *rest):
         loading.add(session_id)
         most.append(len(loading))
         try:
-            return await load(session_id, journal)
+            return await load(session_id, *rest)
         finally:
             loading.discard(session_id)
 

@@ -29,12 +29,12 @@ async def ask_model(run: Run) -> AssistantMessage:
     await run.go_ahead()
     for _ in range(_COMPACTIONS_AFTER_OVERFLOW):
         try:
-            return await _stream(run, await _request(run))
+            return await _ask_once(run)
         except ContextOverflow as overflow:
             close_stream(run, keep_text=False)
             if not await run.make_room(overflow.window):
                 raise
-    return await _stream(run, await _request(run))
+    return await _ask_once(run)
 
 
 def close_stream(run: Run, *, keep_text: bool) -> AssistantMessage | None:
@@ -51,8 +51,15 @@ def close_stream(run: Run, *, keep_text: bool) -> AssistantMessage | None:
     return None
 
 
-async def _request(run: Run) -> Request:
+async def _ask_once(run: Run) -> AssistantMessage:
     request = await run.next_request()
+    async with run.with_images(request.messages) as messages:
+        if messages is not request.messages:
+            request = dataclasses.replace(request, messages=messages)
+        return await _stream(run, await _after_hooks(run, request))
+
+
+async def _after_hooks(run: Run, request: Request) -> Request:
     if "before_request" not in run.hooks:
         return request
     request = dataclasses.replace(request, messages=list(request.messages))  # a hook must not reach the session's list

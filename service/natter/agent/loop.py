@@ -1,12 +1,15 @@
 """The loop: look at where the history ends, and do what comes next. Starting and resuming are the same."""
 
+from collections.abc import Sequence
+from typing import cast
+
 from natter.agent.answer import ask_model, close_stream
 from natter.agent.calls import close_calls, run_calls
 from natter.agent.errors import ModelRefused, ModelUnavailable
 from natter.agent.events import TurnEnd, TurnStart
 from natter.agent.history import last_batch, open_calls, since_last_prompt
 from natter.agent.hooks import Turn
-from natter.agent.messages import AssistantMessage, Text, text_of
+from natter.agent.messages import AssistantMessage, Text, ToolMessage, text_of
 from natter.agent.run import Ending, Run
 
 _TRIES_FOR_AN_ANSWER = 3
@@ -57,7 +60,9 @@ async def _ending(run: Run, *, ask_again: bool) -> Ending | None:
     stopped = False
     if "after_turn" in run.hooks:
         await run.save()
-        stopped = await run.hooks.first("after_turn", run.info, Turn(run.turns, message, results), of=bool)
+        async with run.with_images(results) as shown:
+            turn = Turn(run.turns, message, cast("Sequence[ToolMessage]", shown))
+            stopped = await run.hooks.first("after_turn", run.info, turn, of=bool)
     if results and all(result.terminate for result in results):
         content = [part for result in results for part in result.content]
         return Ending(content=content, stop_reason="terminate", source=results[-1])

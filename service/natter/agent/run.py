@@ -1,6 +1,7 @@
 """What the loop needs from whoever runs it."""
 
 from collections.abc import Collection, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct
@@ -93,6 +94,9 @@ class Run(Protocol):
 
     async def next_request(self) -> Request:
         """What to ask, after making room in the context if that is needed."""
+
+    def with_images(self, messages: Sequence[Message]) -> AbstractAsyncContextManager[Sequence[Message]]:
+        """The session's messages as a model or a hook may see them: the same object, unless images had to be read."""
 
     async def make_room(self, window: int | None) -> bool:
         """Compacts after an overflow. Says whether asking again is worth it."""

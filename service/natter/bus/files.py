@@ -1,5 +1,6 @@
 """Content that an input only points to: objects in the files bucket, and links to listed file servers."""
 
+import asyncio
 import base64
 import contextlib
 import posixpath
@@ -16,8 +17,11 @@ from natter.bus.envelopes import Link, payload_part, user_message
 from natter.bus.jetstream import JetStream, patiently
 from natter.bus.subjects import Names
 from natter.bus.wire import File, Part, message_parts
+from natter.session.memory_limits import GrowingShares
 
 _FETCH_TIMEOUT_S = 30
+_IN_MEMORY_BYTES = 16 << 20
+_STALL_S = 60
 
 
 class _Object(Struct):
@@ -32,22 +36,39 @@ class Files:
     def __init__(self, js: JetStream, names: Names, file_servers: list[str], max_bytes: int) -> None:
         self._js, self._bucket, self._file_servers, self._max_bytes = js, names.files_bucket, file_servers, max_bytes
         self._stream = f"OBJ_{self._bucket}"
+        self._shares = GrowingShares(_IN_MEMORY_BYTES, _STALL_S)
 
-    async def resolve(self, parts: list[Part]) -> list[Content]:
-        """Raises `AgentError` to refuse the input. `max_bytes` is for all its files together."""
+    async def resolve(self, parts: list[Part], holder: object = None) -> list[Content]:
+        """Raises `AgentError` to refuse the input. `max_bytes` is for all its files together.
+
+        What is read counts against the memory for all senders' files, until `release(holder)`.
+        """
+        try:
+            return await self._resolve(parts, holder)
+        finally:
+            self._shares.release(None)
+
+    async def _resolve(self, parts: list[Part], holder: object) -> list[Content]:
         content: list[Content] = []
         room = self._max_bytes
         for part in parts:
             if isinstance(part, Text | Image):
                 content.append(part)
                 continue
-            data = await (self._read(part.name, room) if isinstance(part, File) else self._fetch(part.url, room))
+            if isinstance(part, File):
+                data = await self._read(part.name, room, holder)
+            else:
+                data = await self._fetch(part.url, room, holder)
             room -= len(data)
             try:
                 content += _content(part, data, alone=len(parts) == 1)
             except ValueError as error:
                 raise AgentError("invalid_message", f"a file cannot be used: {cut(str(error), 500)}") from None
         return content
+
+    def release(self, holder: object) -> None:
+        """The content that was read for this holder is in the journal, or is not wanted any more."""
+        self._shares.release(holder)
 
     async def erase(self, token: str) -> None:
         owned = f"{token}/".encode()
@@ -57,12 +78,13 @@ class Files:
                     await patiently(self._js.purge, self._stream, self._chunks(found))
                 await patiently(self._js.purge, self._stream, subject)
 
-    async def _read(self, name: str, room: int) -> bytes:
+    async def _read(self, name: str, room: int, holder: object) -> bytes:
         encoded = base64.urlsafe_b64encode(name.encode()).decode()
         found = await self._find(f"$O.{self._bucket}.M.{encoded}") if len(encoded) < 3000 else None
         if found is None or found.deleted:
             raise AgentError("not_found", f"there is no object {cut(name, 200)!r} in {self._bucket}")
         self._check_size(found.size, room)
+        await self._shares.grow(holder, max(0, found.size))
         data, after = bytearray(), 0
         while len(data) < found.size:
             chunk = await patiently(self._js.next, self._stream, self._chunks(found), after)
@@ -82,17 +104,26 @@ class Files:
     def _chunks(self, found: _Object) -> str:
         return f"$O.{self._bucket}.C.{found.nuid}"
 
-    async def _fetch(self, url: str, room: int) -> bytes:
+    async def _fetch(self, url: str, room: int, holder: object) -> bytes:
         if not any(_is_under(url, server) for server in self._file_servers):
             raise AgentError("invalid_message", "a link points outside the servers in `nats.file_servers`")
-        data, timeout = bytearray(), aiohttp.ClientTimeout(total=_FETCH_TIMEOUT_S)
+        data, loop = bytearray(), asyncio.get_running_loop()
+        await self._shares.grow(holder, 0)
         try:
-            async with aiohttp.request("GET", url, allow_redirects=False, timeout=timeout) as response:
+            async with (
+                asyncio.timeout(_FETCH_TIMEOUT_S) as deadline,
+                aiohttp.request("GET", url, allow_redirects=False, timeout=aiohttp.ClientTimeout()) as response,
+            ):
                 if response.status != 200:
                     raise AgentError("not_found", f"the file server answered a link with status {response.status}")
                 async for chunk in response.content.iter_any():
                     data += chunk
                     self._check_size(len(data), room)
+                    # A wait for memory is not the file server's time.
+                    seconds_left = (deadline.when() or 0) - loop.time()
+                    deadline.reschedule(None)
+                    await self._shares.grow(holder, len(chunk))
+                    deadline.reschedule(loop.time() + seconds_left)
         except (aiohttp.ClientError, TimeoutError) as error:
             raise AgentError("not_found", f"a link could not be fetched: {type(error).__name__}") from None
         return bytes(data)

@@ -13,6 +13,7 @@ from msgspec import Struct
 from natter.agent.errors import BusError, JetStreamError, NoAnswer, PayloadTooLarge
 from natter.bus.connection import Connection
 from natter.bus.frames import Headers
+from natter.session.memory_limits import ByteSemaphore
 
 R = TypeVar("R", bound="Response")
 T = TypeVar("T")
@@ -25,6 +26,7 @@ STREAM_NOT_FOUND = 10059
 STORE_FAILED = 10077
 WRONG_LAST_SEQUENCE = (10071, 10164)
 
+_LARGE_READ_BYTES = 32 << 20
 _TIMEOUT_S = 3.0
 _PATIENCE_S = 60.0
 
@@ -69,6 +71,8 @@ class StreamInfo(Response):
 class JetStream:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
+        self.large_reads = ByteSemaphore(_LARGE_READ_BYTES)
+        """For what is put together from many messages."""
 
     async def call(self, verb: str, body: object, kind: type[R], timeout_s: float = _TIMEOUT_S) -> R:
         data = b"" if body is None else msgspec.json.encode(body)

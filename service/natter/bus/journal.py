@@ -24,6 +24,7 @@ _SNAPSHOT_VERSION = 1
 _RECORDS_A_SNAPSHOT = 32
 _READ_ALONE = 64
 _READERS = 8
+_READ_AHEAD_BYTES = 4 << 20
 
 
 class _Version(Struct):
@@ -236,6 +237,12 @@ class JetStreamJournal(Journal):
         return [await patiently(self._store_part, piece) for piece in pieces]
 
     async def _items_of(self, record: _Record, position: int) -> list[Item]:
+        if not record.parts:
+            return await self._decode(record, position)
+        async with self._js.large_reads.hold(len(record.parts) * self._js.connection.max_payload // 2):
+            return await self._decode(record, position)
+
+    async def _decode(self, record: _Record, position: int) -> list[Item]:
         pieces = []
         for sequence in record.parts or ():
             part = await self._next(sequence - 1, self._names.journal_part(self._token))
@@ -261,19 +268,28 @@ class JetStreamJournal(Journal):
         bounds = [after + (until - after) * index // _READERS for index in range(_READERS + 1)]
         readers = collections.deque(asyncio.create_task(self._stretch(*pair)) for pair in itertools.pairwise(bounds))
         try:
-            while readers:
-                for message in await readers.popleft():
-                    yield message
+            for end in bounds[1:]:
+                messages, after = await readers.popleft()
+                while True:
+                    while messages:
+                        yield messages.popleft()
+                    if after == end:
+                        break
+                    messages, after = await self._stretch(after, end)
         finally:
             for reader in readers:
                 reader.cancel()
 
-    async def _stretch(self, after: int, until: int) -> list[StoredMessage]:
-        messages = []
+    async def _stretch(self, after: int, until: int) -> tuple[collections.deque[StoredMessage], int]:
+        """The first messages of a stretch, and how far they reach. One full of photos takes several calls."""
+        messages: collections.deque[StoredMessage] = collections.deque()
+        room = _READ_AHEAD_BYTES // _READERS
         while after < until and (message := await self._next(after)) and message.seq <= until:
             messages.append(message)
-            after = message.seq
-        return messages
+            after, room = message.seq, room - len(message.data)
+            if room <= 0:
+                return messages, after
+        return messages, until
 
 
 def _encode_split(record: _Record) -> bytes:

@@ -81,6 +81,8 @@ class Limits(Section, frozen=True):
     input_bytes: Count = 64 << 20
     session_loads: Count = 32
     running_bytes: Count = 128 << 20
+    request_image_bytes: Count = 20 << 20
+    image_bytes: Count = 80 << 20
 
 
 def connect_options(settings: NatsSettings) -> dict[str, Any]:

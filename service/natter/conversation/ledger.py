@@ -14,6 +14,7 @@ from natter.agent.run import Ending
 from natter.agent.stamps import new_id, timestamp
 from natter.conversation.inputs import Input, refusal_id
 from natter.conversation.setup import Host
+from natter.session.images import references_in
 from natter.session.notes import Joined, Replied
 from natter.session.session import Session
 
@@ -83,6 +84,8 @@ class Ledger:
             await self.session.commit()
         while self._held and (ready > 0 or not self.session.is_dirty):
             item, ready = self._held[0], ready - 1
+            if self.session.image_limits and references_in(item):
+                [item] = await self.session.read_images([item])
             if isinstance(item, Reply):
                 await self.host.on_reply(item)
             else:

@@ -22,6 +22,7 @@ from natter.agent.stamps import new_id
 from natter.agent.tool import Tool
 from natter.conversation.approvals import Approvals, decide
 from natter.conversation.budgets import RunClock, check_day, check_run
+from natter.conversation.images import with_images
 from natter.conversation.inputs import Continue, Input, Prompt
 from natter.conversation.job import Job, joined
 from natter.conversation.ledger import Ledger
@@ -168,6 +169,9 @@ class AgentRun(Job):
             await self._compact_in_time(fixed)
         return Request(self.turns + 1, model, branch.thinking_level, prompt, branch.messages, tools)
 
+    def with_images(self, messages: Sequence[Message]) -> contextlib.AbstractAsyncContextManager[Sequence[Message]]:
+        return with_images(self, messages)
+
     async def make_room(self, window: int | None) -> bool:
         if not self.setup.compaction.enabled:
             return False
@@ -225,8 +229,9 @@ class AgentRun(Job):
 
     async def _before_run(self) -> None:
         prompts = sum(not one.is_command for one in self.inputs)
-        offered = RunStart(self._system_prompt(), self.messages[len(self.messages) - prompts :])
-        start = await self.hooks.pass_along("before_run", self.info, value=offered, check=checked_start)
+        async with self.with_images(self.messages[len(self.messages) - prompts :]) as prompt:
+            offered = RunStart(self._system_prompt(), prompt)
+            start = await self.hooks.pass_along("before_run", self.info, value=offered, check=checked_start)
         for message in start.messages:
             self.add(message)
         self.session.stage(Prepared(None if start.system_prompt == offered.system_prompt else start.system_prompt))

@@ -1,5 +1,6 @@
 """Compaction and navigation: the changes to the context that may need a summary first."""
 
+import dataclasses
 from typing import Literal
 
 from natter.agent.answer import attach_hooks
@@ -12,6 +13,7 @@ from natter.agent.run import Ending
 from natter.agent.stamps import new_id
 from natter.agent.text import well_formed
 from natter.conversation.budgets import check_day
+from natter.conversation.images import with_images
 from natter.conversation.inputs import Compact, Input, Navigate
 from natter.conversation.job import Job, joined
 from natter.conversation.ledger import Ledger
@@ -104,7 +106,7 @@ class CommandJob(Job):
 async def _summary(
     job: Job, request: SummaryRequest, max_tokens: int, *, at_any_cost: bool = False
 ) -> tuple[str, Usage] | Block:
-    supplied = await job.setup.hooks.first("before_summary", job.info, request, of=str | Block)
+    supplied = await _ask_hooks(job, request) if "before_summary" in job.setup.hooks else None
     if isinstance(supplied, Block):
         return supplied
     if supplied and supplied.strip():
@@ -120,6 +122,13 @@ async def _summary(
     text, usage = await summarise(request, max_tokens, window, complete, at_any_cost=at_any_cost)
     job.summary_usage += usage
     return text, usage
+
+
+async def _ask_hooks(job: Job, request: SummaryRequest) -> str | Block | None:
+    async with with_images(job, request.messages) as messages:
+        shown = dataclasses.replace(request, messages=messages)
+        supplied: str | Block | None = await job.setup.hooks.first("before_summary", job.info, shown, of=str | Block)
+        return supplied
 
 
 def _holds_unanswered(summarised: list[Message], branch: Branch) -> bool:

@@ -4,9 +4,10 @@ import hashlib
 import re
 from collections.abc import Callable, Sequence
 
-from natter.agent.messages import ModelMessage, ToolCall
+from natter.agent.messages import Image, ModelMessage, ToolCall
 
 _PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,35}")
+_SMALL_RUN_BYTES = 8 << 10
 
 
 class CallIds:
@@ -58,7 +59,7 @@ class EncodedHistory:
         self._ends: list[int] = []
 
     def encode(self, messages: list[ModelMessage]) -> list[bytes]:
-        """The JSON of each run. It keeps `messages`, and the list it returns is its own."""
+        """The JSON of each run. It keeps `messages` up to the first large image, and may keep the list it returns."""
         unchanged = _common_length(self._messages, messages)
         while self._ends and (self._ends[-1] > unchanged or not self._ends_run(messages, self._ends[-1])):
             del self._ends[-1], self._runs[-1]
@@ -66,14 +67,26 @@ class EncodedHistory:
             self._ids.clear()
         self._messages = messages
         start = self._ends[-1] if self._ends else 0
+        with_image: tuple[int, int] | None = None
         for end in range(start + 1, len(messages) + 1):
             if self._ends_run(messages, end):
-                self._runs.append(self._encode_run(messages[start:end], self._ids))
+                run = self._encode_run(messages[start:end], self._ids)
+                if len(run) > _SMALL_RUN_BYTES and not with_image and _has_image(messages[start:end]):
+                    with_image = len(self._runs), start
+                self._runs.append(run)
                 self._ends.append(start := end)
-        return self._runs
+        runs = self._runs
+        if with_image:  # images are in memory only for the request
+            count, start = with_image
+            self._messages, self._runs, self._ends = messages[:start], runs[:count], self._ends[:count]
+        return runs
 
     def _ends_run(self, messages: list[ModelMessage], end: int) -> bool:
         return end == len(messages) or not self._joins(messages[end - 1], messages[end])
+
+
+def _has_image(messages: list[ModelMessage]) -> bool:
+    return any(isinstance(part, Image) for message in messages for part in message.content)
 
 
 def _common_length(old: list[ModelMessage], new: list[ModelMessage]) -> int:

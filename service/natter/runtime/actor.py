@@ -234,7 +234,7 @@ class Actor:
         replica.admission.count(self, 0)
         async with replica.admission.load():
             started = time.monotonic()
-            session = await Session.load(self.sender_id, journal)
+            session = await Session.load(self.sender_id, journal, replica.image_limits)
         if journal.position:
             replica.metrics.recovery.observe(time.monotonic() - started)
         if await self._wait_for_holder(session, journal) or self._paused:

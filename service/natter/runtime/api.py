@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 
 import msgspec
 import structlog
+from msgspec.structs import replace
 from nats.aio.msg import Msg
 from nats.micro.request import Request
 
@@ -25,6 +26,7 @@ from natter.conversation.ledger import refusal
 from natter.runtime.direct import Direct, may_go_direct
 from natter.runtime.replica import Replica
 from natter.runtime.views import Page, history_view, state_view, stats_view
+from natter.session.images import read_images
 from natter.session.session import Session
 from natter.session.tree import read_recent
 
@@ -161,9 +163,10 @@ class Api:
         async with self._read_slots:
             journal = self._journal(sender_id)
             await journal.open()
-            tree = await read_recent(journal, page.lies_within)
+            tree = await read_recent(journal, page.lies_within, references=True)
         show_reasoning = self._replica.setup.agent.show_reasoning
-        return history_view(sender_id, tree, page, show_reasoning, self._connection.max_payload // 2)
+        view = history_view(sender_id, tree, page, show_reasoning, self._connection.max_payload // 2)
+        return replace(view, entries=await read_images(journal, view.entries))
 
     async def _state(self, sender_id: str, _: Msg) -> object:
         return state_view(await self.load(sender_id), self._replica.setup)
@@ -173,7 +176,7 @@ class Api:
 
     async def load(self, sender_id: str) -> Session:
         async with self._read_slots:
-            return await Session.load(sender_id, self._journal(sender_id))
+            return await Session.load(sender_id, self._journal(sender_id), self._replica.image_limits)
 
     def _journal(self, sender_id: str) -> JetStreamJournal:
         return JetStreamJournal(self._replica.js, self._replica.names, to_token(sender_id))

@@ -14,6 +14,7 @@ from natter.conversation.setup import Setup
 from natter.runtime.admission import Admission
 from natter.runtime.metrics import Metrics
 from natter.runtime.telemetry import Telemetry
+from natter.session.images import ImageLimits
 
 
 @dataclass(slots=True)
@@ -26,6 +27,7 @@ class Replica:
     files: Files
     ownership: Ownership
     admission: Admission
+    image_limits: ImageLimits
     setup: Setup
     metrics: Metrics
     telemetry: Telemetry

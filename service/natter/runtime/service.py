@@ -40,6 +40,7 @@ from natter.runtime.retention import keep_sweeping
 from natter.runtime.sessions import Sessions
 from natter.runtime.toolbox import build_catalogue, build_hooks
 from natter.runtime.tracing import load_tracing
+from natter.session.images import ImageLimits
 from natter.version import __version__
 
 if TYPE_CHECKING:
@@ -142,6 +143,7 @@ class Service:
             Files(js, names, config.nats.file_servers, config.limits.file_bytes),
             self.ownership,
             Admission(config.limits.session_loads, config.limits.running_bytes),
+            ImageLimits(config.limits.request_image_bytes, config.limits.image_bytes),
             self.setup,
             self.metrics,
             self._tracing.telemetry(self.metrics, self.catalogue),

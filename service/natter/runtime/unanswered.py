@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import structlog
 
 from natter.agent.errors import AgentError
-from natter.agent.messages import Image, Text, UserMessage
+from natter.agent.messages import Content, Image, Text, UserMessage
 from natter.agent.reply import Reply
 from natter.bus.delivery import Delivery, DirectDelivery
 from natter.bus.jetstream import patiently
 from natter.bus.router import is_from_operator, origin, trace_headers
-from natter.bus.wire import REPLY_TO_HEADER, Body
+from natter.bus.wire import REPLY_TO_HEADER, Body, Part
 from natter.conversation.inputs import Delete, Input, Open, Prompt, refusal_id
 from natter.conversation.ledger import refusal
 from natter.runtime.replica import Replica
@@ -59,6 +59,8 @@ class Unanswered:
         self.unread: collections.deque[Delivery] = collections.deque()
         self._deliveries: dict[tuple[int, int], Delivery] = {}
         self._read: dict[Delivery, Received] = {}
+        self._resolved: set[Delivery] = set()
+        """The messages whose files are in memory, and not in the journal yet."""
         self._unread_bytes = 0
 
     def add(self, delivery: Delivery) -> None:
@@ -98,6 +100,7 @@ class Unanswered:
         return [one for one in found if isinstance(one.body.command, Delete) and not one.body.error]
 
     def start_over(self) -> None:
+        self._release_files(*self._resolved)
         self._read.clear()
         self.unread = collections.deque(self._deliveries.values())
 
@@ -123,7 +126,7 @@ class Unanswered:
             if not await self._restore(delivery):
                 raise AgentError("not_found", "the message was erased from the inbox while it waited")
             parts = self._parse(delivery, received.from_operator).parts
-        content = await self._replica.files.resolve(parts)
+        content = await self._resolve(delivery, parts)
         if (content != parts or not received.body.parts) and delivery.identity in self._deliveries:
             size = sum(len(part.url if isinstance(part, Image) else part.text) for part in content)
             delivery.charge(extra_bytes=size)
@@ -137,6 +140,8 @@ class Unanswered:
     def joined_run(self, input_id: str) -> Received | None:
         """From here on the session has the content, and answers for its size."""
         received = next((received for received in self._read.values() if received.id == input_id), None)
+        if received:
+            self._release_files(received.delivery)
         if received and received.delivery.charged > _JOINED_BYTES:
             self.leave_in_inbox(received)
         return received
@@ -190,6 +195,7 @@ class Unanswered:
 
     def let_go(self) -> None:
         """Whoever serves the partition next gets them all again."""
+        self._release_files(*self._resolved)
         self.unread.clear()
         self._read.clear()
         while self._deliveries:
@@ -198,6 +204,7 @@ class Unanswered:
     def _ack(self, delivery: Delivery) -> None:
         self._deliveries.pop(delivery.identity, None)
         self._read.pop(delivery, None)
+        self._release_files(delivery)
         delivery.ack(self._replica.js.connection)
 
     def _limit_direct(self) -> None:
@@ -212,6 +219,23 @@ class Unanswered:
         from_operator = is_from_operator(delivery, self._replica.names)
         body = self._parse(delivery, from_operator)
         return Received(body.id or key, key, first_arrived, from_operator, delivery, body)
+
+    async def _resolve(self, delivery: Delivery, parts: list[Part]) -> list[Content]:
+        """The sender has one share of the memory for files, so that messages which join together never deadlock."""
+        self._resolved.add(delivery)
+        try:
+            content = await self._replica.files.resolve(parts, self)
+        except BaseException:
+            self._release_files(delivery)
+            raise
+        if delivery.identity not in self._deliveries:  # answered or given up meanwhile
+            self._release_files(delivery)
+        return content
+
+    def _release_files(self, *deliveries: Delivery) -> None:
+        self._resolved.difference_update(deliveries)
+        if not self._resolved:
+            self._replica.files.release(self)
 
     def _parse(self, delivery: Delivery, from_operator: bool) -> Body:
         reply_to = delivery.headers.get(REPLY_TO_HEADER)

@@ -14,6 +14,7 @@ from natter.bus.views import History, PendingApproval, RunView, SessionState, St
 from natter.conversation.offer import offered_tools, system_prompt
 from natter.conversation.setup import Setup
 from natter.session.entries import Entry, MessageEntry
+from natter.session.images import stored_size
 from natter.session.session import Session
 from natter.session.tokens import fixed_tokens
 from natter.session.tree import Tree
@@ -60,7 +61,7 @@ def history_view(sender_id: str, tree: Tree, page: Page, show_reasoning: bool, m
         shown = (
             replace(entry, message=visible(entry.message, show_reasoning)) if isinstance(entry, MessageEntry) else entry
         )
-        max_bytes -= len(msgspec.json.encode(shown))
+        max_bytes -= len(msgspec.json.encode(shown)) + stored_size([shown])
         if entries and max_bytes < 0:
             break
         entries.append(shown)

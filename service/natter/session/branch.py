@@ -23,6 +23,7 @@ from natter.session.entries import (
     ThinkingLevelChange,
     Withheld,
 )
+from natter.session.images import stored_size
 from natter.session.tokens import message_tokens
 
 _COMPACTION_INTRO = "The conversation so far was shortened to this summary. Carry on from it."
@@ -51,6 +52,8 @@ class Branch(Struct):
     """The provider's last count of the whole request, plus an estimate for what came since; or 0."""
     last_count: tuple[int, int] = (0, 0)
     """The provider's count of the latest request, and the estimate for its messages."""
+    stored_image_bytes: int = 0
+    """The size of the images that the messages only refer to."""
 
     @classmethod
     def along(cls, path: Iterable[Entry]) -> Self:
@@ -93,6 +96,8 @@ class Branch(Struct):
         if isinstance(message, AssistantMessage):
             self._drop_empty_answer()
             self.refused_last &= message.stop_reason == "content_filter"
+        elif len(message.content) != 1 or type(message.content[0]) is Image:
+            self.stored_image_bytes += stored_size([message])
         tokens = message_tokens(message)
         self.messages.append(message)
         self.entry_ids.append(entry_id)
@@ -140,7 +145,7 @@ class Branch(Struct):
     def _replace(self, context: list[tuple[str, Message]]) -> None:
         refused_last, last_count = self.refused_last, self.last_count
         self.messages, self.entry_ids = [], []
-        self.size_bytes = self.estimated_tokens = 0
+        self.size_bytes = self.estimated_tokens = self.stored_image_bytes = 0
         for entry_id, message in context:
             self._add(entry_id, message)
         self.reported_tokens, self.refused_last, self.last_count = 0, refused_last, last_count

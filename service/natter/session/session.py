@@ -1,26 +1,30 @@
 """A journal and the state folded from it, kept in step."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
 
 import msgspec
 
 from natter.agent.errors import UnreadableSession
-from natter.agent.history import last_prompts, open_calls
+from natter.agent.history import last_prompts, open_calls, since_last_prompt
 from natter.agent.messages import CustomMessage, Message
 from natter.agent.reply import Reply
 from natter.agent.stamps import new_id, timestamp
 from natter.session.branch import Branch
 from natter.session.entries import FORMAT_VERSION, CustomMessageEntry, Entry, Leaf, MessageEntry
+from natter.session.images import ImageLimits, by_reference, read_images, references_in, stored_size
 from natter.session.journal import Journal
 from natter.session.notes import Deleted, Header, Item, Replied
 from natter.session.state import State
 from natter.session.tree import Tree, read_recent, read_tree
 
 E = TypeVar("E", bound=Entry)
+T = TypeVar("T")
 
 _STATE = msgspec.json.Decoder(State)
+# In a list, so that versions that know no references fail to decode it, and read the journal instead.
+_STATE_WITH_REFERENCES = msgspec.json.Decoder(tuple[State])
 _BYTES_AN_ID = 100
 
 
@@ -28,30 +32,36 @@ class Session:
     """`stage` changes the state at once; `commit` stores all that is staged in one append.
 
     One commit runs at a time. After a `StorageError` the state is ahead of the journal: load the session again.
+    With `image_limits`, the state refers to its images, and `read_images` gets them from the journal.
     """
 
-    def __init__(self, session_id: str, journal: Journal, state: State) -> None:
+    def __init__(
+        self, session_id: str, journal: Journal, state: State, image_limits: ImageLimits | None = None
+    ) -> None:
         self.id = session_id
         self.state = state
+        self.image_limits = image_limits
         self.is_dirty = False
         self._journal = journal
         self._staged: list[Item] = []
-        self._leaf_moved = False
+        self._has_staged_references = self._snapshot_is_urgent = False
 
     @classmethod
-    async def load(cls, session_id: str, journal: Journal) -> Self:
+    async def load(cls, session_id: str, journal: Journal, image_limits: ImageLimits | None = None) -> Self:
         await journal.open()
         position, state = 0, State()
         if snapshot := await journal.load_snapshot():
             with contextlib.suppress(msgspec.DecodeError):
-                if (saved := _STATE.decode(snapshot[1])).is_complete:
+                refers = image_limits and snapshot[1].startswith(b"[")
+                saved = _STATE_WITH_REFERENCES.decode(snapshot[1])[0] if refers else _STATE.decode(snapshot[1])
+                if saved.is_complete:
                     position, state = snapshot[0], saved
+        session = cls(session_id, journal, state, image_limits)
         async for end, items in journal.read(position):
-            for item in items:
-                state = state.apply(item, position)
+            session._apply_all(items, position)
             position = end
-        session = cls(session_id, journal, state)
-        if state.branch_is_stale:
+            del items  # its images need not stay during the next read
+        if session.state.branch_is_stale:
             session._rebuild_branch(await session.tree())
         return session
 
@@ -64,7 +74,9 @@ class Session:
     def stage(self, item: Item) -> None:
         if self.state.header is None and not isinstance(item, Header | Replied):
             self.stage(Header(FORMAT_VERSION, self.id, timestamp(), None, {}))
-        self.state.apply(item, self._journal.position)
+        self._apply(item, self._journal.position)
+        if self.image_limits and references_in(item):
+            self._has_staged_references = True
         self._staged.append(item)
         self.is_dirty = True
 
@@ -102,7 +114,7 @@ class Session:
         entry_ids = [branch.entry_ids[index] for index in last_prompts(branch.messages)]
         if not entry_ids:
             return {}
-        tree = await read_recent(self._journal, lambda tree: entry_ids[0] in tree.entries)
+        tree = await read_recent(self._journal, lambda tree: entry_ids[0] in tree.entries, references=True)
         inputs = [tree.inputs[entry_id] for entry_id in entry_ids if entry_id in tree.inputs]
         metadata: dict[str, Any] = {}
         for one in inputs:
@@ -115,12 +127,18 @@ class Session:
         self._rebuild_branch(tree)
 
     async def commit(self) -> None:
+        while self._has_staged_references:
+            await self._restore_staged()
         items, self._staged = self._staged, []
         await self._journal.append(items)
         self.is_dirty = bool(self._staged)
-        if not self.is_dirty and self._journal.wants_snapshot(self.size_bytes, urgent=self._leaf_moved):
-            self._journal.save_snapshot(msgspec.json.encode(self.state))
-            self._leaf_moved = False
+        if not self.is_dirty and self._journal.wants_snapshot(self.size_bytes, urgent=self._snapshot_is_urgent):
+            self._journal.save_snapshot(self._snapshot())
+            self._snapshot_is_urgent = False
+
+    async def read_images(self, values: Sequence[T]) -> list[T]:
+        """Messages, events or replies with ordinary images in place of references."""
+        return await read_images(self._journal, values, self._staged)
 
     async def erase(self, marker: Deleted) -> None:
         await self._journal.erase(marker)
@@ -128,7 +146,7 @@ class Session:
 
     async def tree(self) -> Tree:
         """Reads all that is committed, at a cost that grows with the past."""
-        return await read_tree(self._journal)
+        return await read_tree(self._journal, references=self.image_limits is not None)
 
     def has_reply(self, input_id: str, refusal_id: str | None = None) -> bool:
         return refusal_id in self.state.refused or input_id in self.state.answered
@@ -148,6 +166,31 @@ class Session:
                         return item.reply
         raise UnreadableSession("the stored reply to this message is missing from the journal")
 
+    def _apply(self, item: Item, position: int) -> None:
+        kept = by_reference(item, position, self._since_last_prompt) if self.image_limits else item
+        if kept is not item:
+            self._snapshot_is_urgent = True  # it spares the next load the images
+        self.state = self.state.apply(kept, position)
+
+    def _apply_all(self, items: Sequence[Item], position: int) -> None:
+        for item in items:
+            self._apply(item, position)
+
+    def _since_last_prompt(self) -> Sequence[Message]:
+        return since_last_prompt(self.state.branch.messages)
+
+    async def _restore_staged(self) -> None:
+        """A kept result or a reply may repeat what the state refers to, and the journal holds only bytes."""
+        await self._journal.append([])  # completes an append that was cancelled, which may have the images
+        staged = list(self._staged)
+        self._staged[: len(staged)] = await self.read_images(staged)
+        self._has_staged_references = any(map(references_in, self._staged))
+
+    def _snapshot(self) -> bytes:
+        state = self.state
+        refers = state.branch.stored_image_bytes or (state.run and stored_size(state.run.finished.values()))
+        return msgspec.json.encode([state] if refers else state)
+
     def _rebuild_branch(self, tree: Tree) -> None:
         self.state.branch = Branch.along(tree.path(self.state.leaf_id))
-        self.state.branch_is_stale, self._leaf_moved = False, True
+        self.state.branch_is_stale, self._snapshot_is_urgent = False, True

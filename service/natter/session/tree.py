@@ -9,6 +9,7 @@ from natter.agent.messages import AssistantMessage, Text, ToolCall, ToolMessage
 from natter.agent.stamps import new_id, timestamp
 from natter.agent.text import cut
 from natter.session.entries import Entry, Label, Leaf, MessageEntry, SessionInfo
+from natter.session.images import by_reference
 from natter.session.journal import Journal
 from natter.session.notes import CallFinished, CallStarted, Deleted, Header, Item, Joined, Replied
 
@@ -106,28 +107,30 @@ class Tree:
         return entries
 
 
-async def read_tree(journal: Journal) -> Tree:
-    """The tree of a journal that has been opened."""
-    return Tree([item async for _, items in journal.read() for item in items])
+async def read_tree(journal: Journal, *, references: bool = False) -> Tree:
+    """The tree of a journal that has been opened. With `references`, its images stay in the journal."""
+    return Tree(await _read_between(journal, 0, None, references))
 
 
-async def read_recent(journal: Journal, is_enough: Callable[[Tree], bool]) -> Tree:
+async def read_recent(journal: Journal, is_enough: Callable[[Tree], bool], *, references: bool = False) -> Tree:
     """The latest part of the tree. A journal can only be read forwards, so each stretch starts further back."""
     items: list[Item] = []
     end, stretch = journal.position, _FIRST_STRETCH
     while True:
         start = max(0, end - stretch)
-        items = await _read_between(journal, start, end) + items
+        items = await _read_between(journal, start, end, references) + items
         if is_enough(tree := Tree(items)) or start == 0:
             return tree
         end, stretch = start, stretch * 3
 
 
-async def _read_between(journal: Journal, after: int, until: int) -> list[Item]:
+async def _read_between(journal: Journal, after: int, until: int | None, references: bool) -> list[Item]:
     found: list[Item] = []
     async with contextlib.aclosing(journal.read(after)) as batches:
         async for position, items in batches:
-            if position > until:
+            if until is not None and position > until:
                 break
-            found += items
+            found += [by_reference(item, after) for item in items] if references else items
+            after = position
+            del items  # its images need not stay during the next read
     return found
