@@ -29,10 +29,16 @@ async def journal_items(js, names, sender):
     return [item async for _, items in journal.read() for item in items]
 
 
+def is_turned_away(reply):
+    """Refused at once for lack of room, which is the promised answer to a flood and to a full store."""
+    return reply.get("kind") == "refusal" and reply["error"]["code"] in ("busy", "rate_limited")
+
+
 def count_replies(sent, replies):
     """`sent` has one sender's IDs in order, and `replies` that sender's part of the outbox."""
     named = [input_id for reply in replies for input_id in reply["in_reply_to"]]
-    places = [sent.index(input_id) for input_id in dict.fromkeys(named)]
+    replies = [reply for reply in replies if not is_turned_away(reply)]
+    places = [sent.index(input_id) for input_id in dict.fromkeys(one for r in replies for one in r["in_reply_to"])]
     return {
         "lost": len(set(sent) - set(named)),
         "doubled": repeats(named),
@@ -58,9 +64,12 @@ async def audit(js, names, sent, effects):
     """`sent` maps each sender to its IDs. `effects` has a value for each run of a tool with side effects."""
     counts = collections.Counter({"repeated side effects": repeats(effects)})
 
-    async def check(sender, ids):
-        counts.update(count_replies(ids, await stored_replies(js, names, sender)))
-        counts.update({"journal forks": count_forks(await journal_items(js, names, sender))})
+    unchecked = iter(sent.items())
 
-    await asyncio.gather(*itertools.starmap(check, sent.items()))
+    async def check():
+        for sender, ids in unchecked:
+            counts.update(count_replies(ids, await stored_replies(js, names, sender)))
+            counts.update({"journal forks": count_forks(await journal_items(js, names, sender))})
+
+    await asyncio.gather(*(check() for _ in range(50)))
     return dict(counts)

@@ -24,15 +24,16 @@ from natter.runtime.settings import LogSettings
 from natter.testing import call, say
 from natter.testing.nats_binary import debian_nats_server
 from natter.tools.python import tool
-from tests.faults.audit import audit, stored_replies
-from tests.faults.fleet import PATIENCE_S, Fleet, Link, nats_servers, sender_in
+from tests.faults.audit import audit, is_turned_away, stored_replies
+from tests.faults.fleet import PATIENCE_S, Fleet, Link, account_with, nats_servers, sender_in, set_quota
 from tests.rig import Rig, text_of
 
-FAULTS = ("kill", "freeze", "drain", "server_restart", "stall", "stutter", "kill_in_outage")
+FAULTS = ("kill", "freeze", "drain", "server_restart", "stall", "stutter", "kill_in_outage", "overload", "full_store")
 _SENDERS = 120
 _SECONDS_A_FAULT = 5
 _UNANSWERED_A_SENDER = 3
 _LOOK_IN_OUTBOX_S = 15
+_QUOTA = 20 << 30
 _BARE_PARTITION = 16  # the senders' come before it
 
 
@@ -41,6 +42,7 @@ class Traffic:
 
     def __init__(self, rig, seed):
         self.sent, self.effects, self.unknown = collections.defaultdict(list), [], set()
+        self.turned_away = collections.defaultdict(set)
         self._rig, self._seed, self._delays = rig, seed, random.Random(seed)
         self._accepted, self._answered, self._numbers = {}, {}, itertools.count()
 
@@ -81,6 +83,19 @@ class Traffic:
         for _ in range(times):
             await self._answer_to(sender, await self._send(sender, "chat", "steer", bare), 0.02)
 
+    async def surge(self, size):
+        """So many new senders write at once, and another sends as many messages. Returns when all are accepted."""
+        stem = f"surge{next(self._numbers)}"
+
+        async def one_after_another(senders, mode):
+            for sender in senders:
+                await self._send(sender, "buy" if mode == "steer" else "chat", mode, bare=False)
+
+        crowds = [[f"{stem}-{lane}-{number}" for number in range(size // 10)] for lane in range(10)]
+        await asyncio.gather(
+            one_after_another([stem] * size, "reject"), *(one_after_another(crowd, "steer") for crowd in crowds)
+        )
+
     async def settle(self):
         """Waits for as long as replies keep coming."""
         known = None
@@ -104,6 +119,8 @@ class Traffic:
                     self._note(reply)
 
     def _note(self, reply):
+        if is_turned_away(reply):
+            self.turned_away[reply["error"]["message"].partition(";")[0]].update(reply["in_reply_to"])
         self._answered |= dict.fromkeys(reply["in_reply_to"], datetime.fromisoformat(reply["timestamp"]).timestamp())
 
     @property
@@ -132,10 +149,10 @@ class Traffic:
 class Faults:
     """Each public method is one fault. The next begins when the partitions are spread evenly again."""
 
-    def __init__(self, fleet, servers, links, traffic, seed):
+    def __init__(self, rig, fleet, servers, links, traffic, seed, surge):
         self.seconds = collections.defaultdict(list)
         self._fleet, self._servers, self._links, self._traffic = fleet, servers, links, traffic
-        self._rng, self._replicas = random.Random(seed), {}
+        self._rig, self._rng, self._replicas, self._surge = rig, random.Random(seed), {}, surge
 
     async def start(self):
         for link in self._links:
@@ -190,6 +207,20 @@ class Faults:
         self._replace(link)
         await outage
 
+    async def overload(self, link):
+        """A surge of senders and a flood from one, and a replica is killed while it works them off."""
+        await self._traffic.surge(self._surge)
+        self._replicas[link].kill()
+        self._replace(link)
+        await asyncio.gather(*map(self._traffic.probe, range(_BARE_PARTITION)))
+
+    async def full_store(self, _):
+        """The account's quota shrinks to about what is stored, and is raised again some seconds later."""
+        account = await patiently(self._rig.connection.client.jetstream().account_info)
+        set_quota(self._servers, account.storage + self._rng.randrange(-300_000, 100_000))
+        await asyncio.sleep(self._rng.uniform(3, 8))
+        set_quota(self._servers, _QUOTA)
+
     async def _time_takeover(self, fault, link, strike):
         partitions = await patiently(self._fleet.partitions_of, self._replicas[link])
         strike()
@@ -214,13 +245,13 @@ class Faults:
 async def run_chaos(folder, *, servers, messages, faults, seed, binary=None):
     """Returns the figures of the run, and the count of each kind of broken promise."""
     async with contextlib.AsyncExitStack() as stack:
-        cluster = await stack.enter_async_context(nats_servers(servers, binary))
+        cluster = await stack.enter_async_context(nats_servers(servers, binary, account_with(_QUOTA)))
         rig = await stack.enter_async_context(Rig([server.url for server in cluster], "natter", watch=False))
         links = [await stack.enter_async_context(Link(cluster)) for _ in range(3)]
         traffic = Traffic(rig, seed)
         await traffic.start()
         fleet = stack.enter_context(Fleet(rig, folder))
-        trouble = Faults(fleet, cluster, links, traffic, seed)
+        trouble = Faults(rig, fleet, cluster, links, traffic, seed, surge=messages // 10)
         await trouble.start()
         async with asyncio.TaskGroup() as tasks:
             inflicting = tasks.create_task(trouble.inflict(faults))
@@ -236,6 +267,7 @@ async def run_chaos(folder, *, servers, messages, faults, seed, binary=None):
             "load average": round(os.getloadavg()[1], 1),
             "side effects": len(traffic.effects),
             "outcome unknown": len(traffic.unknown),
+            "turned away": {cause: len(ids) for cause, ids in traffic.turned_away.items()},
             "quarantined": sum(len(process.logged("run_quarantined")) for process in fleet.processes),
             "slowest reply": round(traffic.slowest_s, 1),
             "seconds until served, median and worst": {
@@ -244,6 +276,7 @@ async def run_chaos(folder, *, servers, messages, faults, seed, binary=None):
             },
         }
         errors = [line for process in fleet.processes for line in process.logged("error", "level")]
+        errors = [line for line in errors if not line["event_type"].startswith("storage_")]
         return figures, broken | {"histories refused": len(rig.model.refusals), "errors logged": len(errors)}
 
 

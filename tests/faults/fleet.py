@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -159,16 +160,30 @@ def _toml(value):
 
 
 @contextlib.asynccontextmanager
-async def nats_servers(count, binary=None):
+async def nats_servers(count, binary=None, more=""):
     """One server, or a cluster whose clients know only the addresses that they were given."""
     binary = binary or find_nats_server()
     for _ in range(6):
         with contextlib.ExitStack() as stack:
-            servers = [stack.enter_context(NatsServer(config=one, binary=binary)) for one in _configs(count)]
+            servers = [stack.enter_context(NatsServer(config=one + more, binary=binary)) for one in _configs(count)]
             if await can_place_a_stream(servers[0].url, count):
                 yield servers
                 return
     raise AssertionError("the servers form no cluster")
+
+
+def account_with(max_file):
+    """Configuration for the one account, in which a connection with no login lands."""
+    account = f"accounts {{ APP {{ jetstream {{ max_file: {max_file} }}, users: [{{user: app, password: app}}] }} }}"
+    return f"\n{account}\nno_auth_user: app"
+
+
+def set_quota(servers, max_file):
+    """For servers that were started with `account_with`."""
+    for server in servers:
+        config = server.folder / "nats.conf"
+        config.write_text(re.sub(r"max_file: -?\d+", f"max_file: {max_file}", config.read_text()))
+        server.process.send_signal(signal.SIGHUP)
 
 
 def _configs(count):
