@@ -8,6 +8,7 @@ import functools
 import inspect
 import pkgutil
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -17,6 +18,9 @@ from natter.agent.text import describe
 T = TypeVar("T")
 
 _MAX_THREADS = 64
+_THREADS_AT_ONCE = 4
+_LOOK_S = 0.02
+_BUSY_SHARE = 0.1  # of a core
 _CLEAN_UP_S = 0.25
 
 
@@ -45,12 +49,16 @@ class Callback:
 
     A sync one runs on a daemon thread. Each callback has its own allowance of threads,
     so one that hangs starves neither the others nor the exit of the process.
+    With `may_compute`, threads are added a few at a time, and only while those that run leave the interpreter idle.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], *, may_compute: bool = False) -> None:
         self._function = function
         self._is_async = inspect.iscoroutinefunction(function)
         self._threads = 0
+        self._at_once = _THREADS_AT_ONCE if may_compute and hasattr(time, "pthread_getcpuclockid") else _MAX_THREADS
+        self._clocks: set[int] = set()
+        self._is_growing = False
         self._waiting: collections.deque[Callable[[], None]] = collections.deque()
         self._lock = threading.Lock()
 
@@ -80,9 +88,11 @@ class Callback:
 
         with self._lock:
             self._waiting.append(job)
-            if self._threads < _MAX_THREADS:
-                self._threads += 1
-                threading.Thread(target=self._work, daemon=True).start()
+            if self._threads < self._at_once:
+                self._add_thread()
+            elif self._threads < _MAX_THREADS and not self._is_growing:
+                threading.Thread(target=self._grow, daemon=True).start()
+                self._is_growing = True
         try:
             result, failure = await done
         finally:
@@ -92,10 +102,37 @@ class Callback:
             raise failure
         return result
 
-    def _work(self) -> None:
+    def _add_thread(self) -> None:
+        threading.Thread(target=self._work, daemon=True).start()
+        self._threads += 1
+
+    def _grow(self) -> None:
+        """More threads that compute would finish no sooner, and each takes turns away from the event loop."""
+        before: dict[int, float] = {}
+        since, look_s = 0.0, _LOOK_S
         while True:
             with self._lock:
                 if not self._waiting:
+                    self._is_growing = False
+                    return
+                now, used = time.monotonic(), {clock: time.clock_gettime(clock) for clock in self._clocks}
+                spent = sum(seconds - before.get(clock, 0) for clock, seconds in used.items())
+                if since and spent < (now - since) * _BUSY_SHARE:
+                    for _ in range(min(self._threads, len(self._waiting), _MAX_THREADS - self._threads)):
+                        self._add_thread()
+                    look_s = _LOOK_S
+                elif since:  # over a longer look, a moment without a core does not pass for idleness
+                    look_s = min(2 * look_s, 0.5)
+                before, since = used, now
+            time.sleep(look_s)
+
+    def _work(self) -> None:
+        clocks = {time.pthread_getcpuclockid(threading.get_ident())} if self._at_once < _MAX_THREADS else set()
+        while True:
+            with self._lock:
+                self._clocks |= clocks
+                if not self._waiting:
+                    self._clocks -= clocks
                     self._threads -= 1
                     return
                 job = self._waiting.popleft()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import signal
+import sys
 from collections.abc import Callable
 
 from natter.runtime.config import Config
@@ -15,6 +16,8 @@ def serve(config: Config) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     configure_logging(config.log)
     _allow_many_connections()
+    # After each system call the event loop waits this long for a tool's thread that computes; by default 5 ms.
+    sys.setswitchinterval(0.0002)
     with asyncio.Runner(loop_factory=_loop_factory()) as runner:
         runner.run(_serve(config))
 

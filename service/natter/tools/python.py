@@ -18,6 +18,7 @@ from natter.agent.tool import Tool, ToolContext, ToolResult
 from natter.tools.returned import drain, drain_async, jsonable, to_result
 from natter.tools.schema import ArgumentSchema
 from natter.tools.signature import Signature, parameters_of
+from natter.tools.worker import Subprocess
 
 _Function = Callable[..., Any]
 
@@ -33,6 +34,7 @@ class _Options(TypedDict, total=False):
     read_only: bool
     idempotent: bool
     parallel: bool
+    process: bool
 
 
 @overload
@@ -44,7 +46,7 @@ def tool(function: _Function | None = None, /, **options: Unpack[_Options]) -> T
 
     `prepare` gets the model's arguments before they are checked, and returns better ones. `validate` gets them
     afterwards, and raises `ToolError` or `ValueError` to refuse them. `details` gets what the function returned,
-    and returns what frontends are shown.
+    and returns what frontends are shown. With `process`, each call runs in a process of its own.
     """
     if function is None:
         return lambda function: _decorate(function, options)
@@ -140,6 +142,7 @@ def _build(
     read_only: bool = False,
     idempotent: bool = False,
     parallel: bool = False,
+    process: bool = False,
 ) -> Tool:
     if not callable(function):
         raise TypeError(f"a tool is made of a function, not of a {type(function).__name__}")
@@ -148,7 +151,7 @@ def _build(
     if timeout_s <= 0:
         raise ValueError(f"the tool {name}: timeout_s must be above 0")
     try:
-        runner = _Runner(function, name, Signature(function, unbound=unbound), prepare, validate, details)
+        runner = _Runner(function, name, Signature(function, unbound=unbound), prepare, validate, details, process)
     except (TypeError, ValueError, NameError) as error:
         raise TypeError(f"the tool {name}: {error}") from error
     return make(
@@ -178,10 +181,12 @@ class _Runner:
         prepare: _Function | None,
         validate: _Function | None,
         details: _Function | None,
+        process: bool,
     ) -> None:
         self._signature = signature
         self.schema = ArgumentSchema(signature.schema(), name)
-        self._function = Callback(function if inspect.iscoroutinefunction(function) else _draining(function))
+        called = function if inspect.iscoroutinefunction(function) else _draining(function)
+        self._function = Subprocess(function) if process else Callback(called, may_compute=True)
         self._drain, self._drain_async = Callback(drain), Callback(drain_async)
         self._prepare = Callback(prepare) if prepare else None
         self._validate = Callback(validate) if validate else None
