@@ -64,7 +64,7 @@ def test_each_provider_is_wrapped_once():
     wrapped = []
     default, named = ModelSettings(model="a", fallback=("b",)), {"b": ModelSettings(model="b")}
     models = build_models(default, named, None, lambda model: wrapped.append(model) or model)
-    assert ([model.name for model in wrapped], models["b"]) == (["a", "b"], wrapped[1])
+    assert ([model.name for model in wrapped], models["b"]._model) == (["a", "b"], wrapped[1])
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """What the loop needs to know about a model."""
 
+import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
@@ -38,6 +40,15 @@ class ModelRequest:
     """Takes the model's name, before each attempt. None falls back on the configured key."""
     edit_payload: Callable[[dict[str, Any]], Awaitable[dict[str, Any]]] | None = None
     on_response: Callable[[int, Mapping[str, str]], Awaitable[None]] | None = None
+
+    sender: str = ""
+    """Tells one sender's failures from everyone's. It is not sent to the provider."""
+    waiting: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    """Surrounds each wait during which no attempt is under way."""
+    sleep: Callable[[float], Awaitable[None]] = asyncio.sleep
+    """Waits between two attempts."""
+    queued_s: float = 0.0
+    """How long retries have waited for a slot, which is not the model's latency."""
 
 
 class Model(Protocol):

@@ -104,10 +104,9 @@ class Job(ABC):
         return False
 
     async def complete(self, model: str, request: ModelRequest) -> AssistantMessage:
-        async with contextlib.AsyncExitStack() as stack:
-            with self.waiting():
-                await stack.enter_async_context(self.setup.model_slots)
-            return await self.setup.models[self.setup.model_name(model)].complete(request)
+        request.sender, request.waiting = self.session.id, self.waiting
+        self.check_paused()
+        return await self.setup.models[self.setup.model_name(model)].complete(request)
 
     async def _count_attempt(self) -> None:
         """Suspects run in ever smaller groups, and alone in the end, so that only the cause is given up."""

@@ -62,8 +62,6 @@ class Setup:
     watch_run: WatchRun | None = None
     messages_per_minute: int | None = None
     replica: str = field(default_factory=new_id)
-    model_slots: contextlib.AbstractAsyncContextManager[None] = field(default_factory=contextlib.nullcontext)
-    """First come, first served is fair here: a sender has one model call at a time."""
     quarantines: dict[int, asyncio.Semaphore] = field(default_factory=dict)
     """By how many runs each lets through at a time."""
 

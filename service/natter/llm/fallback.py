@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from natter.agent.errors import ContextOverflow, FallbackOverflow, ModelRejected, ModelUnavailable
 from natter.agent.messages import AssistantMessage
 from natter.agent.model import Model, ModelRequest
+from natter.llm.gate import Gate, Skipped
 from natter.session.tokens import fixed_tokens, message_tokens
 
 _FULLEST = 7 / 8  # of a window; the rest is for the answer
 
 
 class WithFallbacks:
-    """Goes by the name and the context window of the first model, which every call tries first."""
+    """Goes by the name and the context window of the first model, which is tried first unless it keeps failing."""
 
     def __init__(self, first: Model, others: Sequence[Model]) -> None:
         self._first, self._others = first, others
@@ -20,22 +21,28 @@ class WithFallbacks:
 
     async def complete(self, request: ModelRequest) -> AssistantMessage:
         """Raises `FallbackOverflow` if a shorter history is the only thing left to try."""
-        try:
-            return await self._first.complete(request)
-        except (ModelUnavailable, ModelRejected) as failure:
-            if isinstance(failure, ModelRejected) and failure.blames_content:
-                raise
-            causes = [f"{self.name}: {failure.message}"]
+        causes: list[str] = []
         too_small: list[int] = []
-        for model in self._others:
-            request.on_retry(len(causes), 0, f"{causes[-1]}; trying {model.name}")
+        # A skipped model goes to the end of the line, so that skipping never costs an answer.
+        line = [(model, True) for model in (self._first, *self._others)]
+        for place, (model, may_skip) in enumerate(line, 1):
+            if causes:
+                request.on_retry(len(causes), 0, f"{causes[-1]}; trying {model.name}")
             try:
                 self._check_fits(request, model)
+                if isinstance(model, Gate):
+                    return await model.complete(request, may_skip=may_skip and place < len(line))
                 return await model.complete(request)
-            # A fallback's refusal must not cost the sender a message that the first model would take.
             except (ModelUnavailable, ModelRejected, ContextOverflow) as failure:
+                overflows = isinstance(failure, ContextOverflow)
+                # A fallback's refusal must not cost the sender a message that the first model would take.
+                if model is self._first and (
+                    overflows or (isinstance(failure, ModelRejected) and failure.blames_content)
+                ):
+                    raise
                 causes.append(f"{model.name}: {failure.message}")
-                too_small += [model.context_window] if isinstance(failure, ContextOverflow) else []
+                too_small += [model.context_window] if overflows else []
+                line += [(model, False)] if isinstance(failure, Skipped) else []
         raise FallbackOverflow("; ".join(causes), max(too_small)) if too_small else ModelUnavailable("; ".join(causes))
 
     def _check_fits(self, request: ModelRequest, model: Model) -> None:

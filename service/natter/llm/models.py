@@ -1,6 +1,7 @@
 """Makes models from settings."""
 
 import functools
+import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
@@ -11,6 +12,7 @@ from natter.agent.model import DEFAULT_MODEL, Model
 from natter.llm.anthropic import Messages
 from natter.llm.api import Api
 from natter.llm.fallback import WithFallbacks
+from natter.llm.gate import Gate
 from natter.llm.http import HttpChannel
 from natter.llm.openai import ChatCompletions
 from natter.llm.provider import Channel, Endpoint, Provider
@@ -45,15 +47,23 @@ def build_models(
     named: Mapping[str, ModelSettings],
     connection: "Connection | None",
     wrap: Callable[[Model], Model] = lambda model: model,
+    slots: int = sys.maxsize,
+    watch: Callable[[list[Gate]], None] = lambda gates: None,
 ) -> dict[str, Model]:
-    """`[llm]` as "default", and each `[models.<name>]`. `wrap` gets each provider, before fallbacks are added."""
+    """`[llm]` as "default", and each `[models.<name>]`. `wrap` gets each provider, before fallbacks are added.
+
+    Each model takes `slots` calls at a time. `watch` gets the gates that count them.
+    """
     if DEFAULT_MODEL in named:
         raise ConfigError(f'models.{DEFAULT_MODEL}: "{DEFAULT_MODEL}" is the name of [llm]; choose another')
     settings = {DEFAULT_MODEL: default, **named}
     for name, each in settings.items():
         if unknown := [other for other in each.fallback if other not in settings or other == name]:
             raise ConfigError(f"{_section(name)}.fallback: no other model is named {unknown[0]!r}")
-    single = {name: wrap(Provider(*_parts(each, connection, _section(name)))) for name, each in settings.items()}
+    single = {
+        name: Gate(wrap(Provider(*_parts(each, connection, _section(name)))), slots) for name, each in settings.items()
+    }
+    watch(list(single.values()))
     return {
         name: WithFallbacks(single[name], [single[other] for other in each.fallback]) if each.fallback else single[name]
         for name, each in settings.items()

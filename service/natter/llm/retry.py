@@ -47,6 +47,7 @@ def _policy(request: ModelRequest, settings: ModelSettings) -> tenacity.AsyncRet
         retry=tenacity.retry_if_exception(worth_retrying),
         stop=tenacity.stop_after_attempt(settings.attempts),
         wait=wait,
+        sleep=request.sleep,
         before_sleep=lambda state: request.on_retry(
             state.attempt_number, state.upcoming_sleep, _failure(state).message
         ),

@@ -1,5 +1,6 @@
 """What Prometheus scrapes. Every label's values are fixed by the code or the configuration."""
 
+import functools
 import math
 import time
 from typing import get_args
@@ -9,6 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from natter.agent.errors import AgentError, ErrorCode
 from natter.agent.messages import AssistantMessage
 from natter.agent.model import DeltaKind, Model, ModelRequest
+from natter.llm.gate import Gate
 from natter.version import __version__
 
 _SLOW = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
@@ -39,6 +41,7 @@ class Metrics:
         self.compactions = counter("natter_compactions", "Histories summarised.")
         self.tool_latency = histogram("natter_tool_latency_seconds", "Tool calls.", _SLOW, "tool")
 
+        self.model_failing = Gauge("natter_model_failing", "1 while it is skipped.", ["model"], registry=self.registry)
         self.model_calls = counter("natter_model_calls", "Model calls, retries included in one.", "model", "outcome")
         self.model_latency = histogram("natter_model_latency_seconds", "Model calls that answered.", _SLOW, "model")
         self.first_token = histogram("natter_model_first_token_seconds", "Until the first piece.", _SLOW, "model")
@@ -67,6 +70,12 @@ class Metrics:
         for outcome in ("ok", "aborted", "dead", *get_args(ErrorCode)):
             self.inputs.labels(outcome)  # a rate needs the zero before the first one
 
+    def watch_models(self, gates: list[Gate]) -> None:
+        """Shows which models are skipped. Several sections may name the same model."""
+        for name in {gate.name for gate in gates}:
+            alike = [gate for gate in gates if gate.name == name]
+            self.model_failing.labels(name).set_function(functools.partial(_any_failing, alike))
+
     def forget_backlog(self) -> None:
         """Prometheus's `max` passes over NaN, where a stale number would outvote the replicas that know."""
         for gauge in (self.partitions, self.unserved, self.backlog, self.backlog_age, self.unanswered):
@@ -82,6 +91,10 @@ class Metrics:
 
     def _histogram(self, name: str, text: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
         return Histogram(name, text, labels, buckets=buckets, registry=self.registry)
+
+
+def _any_failing(gates: list[Gate]) -> bool:
+    return any(gate.is_failing for gate in gates)
 
 
 class MeteredModel:
@@ -121,7 +134,7 @@ class MeteredModel:
             raise
         finally:
             request.on_delta, request.on_retry = pass_delta, pass_retry
-        self._record(message, started, first_at)
+        self._record(message, started + request.queued_s, first_at)
         return message
 
     async def aclose(self) -> None:
@@ -131,7 +144,7 @@ class MeteredModel:
         now, usage = time.monotonic(), message.usage
         self._answered.inc()
         self._latency.observe(now - started)
-        self._first_token.observe((first_at or now) - started)
+        self._first_token.observe(max(0, (first_at or now) - started))
         amounts = (
             usage.input_tokens,
             usage.output_tokens,

@@ -66,6 +66,8 @@ class Service:
                 config.models,
                 self.connection,
                 lambda model: MeteredModel(tracing.model(model), self.metrics),
+                config.limits.model_calls,
+                self.metrics.watch_models,
             ),
             tracing.toolbox(self.catalogue),
             build_hooks(config, hooks),
@@ -78,7 +80,6 @@ class Service:
             watch_run=tracing.watch_run,
             messages_per_minute=config.limits.messages_per_minute,
             replica=_replica_name(),
-            model_slots=asyncio.Semaphore(config.limits.model_calls),
         )
         self.sessions: Sessions | None = None
         self.http_port = 0
