@@ -36,8 +36,10 @@ async def test_letters_are_listed_harmlessly_and_replayed_once(rig):
     assert not set(output) & set("\x1b\x07\x9b\u202e")
 
     code, output = await dead(rig, "replay", "1", "2", "3", "9", "--sender", "ann")
-    sent, cut, unreadable, missing = sorted(output.splitlines())
+    audit = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    sent, cut, unreadable, missing = sorted(line for line in output.splitlines() if not line.startswith("{"))
     assert code == 1
+    assert [(line["outcome"], line.get("session_id")) for line in audit] == [("ok", "ann"), *[("failed", None)] * 3]
     assert text_of(await rig.reply(sent.split()[3])) == f"heard {HOSTILE}"
     assert "was cut" in cut
     assert "cannot be read" in unreadable

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from natter.agent.errors import AgentError, ConfigError
+from natter.cli.audit import audited
 from natter.cli.connecting import connected
 from natter.cli.options import ConfigFile, NatsUrl, Prefix, command_config
 from natter.cli.printable import json_line, one_line, shortened
@@ -90,7 +91,9 @@ async def _replay(settings: "NatsSettings", numbers: list[int], sender: str | No
     async with _opened(settings) as letters:
         for number in dict.fromkeys(numbers):
             try:
-                sender_id, new_id = await letters.replay(number, sender)
+                with audited("dead replay", letter=number) as line:
+                    sender_id, new_id = await letters.replay(number, sender)
+                    line.update(session_id=sender_id, message_id=new_id)
             except AgentError as error:
                 all_sent = False
                 print(one_line(f"natter: letter {number} was not replayed: {error}"), file=sys.stderr)

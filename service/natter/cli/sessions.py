@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from natter.agent.errors import AgentError, ConfigError, NatterError, UnreadableSession
+from natter.cli.audit import audited
 from natter.cli.connecting import connected
 from natter.cli.options import ConfigFile, NatsUrl, Prefix, command_config
 from natter.cli.printable import one_line
@@ -100,7 +101,8 @@ def export(
     from natter.session.files import create_whole
 
     async def work(store: "Store") -> None:
-        data = await store.export_jsonl(session_id)
+        with _audited_on_nats("sessions export", folder, session_id=session_id):
+            data = await store.export_jsonl(session_id)
         if output is None or output == Path("-"):
             sys.stdout.buffer.write(data)
             return
@@ -125,7 +127,9 @@ def import_session(
     data = file.read()
 
     async def work(store: "Store") -> None:
-        print(f"imported {one_line(await store.import_jsonl(data, session_id))}")
+        with _audited_on_nats("sessions import", folder, session_id=session_id) as line:
+            imported = line["session_id"] = await store.import_jsonl(data, session_id)
+        print(f"imported {one_line(imported)}")
 
     _run(work, folder, command_config(config, nats, prefix), may_make_folder=True)
 
@@ -144,7 +148,8 @@ def fork(
     """Copy a session, or a part of it, into a new one."""
 
     async def work(store: "Store") -> None:
-        await store.fork(session_id, new_id, at=at, before=before)
+        with _audited_on_nats("sessions fork", folder, session_id=session_id, new_session_id=new_id):
+            await store.fork(session_id, new_id, at=at, before=before)
         print(one_line(f"forked {session_id} into {new_id}"))
 
     _run(work, folder, command_config(config, nats, prefix))
@@ -172,12 +177,20 @@ def delete(
             outcome = "there is no such session, but any traces are erased:"
         except UnreadableSession:
             pass
-        await store.delete(session_id)
-        if config or not folder:  # the environment's workspace is the service's, not that of a copy in a folder
-            await _erase_workspace(configuration, session_id)
+        with audited("sessions delete", "erasure", session_id=session_id, folder=folder and str(folder)):
+            await store.delete(session_id)
+            if config or not folder:  # the environment's workspace is the service's, not that of a copy in a folder
+                await _erase_workspace(configuration, session_id)
         print(f"{outcome} {one_line(session_id)}")
 
     _run(work, folder, configuration)
+
+
+def _audited_on_nats(
+    command: str, folder: Path | None, **names: object
+) -> contextlib.AbstractContextManager[dict[str, object]]:
+    """Copies within a folder are not the service's data."""
+    return contextlib.nullcontext(names) if folder else audited(command, "command", **names)
 
 
 def _run(

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import Callable
 
@@ -9,6 +10,7 @@ from natter.agent.events import ToolApprovalRequested, ToolApprovalResolved
 from natter.agent.messages import ToolCall
 from natter.agent.stamps import timestamp
 from natter.agent.text import plain
+from natter.conversation.audit import Actor, actor_of, audit
 from natter.conversation.ledger import Ledger
 from natter.conversation.waiting import Waiting
 from natter.session.notes import ApprovalAsked, ApprovalDecided
@@ -33,10 +35,10 @@ class Approvals:
         while call.id not in run.decided:
             check_paused()
             time_left = run.asked[call.id].expires - time.time()
-            if self._waiting.steering():
-                decide(self._ledger, run, call.id, False, _SUPERSEDED)
+            if steering := self._waiting.steering():
+                decide(self._ledger, run, call.id, False, _SUPERSEDED, actor_of(steering[0]), "superseded")
             elif time_left <= 0:
-                decide(self._ledger, run, call.id, False, EXPIRED)
+                expire(self._ledger, run, call.id)
             else:
                 await self._until_woken(time_left)
         decision = run.decided[call.id]
@@ -66,7 +68,23 @@ def request_event(run: RunState, asked: ApprovalAsked) -> ToolApprovalRequested:
     )
 
 
-def decide(ledger: Ledger, run: RunState, call_id: str, approved: bool, reason: str) -> None:
+def expire(ledger: Ledger, run: RunState, call_id: str) -> None:
+    """Denies a call whose time is up."""
+    decide(ledger, run, call_id, False, EXPIRED, "expiry", "expired")
+
+
+def decide(
+    ledger: Ledger,
+    run: RunState,
+    call_id: str,
+    approved: bool,
+    reason: str,
+    by: Actor = "natter",
+    outcome: str = "cancelled",
+) -> None:
+    """Stages the decision. `by` and `outcome` are for the audit log."""
     tool_name = run.asked[call_id].tool_name
     ledger.session.stage(ApprovalDecided(call_id, approved, reason))
+    names = {"session_id": ledger.session.id, "run_id": run.id, "call_id": call_id, "tool_name": tool_name}
+    ledger.once_stored(functools.partial(audit, "approval", by, outcome, **names))
     ledger.emit(ToolApprovalResolved(call_id, tool_name, approved, reason, run_id=run.id))

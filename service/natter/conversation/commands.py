@@ -9,7 +9,8 @@ from msgspec import UNSET
 from natter.agent.errors import AgentError
 from natter.agent.events import ModelUpdate, SessionTree, ThinkingLevelUpdate, ToolsUpdate
 from natter.agent.text import cut
-from natter.conversation.approvals import EXPIRED, decide
+from natter.conversation.approvals import decide, expire
+from natter.conversation.audit import Actor
 from natter.conversation.inputs import Approve, Configure, SetLabel, SetName
 from natter.conversation.ledger import Ledger
 from natter.conversation.offer import offered_tools
@@ -21,7 +22,7 @@ Result = dict[str, Any]
 _MAX_TEXT_CHARS = 1000  # of a name, a label or a reason
 
 
-def approve(ledger: Ledger, command: Approve, arrived_ns: int) -> Result:
+def approve(ledger: Ledger, command: Approve, arrived_ns: int, by: Actor) -> Result:
     run = ledger.session.state.run
     shown = run and run.shown.get(command.call_id)
     if shown and command.approved and command.arguments not in (None, shown.arguments):
@@ -31,9 +32,10 @@ def approve(ledger: Ledger, command: Approve, arrived_ns: int) -> Result:
     if run and (asked := run.asked.get(command.call_id)):
         # After a restart, the command can get here before the run has seen that its time is up.
         if min(arrived_ns / 1e9, time.time()) > asked.expires:
-            decide(ledger, run, command.call_id, False, EXPIRED)
+            expire(ledger, run, command.call_id)
         else:
-            decide(ledger, run, command.call_id, command.approved, cut(command.reason or "", _MAX_TEXT_CHARS))
+            reason, outcome = cut(command.reason or "", _MAX_TEXT_CHARS), "approved" if command.approved else "denied"
+            decide(ledger, run, command.call_id, command.approved, reason, by, outcome)
     if not run or command.call_id not in run.decided:
         raise AgentError("not_found", f"no call {cut(command.call_id, 100)!r} is waiting for approval")
     return {"call_id": command.call_id, "approved": run.decided[command.call_id].approved}

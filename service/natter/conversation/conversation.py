@@ -9,6 +9,7 @@ from natter.agent.events import ToolsUpdate
 from natter.agent.history import last_batch
 from natter.agent.run import Ending
 from natter.conversation import commands
+from natter.conversation.audit import actor_of
 from natter.conversation.budgets import RateLimit, check_day
 from natter.conversation.inputs import (
     Abort,
@@ -68,9 +69,11 @@ class Conversation:
 
     async def submit(self, new: Input) -> None:
         """Sees to it that the input gets its one reply, however often it comes."""
+        is_answered = self.session.has_reply(new.id, refusal_id(new.key))
+        self.ledger.commands.expect(new, is_repeat=is_answered)
         if self._is_pending(new.id) and refusal_id(new.key) not in self.session.state.refused:
             return
-        if self.session.has_reply(new.id, refusal_id(new.key)):
+        if is_answered:
             await self.ledger.save()
             self.ledger.resend(await self.session.stored_reply(new.id, refusal_id(new.key)))
         else:
@@ -163,7 +166,7 @@ class Conversation:
             case Delete():
                 await self._delete(command)
             case Approve():
-                return commands.approve(self.ledger, body, command.first_arrived or command.arrived)
+                return commands.approve(self.ledger, body, command.first_arrived or command.arrived, actor_of(command))
             case Configure():
                 return commands.configure(self._setup, self.ledger, body)
             case SetLabel():

@@ -2,7 +2,7 @@
 
 import asyncio
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from natter.agent.errors import AgentError, StorageError
@@ -12,6 +12,7 @@ from natter.agent.messages import Usage
 from natter.agent.reply import Reply
 from natter.agent.run import Ending
 from natter.agent.stamps import new_id, timestamp
+from natter.conversation.audit import CommandAudit
 from natter.conversation.inputs import Input, refusal_id
 from natter.conversation.setup import Host
 from natter.session.images import references_in
@@ -26,7 +27,8 @@ class Ledger:
 
     def __init__(self, session: Session, host: Host, hooks: HookChain) -> None:
         self.session, self.host, self._hooks = session, host, hooks
-        self._held: collections.deque[Event | Reply] = collections.deque()
+        self._held: collections.deque[Event | Reply | Callable[[], None]] = collections.deque()
+        self.commands = CommandAudit()
         self._saving = asyncio.Lock()
         self._failure: StorageError | None = None
 
@@ -36,6 +38,10 @@ class Ledger:
             self._held.append(event)
         else:
             self._send(event)
+
+    def once_stored(self, report: Callable[[], None]) -> None:
+        """Calls it when what has been staged is committed."""
+        self._held.append(report)
 
     def answer(self, inputs: Sequence[Joined], ending: Ending, usage: Usage = _NO_USAGE) -> None:
         kind: Literal["command", "answer"] = "command" if all(one.is_command for one in inputs) else "answer"
@@ -87,7 +93,10 @@ class Ledger:
             if self.session.image_limits and references_in(item):
                 [item] = await self.session.read_images([item])
             if isinstance(item, Reply):
+                self.commands.replied(item)
                 await self.host.on_reply(item)
+            elif callable(item):
+                item()
             else:
                 self._send(item)
             self._held.popleft()

@@ -9,6 +9,7 @@ import structlog
 
 from natter.agent.errors import NatterError
 from natter.bus.retention import Sweep
+from natter.conversation.audit import audit
 from natter.runtime.replica import Replica
 from natter.tools.catalogue import erase_files
 
@@ -22,7 +23,15 @@ async def keep_sweeping(replica: Replica, retention_days: float) -> None:
     keep = datetime.timedelta(days=retention_days)
     rest_s = min(max(keep.total_seconds() / 10, 0.1), _LONGEST_REST_S)
     is_mine = functools.partial(replica.ownership.owns, 0)
-    erase_workspace = functools.partial(erase_files, replica.setup.toolbox)
+
+    async def erase_workspace(sender_id: str) -> None:
+        """The journal is erased by now, so the line is due whatever becomes of the workspace."""
+        outcome = "failed"
+        try:
+            await erase_files(replica.setup.toolbox, sender_id)
+            outcome = "ok"
+        finally:
+            audit("erasure", "retention", outcome, session_id=sender_id)
 
     def new_sweep() -> Sweep:
         return Sweep(replica.js, replica.names, replica.inbox, keep, is_mine, erase_workspace)

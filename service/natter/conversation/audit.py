@@ -1,0 +1,55 @@
+"""The `audit` log event: who decided, commanded or erased what. It never holds a user's text or a call's arguments."""
+
+import logging
+from typing import Literal
+
+import structlog
+
+from natter.agent.reply import Reply
+from natter.conversation.inputs import Delete, Input, Open, Prompt
+
+Action = Literal["approval", "command", "erasure"]
+Actor = Literal["sender", "operator", "expiry", "retention", "natter"]
+
+_UNFILTERED = structlog.make_filtering_bound_logger(logging.NOTSET)
+
+
+def audit(action: Action, by: Actor, outcome: str, **names: object) -> None:
+    """Call it once the fact is stored. The line is written at every `log.level`."""
+    if structlog.is_configured():  # otherwise it would be printed among the output of a program that uses the library
+        given = {key: value for key, value in names.items() if value is not None}
+        structlog.wrap_logger(None, wrapper_class=_UNFILTERED).info(
+            "audit", action=action, by=by, outcome=outcome, **given
+        )
+
+
+def actor_of(command: Input) -> Actor:
+    """Who sent it, as far as natter can tell."""
+    return "operator" if command.from_operator else "sender"
+
+
+class CommandAudit:
+    """Gives each operator's command and each `delete` a line when its reply is stored, however long that takes."""
+
+    def __init__(self) -> None:
+        self._awaited: dict[str, tuple[Input, bool]] = {}
+
+    def expect(self, new: Input, *, is_repeat: bool) -> None:
+        """A repeat has a stored reply. It gets a line, since a crash may have come before the first one."""
+        if isinstance(new.body, Delete) or (new.from_operator and not isinstance(new.body, Prompt | Open)):
+            self._awaited.setdefault(new.id, (new, is_repeat))
+
+    def replied(self, reply: Reply) -> None:
+        """Call it for each reply, once that is stored."""
+        for input_id in reply.in_reply_to if self._awaited else ():
+            if awaited := self._awaited.pop(input_id, None):
+                command, is_repeat = awaited
+                audit(
+                    "erasure" if isinstance(command.body, Delete) else "command",
+                    actor_of(command),
+                    reply.error.code if reply.error else reply.status,
+                    session_id=reply.sender_id,
+                    command=command.body.__struct_config__.tag,
+                    message_id=input_id,
+                    repeat=is_repeat or None,
+                )
