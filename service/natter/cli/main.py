@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from natter.agent.errors import ConfigError, NatterError
+from natter.cli.backup import backup, restore
 from natter.cli.bridge import mcp_bridge
 from natter.cli.chat import chat
 from natter.cli.dead import dead
@@ -28,6 +29,8 @@ app.add_typer(dead)
 app.add_typer(demo)
 app.command()(doctor)
 app.add_typer(sessions)
+app.command()(backup)
+app.command()(restore)
 app.command()(tools)
 app.command()(mcp_bridge)
 

@@ -1,0 +1,1 @@
+"""Backup and restore of all that natter keeps in NATS."""
