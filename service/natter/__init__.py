@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from natter.client.client import Client as Client
     from natter.library.agent import Agent as Agent
     from natter.library.agent import AgentState as AgentState
-    from natter.llm.callable import FunctionModel as FunctionModel
+    from natter.llm.function import FunctionModel as FunctionModel
     from natter.llm.models import ChatModel as ChatModel
     from natter.session.jsonl import JsonlStore as JsonlStore
     from natter.session.memory import MemoryStore as MemoryStore
@@ -57,7 +57,7 @@ _EXPORTS = {
     "agent.tool": "Tool ToolContext ToolResult",
     "client.client": "Client",
     "library.agent": "Agent AgentState",
-    "llm.callable": "FunctionModel",
+    "llm.function": "FunctionModel",
     "llm.models": "ChatModel",
     "session.jsonl": "JsonlStore",
     "session.memory": "MemoryStore",

@@ -18,8 +18,8 @@ from natter import (
     Usage,
 )
 from natter.agent.history import paired
-from natter.llm.callable import FunctionModel
 from natter.llm.fallback import WithFallbacks
+from natter.llm.function import FunctionModel
 from natter.session.summary import SYSTEM_PROMPT
 from natter.testing import ScriptedModel, call, fail, say
 from natter.testing.objections import count_tokens

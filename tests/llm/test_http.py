@@ -7,8 +7,9 @@ import pytest
 from aiohttp import web
 
 from natter.agent.errors import ConfigError, ModelRejected, ModelUnavailable
-from natter.agent.messages import Text
-from natter.llm import keys
+from natter.agent.messages import Text, text_of
+from natter.llm import provider
+from natter.llm.http import SharedTimer
 from natter.testing import say
 from tests.llm.wire import OK, RawServer, ask, error
 
@@ -65,7 +66,7 @@ async def test_no_key_is_sent_unless_its_own_variable_is_set(server, connect, mo
 
 
 async def test_a_key_file_may_be_rotated(server, connect, tmp_path, monkeypatch):
-    monkeypatch.setattr(keys, "_REREAD_S", -1)
+    monkeypatch.setattr(provider, "_REREAD_S", -1)
     (file := tmp_path / "key").write_text("first\n")
     model = connect(server, api_key_file=str(file), api_key_header="X-Key")
     for contents in ("", "second", ""):
@@ -136,3 +137,20 @@ async def test_a_private_certificate_is_trusted_only_when_the_environment_names_
             await connect(server, attempts=1).complete(ask())
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
         assert (await connect(server).complete(ask())).content == [Text("ok")]
+
+
+async def test_a_cancelled_sleeper_keeps_no_other_from_this_beat_or_the_next():
+    beat, loop = SharedTimer(), asyncio.get_running_loop()
+    for _ in range(2):
+        cancelled, patient = beat.wait(loop), beat.wait(loop)
+        cancelled.cancel()
+        assert not patient.done()
+        assert await patient is None
+
+
+async def test_many_fast_streams_are_each_read_whole_and_in_order(strict, connect):
+    text, model = " ".join(map(str, range(30))), connect(strict)
+    strict.script, heard = lambda request: say(text, pace_s=0.005), [[] for _ in range(64)]
+    requests = [ask(on_delta=lambda _, piece, pieces=pieces: pieces.append(piece)) for pieces in heard]
+    answers = await asyncio.gather(*map(model.complete, requests))
+    assert {text_of(answer.content) for answer in answers} == {"".join(pieces) for pieces in heard} == {text}

@@ -11,10 +11,9 @@ import pytest
 from natter.agent.errors import ConfigError, ModelRejected, ModelUnavailable
 from natter.agent.messages import Text
 from natter.demo.stack import real_model
-from natter.llm.dialects import base_url_of, dialect_of
 from natter.llm.models import ChatModel, build_models
-from natter.llm.responses import prefers_responses
-from natter.llm.settings import ModelSettings, Prices
+from natter.llm.responses.request import prefers_responses
+from natter.llm.settings import ModelSettings, Prices, base_url_of, dialect_of
 from tests.llm.wire import ask, error, tool
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
@@ -108,7 +107,7 @@ def test_a_wrong_setting_is_named(settings, named):
 
 
 def test_models_over_http_do_not_load_the_nats_client():
-    program = "import sys, natter.llm.models, natter.llm.callable; assert 'nats' not in sys.modules"
+    program = "import sys, natter.llm.models, natter.llm.function; assert 'nats' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True)
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from natter.agent.messages import Reasoning, text_of
-from natter.llm.anthropic_reader import MessageReader
-from natter.llm.openai_reader import CompletionReader
+from natter.llm.anthropic import MessageReader
+from natter.llm.chat_completions import CompletionReader
 from tests.llm.wire import ask, read, results, split, user
 
 FOLDER = Path(__file__).resolve().parents[3] / "shared" / "streams"

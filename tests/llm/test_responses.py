@@ -8,10 +8,10 @@ import structlog
 
 from natter.agent.errors import ConfigError, ContextOverflow, ModelRejected, ModelUnavailable
 from natter.agent.messages import AssistantMessage, Image, Reasoning, Text, ToolMessage, Usage, UserMessage, text_of
-from natter.llm.failures import FailedAttempt
 from natter.llm.models import ChatModel
-from natter.llm.responses import for_responses, prefers_responses
-from natter.llm.responses_reader import ResponseReader
+from natter.llm.responses.reader import ResponseReader
+from natter.llm.responses.request import for_responses, prefers_responses
+from natter.llm.retry import FailedAttempt
 from natter.llm.settings import ModelSettings
 from natter.testing import call
 from tests.llm import wire

@@ -8,9 +8,9 @@ from aiohttp import web
 from natter.agent.messages import AssistantMessage, Text, ToolMessage, Usage, UserMessage
 from natter.agent.model import ModelRequest
 from natter.agent.tool import Tool
-from natter.llm.author import Author
-from natter.llm.openai_reader import CompletionReader
+from natter.llm.chat_completions import CompletionReader
 from natter.llm.settings import ModelSettings
+from natter.llm.signatures import ModelIdentity
 
 Seen = collections.namedtuple("Seen", "url headers raw body peer")
 
@@ -98,7 +98,7 @@ def responses_sse(*items, **fields):
 
 
 def read(*packets, reader=CompletionReader, request=None, **settings):
-    reading = reader(request or ask(), ModelSettings(**settings), Author("openai", "test", "m"))
+    reading = reader(request or ask(), ModelSettings(**settings), ModelIdentity("openai", "test", "m"))
     for packet in packets:
         reading.feed(packet)
     return reading.finish()

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from natter.agent.errors import ConfigError, ToolError
 from natter.demo.cellar import Unavailable
-from natter.llm.network import trust_and_proxy
+from natter.llm.http import trust_and_proxy
 
 Vector = list[float]
 

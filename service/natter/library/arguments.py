@@ -18,7 +18,7 @@ from natter.agent.text import plain, well_formed
 from natter.agent.tool import Tool
 from natter.conversation.settings import AgentSettings, Budget
 from natter.conversation.setup import Setup
-from natter.llm.callable import FunctionModel
+from natter.llm.function import FunctionModel
 from natter.resources.loading import load_shelf
 from natter.resources.settings import ResourceSettings
 from natter.session.compaction import CompactionSettings

@@ -1,9 +1,10 @@
-"""What the request formats of all APIs have in common."""
+"""What the request formats of all APIs have in common. Each message of a session is encoded once."""
 
+import hashlib
 import re
 import urllib.parse
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import msgspec
@@ -12,18 +13,105 @@ from natter.agent.messages import AssistantMessage, Content, Image, ModelMessage
 from natter.agent.model import ModelRequest
 from natter.agent.text import plain
 from natter.agent.tool import Tool
-from natter.llm.author import Author
-from natter.llm.dialects import base_url_of, dialect_of
-from natter.llm.history import CallIds, EncodedHistory
-from natter.llm.offers import Limits, Offer, Offers
 from natter.llm.reader import AnswerReader
 from natter.llm.schemas import acceptable_argument
-from natter.llm.settings import ModelSettings
+from natter.llm.settings import ModelSettings, base_url_of, dialect_of
+from natter.llm.signatures import ModelIdentity
+from natter.llm.tool_selection import ToolLimits, ToolSelection, ToolSelector
+
+_PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,35}")
+_SMALL_RUN_BYTES = 8 << 10
 
 NO_TEXT = "(empty)"
 
 _CONTINUE = UserMessage([Text("Continue.")])
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
+
+
+class CallIds:
+    """The ID that each call has on the wire.
+
+    A model gets its own IDs back, as signatures and chat templates depend on them, unless it has used one twice.
+    Any other call gets an ID made from natter's own.
+    """
+
+    __slots__ = ("_short", "_taken", "_wire")
+
+    def __init__(self, *, short: bool) -> None:
+        self._short = short
+        self._wire: dict[str, str] = {}
+        self._taken: set[str] = set()
+
+    def of_call(self, call: ToolCall, *, own: bool) -> str:
+        if own and call.provider_id and call.provider_id not in self._taken and call.id not in self._wire:
+            self._wire[call.id] = call.provider_id
+            self._taken.add(call.provider_id)
+        return self.of(call.id)
+
+    def of(self, call_id: str) -> str:
+        if call_id in self._wire:
+            return self._wire[call_id]
+        if not self._short and _PORTABLE_ID.fullmatch(call_id):
+            return f"call_{call_id}"
+        return hashlib.sha256(call_id.encode()).hexdigest()[: 9 if self._short else 32]
+
+    def clear(self) -> None:
+        self._wire.clear()
+        self._taken.clear()
+
+
+class EncodedHistory:
+    """Messages are encoded in runs: `joins` says which neighbours cannot be encoded apart."""
+
+    __slots__ = ("_encode_run", "_ends", "_ids", "_joins", "_messages", "_runs")
+
+    def __init__(
+        self,
+        encode_run: Callable[[Sequence[ModelMessage], CallIds], bytes],
+        joins: Callable[[ModelMessage, ModelMessage], bool],
+        ids: CallIds,
+    ) -> None:
+        self._encode_run, self._joins, self._ids = encode_run, joins, ids
+        self._messages: list[ModelMessage] = []
+        self._runs: list[bytes] = []
+        self._ends: list[int] = []
+
+    def encode(self, messages: list[ModelMessage]) -> list[bytes]:
+        """The JSON of each run. It keeps `messages` up to the first large image, and may keep the list it returns."""
+        unchanged = _common_length(self._messages, messages)
+        while self._ends and (self._ends[-1] > unchanged or not self._ends_run(messages, self._ends[-1])):
+            del self._ends[-1], self._runs[-1]
+        if not self._ends:
+            self._ids.clear()
+        self._messages = messages
+        start = self._ends[-1] if self._ends else 0
+        with_image: tuple[int, int] | None = None
+        for end in range(start + 1, len(messages) + 1):
+            if self._ends_run(messages, end):
+                run = self._encode_run(messages[start:end], self._ids)
+                if len(run) > _SMALL_RUN_BYTES and not with_image and _has_image(messages[start:end]):
+                    with_image = len(self._runs), start
+                self._runs.append(run)
+                self._ends.append(start := end)
+        runs = self._runs
+        if with_image:  # images are in memory only for the request
+            count, start = with_image
+            self._messages, self._runs, self._ends = messages[:start], runs[:count], self._ends[:count]
+        return runs
+
+    def _ends_run(self, messages: list[ModelMessage], end: int) -> bool:
+        return end == len(messages) or not self._joins(messages[end - 1], messages[end])
+
+
+def _has_image(messages: list[ModelMessage]) -> bool:
+    return any(isinstance(part, Image) for message in messages for part in message.content)
+
+
+def _common_length(old: list[ModelMessage], new: list[ModelMessage]) -> int:
+    # Lists compare by identity first, so a history that only grew costs no Python step for each message.
+    if new[: len(old)] == old:
+        return len(old)
+    return next((n for n, (a, b) in enumerate(zip(old, new, strict=False)) if a is not b and a != b), len(new))
 
 
 class Api(ABC):
@@ -42,9 +130,9 @@ class Api(ABC):
         self.streams = settings.stream and settings.api != "nats"
         place = settings.subject if settings.api == "nats" else urllib.parse.urlsplit(base_url_of(settings)).hostname
         provider = place or "" if self.dialect.name == "other" else self.dialect.name
-        self.author = Author(settings.api, provider, settings.model)
+        self.author = ModelIdentity(settings.api, provider, settings.model)
         self._renames_arguments = settings.api == "anthropic" or "claude" in settings.model.lower()
-        self.offers = Offers(settings.model, self._limits(), self._encode_tools)
+        self.tool_selector = ToolSelector(settings.model, self._limits(), self._encode_tools)
 
     @abstractmethod
     def options(self, request: ModelRequest) -> dict[str, Any]:
@@ -68,19 +156,23 @@ class Api(ABC):
     def _framed(self, request: ModelRequest, runs: list[bytes]) -> list[bytes]:
         """A new list of the encoded messages, with whatever this request alone adds to them."""
 
-    def body(self, request: ModelRequest, options: dict[str, Any], offer: Offer | None = None) -> bytes:
-        """The request as JSON, with the tools of `offer`, or else all that the provider is known to take."""
+    def body(self, request: ModelRequest, options: dict[str, Any], selection: ToolSelection | None = None) -> bytes:
+        """The request as JSON, with the tools of `selection`, or else all that the provider is known to take."""
         fields = {"model": self.settings.model, "stream": self.streams, **options, **self._fields(request, options)}
         head = encode(fields | self.settings.body)[:-1]
-        tools = (offer or self.offers.first(request)).encoded
+        tools = (selection or self.tool_selector.first(request)).encoded
         # The one join is the only time that a long history is copied.
         parts = self._framed(request, self._history(request))
         parts[0] = b'%s%s,"%s":[%s' % (head, tools, self.history_field, parts[0])
         parts[-1] += b"]}"
         return b",".join(parts)
 
-    def _limits(self) -> Limits:
-        return Limits(self.dialect.schema_form, renames_arguments=self._renames_arguments)
+    def reader_for(self, request: ModelRequest, options: dict[str, Any]) -> AnswerReader:
+        """A reader for the answer to one attempt."""
+        return self.reader(request, self.settings, self.author)
+
+    def _limits(self) -> ToolLimits:
+        return ToolLimits(self.dialect.schema_form, renames_arguments=self._renames_arguments)
 
     def _arguments(self, call: ToolCall) -> dict[str, Any]:
         """The arguments of a call in the history, under the names that the model is offered."""

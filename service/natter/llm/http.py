@@ -1,31 +1,121 @@
-"""Carries one attempt to a model over HTTP."""
+"""Carries one attempt to a model over HTTP, with its timeouts and the environment's proxy and certificates."""
 
 import asyncio
+import ipaddress
+import os
+import re
+import ssl
+import urllib.request
 from collections.abc import AsyncIterable, Mapping
 from typing import cast
 
 import httpx
 
-from natter.agent.deltas import BEAT_S
+from natter.agent.deltas import BEAT_S, next_beat
 from natter.agent.errors import ConfigError, ContextOverflow, ModelRejected, ModelUnavailable
 from natter.agent.messages import Image
 from natter.agent.model import ModelRequest
 from natter.agent.text import describe
 from natter.llm.api import Api, encode
-from natter.llm.beat import Beat
-from natter.llm.dialects import base_url_of
-from natter.llm.failures import FailedAttempt, from_response
-from natter.llm.headers import checked_headers
-from natter.llm.network import trust_and_proxy
 from natter.llm.reader import AnswerReader
+from natter.llm.retry import FailedAttempt, from_response
+from natter.llm.settings import ModelSettings, base_url_of
 from natter.llm.transport import BROKEN, PostTransport
-from natter.llm.watchdog import Watchdog
 from natter.version import __version__
 
 _MAX_ERROR_BYTES = 64 << 10
 _MANY_STREAMS = 32
 _SHORT_HISTORY_BYTES = 512
 _SMALL_PACKET = 4096  # after a larger one, more is likely to be waiting already
+
+_CHECK_EVERY_S = 1
+_USAGE_WAIT_S = 10
+
+_NAME = re.compile(r"[A-Za-z0-9_.-]+")
+
+_CA_FILE_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+
+
+class AttemptTimeout:
+    """Cancels its block when a limit is passed, and raises the matching failure in place of the cancellation."""
+
+    __slots__ = (
+        "_began", "_cancelling", "_failure", "_heard", "_loop", "_reader", "_seen", "_settings", "_task", "_timer",
+        "_wrote",
+    )  # fmt: skip
+
+    def __init__(self, settings: ModelSettings, reader: AnswerReader) -> None:
+        task = asyncio.current_task()
+        assert task
+        self._settings, self._reader, self._task, self._loop = settings, reader, task, task.get_loop()
+        self._cancelling = task.cancelling()
+        self._failure: Exception | None = None
+        self._began = self._heard = self._wrote = self._loop.time()
+        self._seen = reader.size, reader.finish_reason
+
+    def __enter__(self) -> "AttemptTimeout":
+        self._schedule()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._timer.cancel()
+        if self._failure and self._task.uncancel() <= self._cancelling and kind is asyncio.CancelledError:
+            raise self._failure from None
+
+    def heard(self) -> None:
+        """Notes a packet, which may be no more than a keep-alive."""
+        self._heard = self._loop.time()
+
+    def _check(self) -> None:
+        now = self._loop.time()
+        if self._seen != (seen := (self._reader.size, self._reader.finish_reason)):
+            self._seen, self._wrote = seen, self._heard
+        silent_s = now - self._wrote
+        # Keep-alives count only where output is withheld, and for no longer than a first token may take.
+        if self._reader.writes_unseen and not seen[1] and silent_s < self._settings.first_token_timeout_s:
+            silent_s = now - self._heard
+        self._failure = self._overdue(now - self._began, silent_s)
+        if self._failure:
+            self._task.cancel()
+        else:
+            self._schedule()
+
+    def _schedule(self) -> None:
+        limits = self._settings
+        shortest = min(limits.first_token_timeout_s, limits.silence_timeout_s, limits.timeout_s)
+        self._timer = self._loop.call_later(min(shortest / 4, _CHECK_EVERY_S), self._check)
+
+    def _overdue(self, running_s: float, silent_s: float) -> Exception | None:
+        limits, reader = self._settings, self._reader
+        if running_s >= limits.timeout_s:
+            return ModelUnavailable(f"the model's answer took more than timeout_s ({limits.timeout_s:g} s)")
+        if reader.done or (reader.finish_reason and silent_s >= _USAGE_WAIT_S):
+            return FailedAttempt("the model left the response open")
+        if not reader.size and running_s >= limits.first_token_timeout_s:
+            return FailedAttempt(f"the model sent no first token in {limits.first_token_timeout_s:g} s")
+        if reader.size and silent_s >= limits.silence_timeout_s:
+            return FailedAttempt(f"the model fell silent for {limits.silence_timeout_s:g} s")
+        return None
+
+
+class SharedTimer:
+    def __init__(self) -> None:
+        self._at = 0.0
+        self._sleepers: list[asyncio.Future[None]] = []
+
+    def wait(self, loop: asyncio.AbstractEventLoop) -> asyncio.Future[None]:
+        if (now := loop.time()) >= self._at or not self._sleepers:
+            self._at, self._sleepers = next_beat(now), []
+            loop.call_at(self._at, _wake, self._sleepers)
+        self._sleepers.append(loop.create_future())
+        return self._sleepers[-1]
+
+
+def _wake(sleepers: list[asyncio.Future[None]]) -> None:
+    for sleeper in sleepers:
+        if not sleeper.cancelled():
+            sleeper.set_result(None)
+    sleepers.clear()
 
 
 class HttpChannel:
@@ -50,15 +140,15 @@ class HttpChannel:
         )
         self._headers.update(settings.headers)
         self._signed = "", self._headers
-        self._open_streams, self._beat = 0, Beat()
+        self._open_streams, self._timer = 0, SharedTimer()
         self._transport = PostTransport(self._url, *trust_and_proxy(self._url))
 
     async def send(self, body: bytes, key: str, request: ModelRequest, reader: AnswerReader) -> None:
         headers = self._headers_for(key, request.headers)
         sent = httpx.Request("POST", self._url, headers=headers, stream=httpx.ByteStream(body))
         try:
-            with Watchdog(self._settings, reader) as watchdog:
-                await self._exchange(sent, request, reader, watchdog)
+            with AttemptTimeout(self._settings, reader) as timeout:
+                await self._exchange(sent, request, reader, timeout)
         except (FailedAttempt, ModelUnavailable, *BROKEN) as error:
             if reader.done or (reader.finish_reason and not isinstance(error, ModelUnavailable)):
                 return  # The answer is whole; at most its usage is lost.
@@ -70,7 +160,7 @@ class HttpChannel:
         await self._transport.aclose()
 
     async def _exchange(
-        self, sent: httpx.Request, request: ModelRequest, reader: AnswerReader, watchdog: Watchdog
+        self, sent: httpx.Request, request: ModelRequest, reader: AnswerReader, timeout: AttemptTimeout
     ) -> None:
         response = await self._transport.handle_async_request(sent)
         stream = cast(httpx.AsyncByteStream, response.stream)
@@ -83,12 +173,12 @@ class HttpChannel:
                 if response.status_code == 413 and isinstance(failure, ContextOverflow) and not _can_shrink(request):
                     raise ModelRejected(failure.message, blames_content=True)
                 raise failure
-            await self._read(stream, reader, watchdog)
+            await self._read(stream, reader, timeout)
         finally:
             self._open_streams -= 1
             await stream.aclose()
 
-    async def _read(self, stream: AsyncIterable[bytes], reader: AnswerReader, watchdog: Watchdog) -> None:
+    async def _read(self, stream: AsyncIterable[bytes], reader: AnswerReader, timeout: AttemptTimeout) -> None:
         """Reads on past the last event, which is what lets the connection be used again.
 
         Among many streams, a fast one is read once a beat: its deltas are joined until then anyway,
@@ -96,11 +186,11 @@ class HttpChannel:
         """
         loop, asked_at = asyncio.get_running_loop(), 0.0
         async for packet in stream:
-            watchdog.heard()
+            timeout.heard()
             reader.feed(packet)
             if self._open_streams >= _MANY_STREAMS and len(packet) < _SMALL_PACKET and not reader.finish_reason:
                 if loop.time() - asked_at < BEAT_S:
-                    await self._beat.wait(loop)
+                    await self._timer.wait(loop)
                 asked_at = loop.time()
 
     def _headers_for(self, key: str, extra: Mapping[str, str] | None) -> httpx.Headers:
@@ -140,3 +230,48 @@ async def _error_body(stream: AsyncIterable[bytes]) -> bytes:
         if len(body) > _MAX_ERROR_BYTES:
             break
     return body
+
+
+def checked_headers(headers: Mapping[str, str]) -> Mapping[str, str]:
+    if not all(_NAME.fullmatch(name) and value.isascii() and value.isprintable() for name, value in headers.items()):
+        raise ModelRejected("an API key or a header for the model is not one line of ASCII")
+    return headers
+
+
+def trust_and_proxy(url: httpx.URL) -> tuple[ssl.SSLContext, httpx.Proxy | None]:
+    proxy = _proxy_for(url)
+    uses_tls = url.scheme == "https" or (proxy and proxy.url.scheme == "https")
+    # Loading certificates takes tens of milliseconds, which plain HTTP can do without.
+    trust = _certificates() if uses_tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    return trust, proxy
+
+
+def _certificates() -> ssl.SSLContext:
+    for variable in _CA_FILE_VARIABLES:
+        if path := os.environ.get(variable):
+            try:
+                return ssl.create_default_context(cafile=path)
+            except OSError as error:
+                raise ConfigError(f"{variable}: cannot load certificates from {path}: {error.strerror}") from None
+    return httpx.create_ssl_context()
+
+
+def _proxy_for(url: httpx.URL) -> httpx.Proxy | None:
+    proxies = urllib.request.getproxies()
+    scheme = url.scheme if url.scheme in proxies else "all"
+    if scheme not in proxies or _is_loopback(url.host) or urllib.request.proxy_bypass(url.netloc.decode()):
+        return None
+    address = proxies[scheme] if "://" in proxies[scheme] else f"http://{proxies[scheme]}"
+    try:
+        if address.startswith(("http://", "https://")):
+            return httpx.Proxy(address)
+    except httpx.InvalidURL:
+        pass
+    raise ConfigError(f"{scheme.upper()}_PROXY must be an http:// or https:// URL")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

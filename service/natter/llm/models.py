@@ -11,12 +11,11 @@ from natter.agent.errors import ConfigError
 from natter.agent.model import DEFAULT_MODEL, Model
 from natter.llm.anthropic import Messages
 from natter.llm.api import Api
-from natter.llm.fallback import WithFallbacks
-from natter.llm.gate import Gate
+from natter.llm.chat_completions import ChatCompletions
+from natter.llm.fallback import CircuitBreaker, WithFallbacks
 from natter.llm.http import HttpChannel
-from natter.llm.openai import ChatCompletions
 from natter.llm.provider import Channel, Endpoint, Provider
-from natter.llm.responses import Responses, for_responses
+from natter.llm.responses.request import Responses, for_responses
 from natter.llm.settings import WRITTEN_FOR_RESPONSES, ModelSettings
 
 if TYPE_CHECKING:
@@ -48,11 +47,11 @@ def build_models(
     connection: "Connection | None",
     wrap: Callable[[Model], Model] = lambda model: model,
     slots: int = sys.maxsize,
-    watch: Callable[[list[Gate]], None] = lambda gates: None,
+    watch: Callable[[list[CircuitBreaker]], None] = lambda breakers: None,
 ) -> dict[str, Model]:
     """`[llm]` as "default", and each `[models.<name>]`. `wrap` gets each provider, before fallbacks are added.
 
-    Each model takes `slots` calls at a time. `watch` gets the gates that count them.
+    Each model takes `slots` calls at a time. `watch` gets the breakers that count them.
     """
     if DEFAULT_MODEL in named:
         raise ConfigError(f'models.{DEFAULT_MODEL}: "{DEFAULT_MODEL}" is the name of [llm]; choose another')
@@ -61,7 +60,8 @@ def build_models(
         if unknown := [other for other in each.fallback if other not in settings or other == name]:
             raise ConfigError(f"{_section(name)}.fallback: no other model is named {unknown[0]!r}")
     single = {
-        name: Gate(wrap(Provider(*_parts(each, connection, _section(name)))), slots) for name, each in settings.items()
+        name: CircuitBreaker(wrap(Provider(*_parts(each, connection, _section(name)))), slots)
+        for name, each in settings.items()
     }
     watch(list(single.values()))
     return {
@@ -93,7 +93,7 @@ def _parts(
         return api, HttpChannel(api, section), section, responses
     if connection is None:
         raise ConfigError(f'{section}.api: "nats" needs a NATS connection')
-    from natter.llm.over_nats import NatsChannel  # so that the library runs without loading nats-py
+    from natter.llm.nats import NatsChannel  # so that the library runs without loading nats-py
 
     return api, NatsChannel(settings, connection), section, None
 

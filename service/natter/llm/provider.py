@@ -1,32 +1,52 @@
 """A model as an API's format, sent over a channel, with retries and with remedies for what a server refuses."""
 
+import contextlib
 import dataclasses
+import os
 import re
+import time
 import urllib.parse
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import structlog
 
-from natter.agent.errors import AgentError, ModelRejected
+from natter.agent.errors import AgentError, ConfigError, ModelRejected
 from natter.agent.messages import AssistantMessage
 from natter.agent.model import ModelRequest
-from natter.agent.text import parse_json
+from natter.agent.secrets import HIDDEN, read_secret
+from natter.agent.text import cut, parse_json
 from natter.llm.api import Api, encode
-from natter.llm.author import STALE_SIGNATURE, after_stale
-from natter.llm.failures import FailedAttempt
-from natter.llm.keys import ApiKey, redacted
-from natter.llm.offers import Offer
-from natter.llm.options import refused_option, without
 from natter.llm.reader import AnswerReader
-from natter.llm.responses import Responses, prefers_responses
-from natter.llm.retry import with_retries
+from natter.llm.responses.request import prefers_responses
+from natter.llm.retry import FailedAttempt, with_retries
 from natter.llm.settings import ModelSettings
+from natter.llm.signatures import STALE_SIGNATURE, after_stale
+from natter.llm.tool_selection import ToolSelection
 
 log = structlog.get_logger()
 
 _SECRET_NAME = re.compile(r"key|token|auth|secret|sig|code|cookie|password", re.IGNORECASE)
 _POINTS_TO_RESPONSES = re.compile(r"v1/responses|responses api|chatCompletion operation does not work", re.IGNORECASE)
+
+_UNSUPPORTED = re.compile(
+    r"unsupported|not support|n't support|unknown|unrecognized|not permitted|not allowed|extra_forbidden|deprecated"
+    r"|must be one of|invalid value|input should be|may only be|not enabled|is mandatory|only works in"
+    r"|must be verified to generate",
+    re.IGNORECASE,
+)
+_THINKING = ("reasoning_effort", "reasoning", "reasoning.effort", "thinking", "chat_template_kwargs", "output_config")
+# How the Responses API speaks of an option where it gives the name only in another field.
+_DESCRIBED = {
+    "include": r"[Ee]ncrypted.content|['\"`]include['\"`]",
+    "reasoning.summary": r"reasoning.summar|['\"`](summary|reasoning)['\"`]",
+    "reasoning.effort": r"reasoning.effort|['\"`](reasoning|none|minimal|low|medium|x?high|max)['\"`]",
+}
+_RENAMED = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
+
+_REREAD_S = 5
+_MIN_SECRET = 6
+_ECHOED_KEY = re.compile(r"\bsk-[\w*.-]{8,}|\S*\*{4,}\S*|(?<=Bearer )\S{8,}")
 
 
 class Channel(Protocol):
@@ -48,11 +68,11 @@ class Endpoint:
     async def ask(self, request: ModelRequest, key: str) -> AssistantMessage:
         """One attempt, in which a refused request is sent again without what was refused."""
         refused, sent, stale = self._refused, self._without_stale(request), False
-        offer = self.api.offers.first(request)
+        selection = self.api.tool_selector.first(request)
         while True:  # Each further round has the signatures, a tool or an option left out, so there are only a few.
             options = without(self.api.options(sent), refused)
             try:
-                answer = offer.restored(await self._send(sent, options, offer, key))
+                answer = selection.restored(await self._send(sent, options, selection, key))
                 break
             except ModelRejected as refusal:
                 if self.points_to_responses(refusal):
@@ -60,14 +80,14 @@ class Endpoint:
                 complaint = redacted(refusal.message, _secrets(self.api.settings, request, key))  # `doctor` shows it
                 if STALE_SIGNATURE.search(refusal.message) and (unsigned := self._unsigned(sent)):
                     sent, stale = unsigned, True
-                elif following := self.api.offers.after_refusal(offer, sent, complaint):
-                    offer = following
+                elif following := self.api.tool_selector.after_refusal(selection, sent, complaint):
+                    selection = following
                 elif option := refused_option(options, refusal.message):
                     refused |= {option}
                 else:
                     raise
         # Only success proves the cause: an error may merely have quoted a sender's words.
-        self.api.offers.accepted(offer, request)
+        self.api.tool_selector.accepted(selection, request)
         for option in refused - self._refused:
             self._refused |= {option}
             log.warning("llm_option_refused", model=self.api.settings.model, option=option)
@@ -96,16 +116,13 @@ class Endpoint:
         messages = self.api.author.unsigned(request.messages, len(request.messages))
         return None if messages == list(request.messages) else dataclasses.replace(request, messages=messages, memo={})
 
-    async def _send(self, request: ModelRequest, options: dict[str, Any], offer: Offer, key: str) -> AssistantMessage:
-        body = self.api.body(request, options, offer)
+    async def _send(
+        self, request: ModelRequest, options: dict[str, Any], selection: ToolSelection, key: str
+    ) -> AssistantMessage:
+        body = self.api.body(request, options, selection)
         if request.edit_payload:
             body = encode(await request.edit_payload(parse_json(body)))
-        api = self.api
-        reader = (
-            api.reader_for(request, options)
-            if isinstance(api, Responses)
-            else api.reader(request, api.settings, api.author)
-        )
+        reader = self.api.reader_for(request, options)
         await self.channel.send(body, key, request, reader)
         return reader.finish()
 
@@ -219,3 +236,61 @@ def _secrets(settings: ModelSettings, request: ModelRequest, key: str) -> list[s
     secrets = [key, *(value.removeprefix("Bearer ") for name, value in sent.items() if _SECRET_NAME.search(name))]
     secrets += [urllib.parse.quote_plus(secret) for secret in secrets]
     return secrets
+
+
+def without(options: dict[str, Any], refused: frozenset[str]) -> dict[str, Any]:
+    """A limit on tokens that was refused under one name is tried under the other."""
+    if not refused:
+        return options
+    renamed = {_RENAMED.get(name, name) if name in refused else name: value for name, value in options.items()}
+    return {name: value for name, value in renamed.items() if _mark(name, value) not in refused}
+
+
+def refused_option(sent: dict[str, Any], complaint: str) -> str | None:
+    """The option that the complaint is about, in the form that `without` takes."""
+    if not _UNSUPPORTED.search(complaint):
+        return None
+    named = [name for name in sent if re.search(_DESCRIBED.get(name, rf"\b{name}\b"), complaint)]
+    if not named and re.search(r"\b(thinking|think|effort|reasoning is)\b", complaint, re.IGNORECASE):
+        named = [name for name in reversed(sent) if name in _THINKING]
+    return _mark(named[0], sent[named[0]]) if named else None
+
+
+def _mark(name: str, value: Any) -> str:
+    # A model that refuses one thinking level may take the others.
+    return f"{name}={value}" if name in _THINKING else name
+
+
+class ApiKey:
+    """The key in a file, which is read again as it may be rotated, or else the one in a variable."""
+
+    def __init__(self, variable: str, file: str | None, section: str) -> None:
+        self._file, self._section = file, section
+        self._read_at = time.monotonic()
+        self._key = self._read(file) if file else self._checked(os.environ.get(variable, ""), "api_key_env")
+
+    def current(self) -> str:
+        if self._file and time.monotonic() - self._read_at > _REREAD_S:
+            self._read_at = time.monotonic()
+            with contextlib.suppress(ConfigError):  # it may be caught in the middle of being replaced
+                self._key = self._read(self._file)
+        return self._key
+
+    def _read(self, file: str) -> str:
+        return self._checked(read_secret(file, f"{self._section}.api_key_file"), "api_key_file")
+
+    def _checked(self, key: str, setting: str) -> str:
+        key = key.strip()
+        if not (key.isascii() and key.isprintable()):
+            raise ConfigError(f"{self._section}.{setting}: the key must be one line of ASCII")
+        return key
+
+
+def redacted(message: str, secrets: Iterable[str]) -> str:
+    """A short message without the secrets, nor the half-masked keys that providers quote back."""
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _MIN_SECRET:
+            message = message.replace(secret, HIDDEN)
+        elif secret:
+            message = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", HIDDEN, message)
+    return _ECHOED_KEY.sub(HIDDEN, cut(message, 600))

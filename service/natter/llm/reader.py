@@ -7,16 +7,14 @@ from typing import Any, Literal
 import msgspec
 
 from natter.agent.errors import ContextOverflow, ModelUnavailable
-from natter.agent.messages import AssistantMessage, Reasoning, StopReason, Text, ToolCall, text_of
+from natter.agent.messages import AssistantMessage, Reasoning, StopReason, Text, ToolCall, Usage, text_of
 from natter.agent.model import DeltaKind, ModelRequest
 from natter.agent.text import nested_deeper_than, parse_json
-from natter.llm.author import ASKED, Author
-from natter.llm.calls import CallAssembler
-from natter.llm.failures import FailedAttempt
-from natter.llm.settings import ModelSettings
-from natter.llm.sse import EventParser
-from natter.llm.usage import read_usage
-from natter.llm.written_calls import CallFilter, find_calls
+from natter.llm.markup import CallFilter, find_calls
+from natter.llm.retry import FailedAttempt
+from natter.llm.settings import ModelSettings, Prices
+from natter.llm.signatures import ASKED, ModelIdentity
+from natter.llm.tool_calls import CallAssembler
 
 Part = Text | Reasoning | ToolCall
 
@@ -39,11 +37,13 @@ _NO_REASON = ("", "null", "none", "unknown", "finish_reason_unspecified")
 _WINDOW_FULL = ("model_context_window_exceeded", "model_length")
 _LEADING = codecs.BOM_UTF8 + b" \t\r\n"
 
+_MAX_COUNT = 1 << 40
+
 
 class AnswerReader(ABC):
     """Reads one attempt. `size` is how much the model has written, and `done` that the stream has said its last."""
 
-    def __init__(self, request: ModelRequest, settings: ModelSettings, author: Author) -> None:
+    def __init__(self, request: ModelRequest, settings: ModelSettings, author: ModelIdentity) -> None:
         self.size = 0
         self.done = False
         self.finish_reason = ""
@@ -246,3 +246,117 @@ def argument_text(arguments: Any) -> str:
     if nested_deeper_than(arguments, 200):
         raise FailedAttempt("the model sent JSON that is nested too deeply")
     return msgspec.json.encode(arguments).decode()
+
+
+class EventParser:
+    """Works on bytes, so lines end at CR and LF only and a character may be split across packets."""
+
+    __slots__ = ("_after_cr", "_data", "_is_error", "_limit", "_line")
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._line = bytearray()
+        self._data: bytes | bytearray | None = None
+        self._is_error = False
+        self._after_cr = False
+
+    def feed(self, packet: bytes) -> list[bytes]:
+        """The data of each event that this packet completes. An error event comes as `{"error": "<its data>"}`."""
+        if packet.startswith(b"data: ") and packet.endswith(b"\n\n") and self._is_between_events:
+            # Nearly every packet is whole events of one line each, and needs no walk through its lines.
+            whole = packet[6:-2].split(b"\n\ndata: ")
+            if packet.count(b"\n") == 2 * len(whole) and b"\r" not in packet:
+                return whole
+        events = []
+        data = self._data
+        for line in self._lines(packet):
+            if not line:
+                if data is not None:
+                    events.append(_as_error(data) if self._is_error else bytes(data))
+                data, self._is_error = None, False
+            elif data is None and line.startswith(b"data: "):
+                data = line[6:]
+            else:
+                data = self._read_field(line, data)
+        self._data = data
+        if len(self._line) + len(data or b"") > self._limit:
+            raise ModelUnavailable(f"the model sent an event of more than {self._limit} bytes")
+        return events
+
+    def end(self) -> list[bytes]:
+        """The last event, if the server left out the blank line after it."""
+        return self.feed(b"\r\n\r\n")
+
+    @property
+    def _is_between_events(self) -> bool:
+        return self._data is None and not (self._line or self._is_error or self._after_cr)
+
+    def _lines(self, packet: bytes) -> list[bytes]:
+        if not packet:
+            return []
+        lines = packet.splitlines()
+        if self._after_cr and packet[0] == 10:
+            del lines[0]
+        self._after_cr = packet[-1] == 13
+        unfinished = b"" if packet[-1] in b"\r\n" else lines.pop()
+        if self._line and lines:
+            lines[0] = bytes(self._line) + lines[0]
+            self._line.clear()
+        self._line += unfinished
+        return lines
+
+    def _read_field(self, line: bytes, data: bytes | bytearray | None) -> bytes | bytearray | None:
+        name, _, value = line.removeprefix(codecs.BOM_UTF8).partition(b":")
+        value = value.removeprefix(b" ")
+        # llama.cpp has used `error` as the name of a field.
+        if name == b"error" or (name == b"event" and value == b"error"):
+            self._is_error = True
+        if name not in (b"data", b"error"):
+            return data
+        if data is None:
+            return value
+        joined = data if isinstance(data, bytearray) else bytearray(data)
+        joined += b"\n" + value
+        return joined
+
+
+def _as_error(data: bytes | bytearray) -> bytes:
+    return msgspec.json.encode({"error": data.decode(errors="replace") or "no reason given"})
+
+
+def read_usage(reported: dict[str, Any], prices: Prices | None) -> Usage:
+    """What cannot be read counts as zero. Without prices, the cost is the provider's own figure, if it gives one."""
+    if not reported:
+        return Usage()
+    details = reported.get("prompt_tokens_details") or reported.get("input_tokens_details")
+    fields = reported | details if isinstance(details, dict) else reported
+    read = _count(fields, "cached_tokens", "cache_read_input_tokens", "prompt_cache_hit_tokens", "cache_read_tokens")
+    written = _count(fields, "cache_write_tokens", "cache_creation_input_tokens")
+    # Anthropic alone leaves the cache out of its input count.
+    uncounted = _count(reported, "cache_read_input_tokens") + _count(reported, "cache_creation_input_tokens")
+    prompt = _count(reported, "prompt_tokens") or _count(reported, "input_tokens", "inputTokens") + uncounted
+    output = _count(reported, "completion_tokens", "output_tokens", "outputTokens")
+    if prompt:  # xAI and Gemini bill reasoning as output, but count it only in the total.
+        output = max(output, _count(reported, "total_tokens") - prompt)
+    if prices is None:
+        return Usage(prompt, output, read, written, _number(reported.get("cost")))
+    cost = (
+        max(0, prompt - read - written) * prices.input
+        + output * prices.output
+        + read * (prices.input if prices.cache_read is None else prices.cache_read)
+        + written * (prices.input if prices.cache_write is None else prices.cache_write)
+    )
+    return Usage(prompt, output, read, written, cost / 1e6)
+
+
+def _count(fields: dict[str, Any], *names: str) -> int:
+    for name in names:
+        if (value := fields.get(name)) and (count := int(_number(value))):
+            return count
+    return 0
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, str) and value.isdecimal():
+        value = float(value)
+    return float(value) if type(value) in (int, float) and 0 < value < _MAX_COUNT else 0.0

@@ -22,9 +22,9 @@ from natter.bus.advice import advice_on
 from natter.bus.connection import Connection
 from natter.bus.settings import connect_options, without_login
 from natter.llm.models import build_models
-from natter.llm.offers import left_out_of
 from natter.llm.schemas import is_simple
 from natter.llm.settings import ModelSettings
+from natter.llm.tool_selection import left_out_of
 from natter.mcp.client import McpServer
 from natter.mcp.settings import McpSettings
 from natter.runtime.config import Config

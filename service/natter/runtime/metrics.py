@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from natter.agent.errors import AgentError, ErrorCode
 from natter.agent.messages import AssistantMessage
 from natter.agent.model import DeltaKind, Model, ModelRequest
-from natter.llm.gate import Gate
+from natter.llm.fallback import CircuitBreaker
 from natter.version import __version__
 
 _SLOW = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
@@ -70,10 +70,10 @@ class Metrics:
         for outcome in ("ok", "aborted", "dead", *get_args(ErrorCode)):
             self.inputs.labels(outcome)  # a rate needs the zero before the first one
 
-    def watch_models(self, gates: list[Gate]) -> None:
+    def watch_models(self, breakers: list[CircuitBreaker]) -> None:
         """Shows which models are skipped. Several sections may name the same model."""
-        for name in {gate.name for gate in gates}:
-            alike = [gate for gate in gates if gate.name == name]
+        for name in {breaker.name for breaker in breakers}:
+            alike = [breaker for breaker in breakers if breaker.name == name]
             self.model_failing.labels(name).set_function(functools.partial(_any_failing, alike))
 
     def forget_backlog(self) -> None:
@@ -93,8 +93,8 @@ class Metrics:
         return Histogram(name, text, labels, buckets=buckets, registry=self.registry)
 
 
-def _any_failing(gates: list[Gate]) -> bool:
-    return any(gate.is_failing for gate in gates)
+def _any_failing(breakers: list[CircuitBreaker]) -> bool:
+    return any(breaker.is_failing for breaker in breakers)
 
 
 class MeteredModel:

@@ -17,9 +17,8 @@ from natter.agent.model import ModelRequest
 from natter.agent.run import Ending
 from natter.agent.tool import Tool, ToolContext, ToolResult
 from natter.conversation.inputs import Input
-from natter.llm.dialects import base_url_of, dialect_of
 from natter.llm.provider import Provider
-from natter.llm.settings import ModelSettings
+from natter.llm.settings import ModelSettings, base_url_of, dialect_of
 from natter.mcp.client import trace_context
 from natter.runtime.otel.propagation import answering_in_kind, current_headers, read_context
 from natter.tools.catalogue import Catalogue

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from natter.agent.errors import ModelUnavailable
 from natter.agent.messages import Text, text_of
-from natter.llm.anthropic_reader import MessageReader
-from natter.llm.callable import FunctionModel
-from natter.llm.failures import FailedAttempt
+from natter.llm.anthropic import MessageReader
+from natter.llm.function import FunctionModel
+from natter.llm.retry import FailedAttempt
 from tests.llm.wire import anthropic_sse, ask, calls_of, chunk, fragment, read, split, sse, tool
 
 PROPERTIES = {"wine": {"anyOf": [{"type": "string"}, {"type": "null"}]}, "n": {"type": "integer"}}

@@ -6,9 +6,9 @@ import pytest
 
 from natter.agent.errors import ContextOverflow
 from natter.agent.messages import AssistantMessage, Reasoning, Text, ToolCall, Usage
-from natter.llm.anthropic_reader import MessageReader
-from natter.llm.callable import FunctionModel
-from natter.llm.failures import FailedAttempt
+from natter.llm.anthropic import MessageReader
+from natter.llm.function import FunctionModel
+from natter.llm.retry import FailedAttempt
 from tests.llm.wire import anthropic_sse, ask, chunk, fragment, read, split, sse, tool
 
 TEXT = {"type": "text", "text": "hi"}

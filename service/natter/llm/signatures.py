@@ -22,7 +22,7 @@ _AFTER_STALE = "after_stale"
 _MAX_STALE = 3
 
 
-class Author(NamedTuple):
+class ModelIdentity(NamedTuple):
     """A model as one API of one provider serves it."""
 
     api: str

@@ -7,10 +7,9 @@ import pytest
 
 from natter.agent.errors import ModelUnavailable
 from natter.agent.model import ModelRequest
-from natter.llm import gate
-from natter.llm.failures import FailedAttempt
+from natter.llm import fallback
 from natter.llm.fallback import WithFallbacks
-from natter.llm.retry import with_retries
+from natter.llm.retry import FailedAttempt, with_retries
 from natter.llm.settings import ModelSettings
 from natter.runtime.metrics import Metrics
 
@@ -39,7 +38,7 @@ def ask(model, sender, **more):
 
 def pair(**settings):
     first, second = Flaky("first", True, **settings), Flaky("second", attempts=1)
-    return first, second, WithFallbacks(gate.Gate(first, 1), [gate.Gate(second, 1)])
+    return first, second, WithFallbacks(fallback.CircuitBreaker(first, 1), [fallback.CircuitBreaker(second, 1)])
 
 
 async def test_sleepers_hold_no_slot_and_move_to_the_fallback():
@@ -51,7 +50,7 @@ async def test_sleepers_hold_no_slot_and_move_to_the_fallback():
 
 
 async def test_a_skipped_model_is_tried_again(monkeypatch):
-    monkeypatch.setattr(gate, "_SKIP_S", 0)
+    monkeypatch.setattr(fallback, "_SKIP_S", 0)
     first, _, model = pair(attempts=1)
     assert [await ask(model, sender) for sender in "abcd"] == ["second"] * 4
     first.down = False
@@ -68,7 +67,7 @@ async def test_a_senders_own_failures_get_nothing_skipped(senders, key):
 
 
 async def test_a_call_that_waits_to_retry_leaves_its_slot_to_the_next():
-    model = gate.Gate(flaky := Flaky("lone", True, retry_wait_s=600, max_retry_wait_s=600), 1)
+    model = fallback.CircuitBreaker(flaky := Flaky("lone", True, retry_wait_s=600, max_retry_wait_s=600), 1)
     failed = asyncio.Event()
     sleeper = asyncio.create_task(ask(model, "a", on_retry=lambda *_: failed.set()))
     await failed.wait()
@@ -89,7 +88,7 @@ async def test_the_metric_shows_a_model_that_is_skipped():
 
 
 async def test_a_lone_model_is_never_skipped():
-    model = gate.Gate(flaky := Flaky("lone", True, attempts=1), 1)
+    model = fallback.CircuitBreaker(flaky := Flaky("lone", True, attempts=1), 1)
     for sender in "abc":
         with contextlib.suppress(ModelUnavailable):
             await ask(model, sender)

@@ -2,7 +2,7 @@ import pytest
 
 from natter.agent.errors import ContextOverflow, ModelUnavailable
 from natter.agent.messages import Text, ToolCall
-from natter.llm.callable import FunctionModel
+from natter.llm.function import FunctionModel
 from tests.llm.wire import ask, assistant, calls_of
 
 

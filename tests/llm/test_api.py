@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from natter.agent.errors import ModelRejected
 from natter.agent.messages import AssistantMessage, Image, Reasoning, Text, ToolCall, ToolMessage, UserMessage
 from natter.llm.anthropic import Messages
-from natter.llm.openai import ChatCompletions
+from natter.llm.chat_completions import ChatCompletions
 from natter.llm.schemas import acceptable_schema
 from natter.llm.settings import ModelSettings
 from natter.testing import call, say

@@ -12,7 +12,7 @@ import trustme
 
 from natter.agent.errors import ModelRejected, ModelUnavailable
 from natter.agent.messages import Text
-from natter.llm.network import trust_and_proxy
+from natter.llm.http import trust_and_proxy
 from natter.llm.transport import PostTransport
 from tests.llm.wire import OK, RawServer, ask, user
 

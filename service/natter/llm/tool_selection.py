@@ -57,7 +57,7 @@ _PLACEHOLDER = Tool("noTools", "No tools are available now. Never call this.", {
 
 
 @dataclass(frozen=True, eq=False)
-class Limits:
+class ToolLimits:
     """What is known of the tools that a provider takes."""
 
     form: SchemaForm = "full"
@@ -70,10 +70,10 @@ class Limits:
 
 
 @dataclass(frozen=True, eq=False)
-class Offer:
+class ToolSelection:
     """The tools of one request. It keeps its own limits, as a complaint names a tool by its place in this list."""
 
-    limits: Limits
+    limits: ToolLimits
     tools: tuple[Tool, ...]
     encoded: bytes
     left_out: Mapping[str, str]
@@ -81,7 +81,7 @@ class Offer:
     true_names: Mapping[str, Mapping[str, str]]
     """Of renamed arguments, by the tool's name."""
     rounds: int = 0
-    """How many refusals have led to this offer."""
+    """How many refusals have led to this selection."""
 
     def restored(self, answer: AssistantMessage) -> AssistantMessage:
         """The answer, with each argument under the name that its tool knows."""
@@ -98,33 +98,33 @@ class Offer:
         return msgspec.structs.replace(answer, content=content)
 
 
-class Offers:
+class ToolSelector:
     """Makes the offers to one model, and learns from its refusals. `encode` writes a request's field of tools."""
 
-    def __init__(self, model: str, limits: Limits, encode: Callable[[list[Tool]], bytes]) -> None:
+    def __init__(self, model: str, limits: ToolLimits, encode: Callable[[list[Tool]], bytes]) -> None:
         self._model, self._limits, self._encode = model, limits, encode
         self._cached = functools.lru_cache(maxsize=16)(self._make)
         self._logged: dict[str, None] = {}
 
-    def first(self, request: ModelRequest) -> Offer:
-        """The offer that all that is known allows."""
-        return self._offer(request, self._limits)
+    def first(self, request: ModelRequest) -> ToolSelection:
+        """The selection that all that is known allows."""
+        return self._selection(request, self._limits)
 
-    def after_refusal(self, offer: Offer, request: ModelRequest, complaint: str) -> Offer | None:
-        """The offer to try next, if the complaint is about the tools and something is left to try."""
-        limits = _tightened(offer, request, complaint) if offer.rounds < _MAX_ROUNDS else None
+    def after_refusal(self, selection: ToolSelection, request: ModelRequest, complaint: str) -> ToolSelection | None:
+        """The selection to try next, if the complaint is about the tools and something is left to try."""
+        limits = _tightened(selection, request, complaint) if selection.rounds < _MAX_ROUNDS else None
         if limits is None:
             return None
-        following = self._offer(request, limits)
+        following = self._selection(request, limits)
         if len(request.tools) > 1 and not following.tools:  # The fault is then not with any one of them.
             return None
-        return dataclasses.replace(following, rounds=offer.rounds + 1)
+        return dataclasses.replace(following, rounds=selection.rounds + 1)
 
-    def accepted(self, offer: Offer, request: ModelRequest) -> None:
-        """Remembers what led to this offer. Only success proves the cause: an error may quote a sender's words."""
-        request.memo[Offer] = offer.left_out
-        if offer.rounds:
-            known, learnt = self._limits, offer.limits  # Other requests may have learnt something meanwhile.
+    def accepted(self, selection: ToolSelection, request: ModelRequest) -> None:
+        """Remembers what led to this selection. Only success proves the cause: an error may quote a sender's words."""
+        request.memo[ToolSelection] = selection.left_out
+        if selection.rounds:
+            known, learnt = self._limits, selection.limits  # Other requests may have learnt something meanwhile.
             self._limits = dataclasses.replace(
                 known,
                 form=max(known.form, learnt.form, key=_FORMS.index),
@@ -134,19 +134,19 @@ class Offers:
             )
             if self._limits.form != known.form:
                 log.warning("llm_schemas_simplified", model=self._model, form=learnt.form)
-        if offer.left_out and (new := [name for name in offer.left_out if name not in self._logged]):
-            self._logged = _newest(self._logged | dict.fromkeys(new), len(offer.left_out))
+        if selection.left_out and (new := [name for name in selection.left_out if name not in self._logged]):
+            self._logged = _newest(self._logged | dict.fromkeys(new), len(selection.left_out))
             for name in new:  # The provider's own words stay out of the log, as everywhere.
-                reason = offer.left_out[name].partition(":")[0]
+                reason = selection.left_out[name].partition(":")[0]
                 log.warning("llm_tool_left_out", model=self._model, tool_name=name, error=reason)
 
-    def _offer(self, request: ModelRequest, limits: Limits) -> Offer:
-        offer = self._cached(request.tools, limits)
-        if limits.needs_a_tool and not offer.tools and _has_calls(request):
-            return dataclasses.replace(offer, encoded=self._cached((_PLACEHOLDER,), limits).encoded)
-        return offer
+    def _selection(self, request: ModelRequest, limits: ToolLimits) -> ToolSelection:
+        selection = self._cached(request.tools, limits)
+        if limits.needs_a_tool and not selection.tools and _has_calls(request):
+            return dataclasses.replace(selection, encoded=self._cached((_PLACEHOLDER,), limits).encoded)
+        return selection
 
-    def _make(self, tools: tuple[Tool, ...], limits: Limits) -> Offer:
+    def _make(self, tools: tuple[Tool, ...], limits: ToolLimits) -> ToolSelection:
         left_out = {
             tool.name: f"the provider refuses its definition: {complaint}"
             for tool in tools
@@ -165,25 +165,25 @@ class Offers:
             description = tool.description if tool.description.strip() else tool.name  # Bedrock refuses a blank one.
             adapted.append(Tool(tool.name, description, schema, tool.execute, tool.prepare))
         renamed = {name: names for name, names in true_names.items() if names}
-        return Offer(limits, kept, self._encode(adapted) if adapted else b"", left_out, renamed)
+        return ToolSelection(limits, kept, self._encode(adapted) if adapted else b"", left_out, renamed)
 
 
 def left_out_of(request: ModelRequest) -> Mapping[str, str]:
     """The tools that the model was not offered when it answered this request, each with the reason."""
-    left_out: Mapping[str, str] = request.memo.get(Offer, {})
+    left_out: Mapping[str, str] = request.memo.get(ToolSelection, {})
     return left_out
 
 
-def _tightened(offer: Offer, request: ModelRequest, complaint: str) -> Limits | None:
-    limits = offer.limits
-    if not offer.tools:
+def _tightened(selection: ToolSelection, request: ModelRequest, complaint: str) -> ToolLimits | None:
+    limits = selection.limits
+    if not selection.tools:
         wants_one = not limits.needs_a_tool and _ABOUT_TOOLS.search(complaint) and _has_calls(request)
         return dataclasses.replace(limits, needs_a_tool=True) if wants_one else None
-    if counts := [count for count in map(int, _captured(_TOO_MANY, complaint)) if 0 < count < len(offer.tools)]:
+    if counts := [count for count in map(int, _captured(_TOO_MANY, complaint)) if 0 < count < len(selection.tools)]:
         return dataclasses.replace(limits, max_tools=counts[0])
     names, positions = _captured(_BY_NAME, complaint), set(map(int, _captured(_BY_POSITION, complaint)))
-    blamed = [tool for tool in offer.tools if tool.name in names]
-    blamed = blamed or [tool for position, tool in enumerate(offer.tools) if position in positions]
+    blamed = [tool for tool in selection.tools if tool.name in names]
+    blamed = blamed or [tool for position, tool in enumerate(selection.tools) if position in positions]
     unnamed = not (names or positions) and _SOME_SCHEMA.search(complaint)
     # A keyword that is refused in several tools at once is one that this provider does not know at all.
     if limits.form != _FORMS[-1] and (len(blamed) > 1 or unnamed):

@@ -8,11 +8,11 @@ from natter.agent.errors import AgentError, ModelUnavailable
 from natter.agent.messages import Reasoning, Text, ToolCall
 from natter.agent.model import DeltaKind, ModelRequest
 from natter.agent.text import cut, parse_json
-from natter.llm.author import Author
-from natter.llm.failures import FailedAttempt, from_answer
+from natter.llm.markup import ThinkTags, split_whole
 from natter.llm.reader import AnswerReader, Part, argument_text, objects, string
+from natter.llm.retry import FailedAttempt, from_answer
 from natter.llm.settings import ModelSettings
-from natter.llm.think_tags import ThinkTags, split_whole
+from natter.llm.signatures import ModelIdentity
 
 TEXTS = "texts"
 """The key in a message's `replay` that has the `id` and the `phase` of each of its texts."""
@@ -47,7 +47,7 @@ class _Item:
 class ResponseReader(AnswerReader):
     """Items of other types, such as the calls of a provider's own tools, are passed over."""
 
-    def __init__(self, request: ModelRequest, settings: ModelSettings, author: Author, limit: int = 0) -> None:
+    def __init__(self, request: ModelRequest, settings: ModelSettings, author: ModelIdentity, limit: int = 0) -> None:
         super().__init__(request, settings, author)
         self._limit = limit
         self._items: list[_Item] = []

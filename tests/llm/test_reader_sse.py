@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from natter.agent.errors import ModelUnavailable
-from natter.llm.sse import EventParser
+from natter.llm.reader import EventParser
 from tests.llm.wire import split
 
 LINES = st.text(st.characters(exclude_characters="\r\n", exclude_categories=["Cs"]), max_size=8).map(str.encode)

@@ -14,10 +14,10 @@ from natter.agent.messages import AssistantMessage, Reasoning, Text, ToolCall
 from natter.agent.model import DeltaKind, ModelRequest
 from natter.agent.stamps import new_id
 from natter.agent.text import describe, plain, well_formed
-from natter.llm.author import Author
-from natter.llm.failures import FailedAttempt
-from natter.llm.openai_reader import CompletionReader
+from natter.llm.chat_completions import CompletionReader
+from natter.llm.retry import FailedAttempt
 from natter.llm.settings import ModelSettings
+from natter.llm.signatures import ModelIdentity
 
 
 class FunctionModel:
@@ -74,7 +74,7 @@ class FunctionModel:
         if not isinstance(answer, str | dict | list):
             raise FailedAttempt(f"the model function returned {type(answer).__name__}, which is no answer")
         reader = CompletionReader(
-            ModelRequest("", (), request.tools), ModelSettings(), Author("function", "", self.name)
+            ModelRequest("", (), request.tools), ModelSettings(), ModelIdentity("function", "", self.name)
         )
         reader.read_whole(plain(answer))
         return reader.finish()

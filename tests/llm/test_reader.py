@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from natter.agent.errors import AgentError, ModelUnavailable
 from natter.agent.messages import AssistantMessage, Reasoning, Text, Usage, text_of
-from natter.llm.anthropic_reader import MessageReader
-from natter.llm.failures import FailedAttempt
+from natter.llm.anthropic import MessageReader
+from natter.llm.retry import FailedAttempt
 from natter.llm.settings import Prices
 from tests.llm.wire import OK, ask, calls_of, chunk, fragment, read, split, sse
 

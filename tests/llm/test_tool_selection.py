@@ -6,7 +6,7 @@ from structlog.testing import capture_logs
 
 from natter.agent.errors import ModelRejected
 from natter.agent.messages import ToolCall
-from natter.llm.offers import left_out_of
+from natter.llm.tool_selection import left_out_of
 from tests.llm.wire import anthropic_sse, ask, assistant, calls_of, error, results, tool, user
 
 TOOLS = (tool("a"), tool("b"), tool("c"))

@@ -11,12 +11,10 @@ import msgspec
 from natter.agent.messages import AssistantMessage, Content, ModelMessage, Reasoning, Text, ToolCall, ToolMessage
 from natter.agent.model import ModelRequest, ThinkingLevel
 from natter.agent.tool import Tool
-from natter.llm.api import NO_TEXT, Api, acceptable_name, encode, not_blank
-from natter.llm.dialects import base_url_of, dialect_of
-from natter.llm.history import CallIds
-from natter.llm.offers import Offer
-from natter.llm.responses_reader import BREAK, TEXTS, ResponseReader
-from natter.llm.settings import ModelSettings
+from natter.llm.api import NO_TEXT, Api, CallIds, acceptable_name, encode, not_blank
+from natter.llm.responses.reader import BREAK, TEXTS, ResponseReader
+from natter.llm.settings import ModelSettings, base_url_of, dialect_of
+from natter.llm.tool_selection import ToolSelection
 
 _GPT = re.compile(r"\bgpt-(\d)(?:\.(\d+))?(?!\d)")
 _REASONS = re.compile(r"\b(gpt-[5-9]|gpt-oss|o\d\b)")
@@ -76,13 +74,13 @@ class Responses(Api):
         nearest = {"off": "none", "minimal": "low", "xhigh": "high" if top == "high" else "xhigh", "max": top}
         return nearest.get(level, level)
 
-    def body(self, request: ModelRequest, options: dict[str, Any], offer: Offer | None = None) -> bytes:
+    def body(self, request: ModelRequest, options: dict[str, Any], selection: ToolSelection | None = None) -> bytes:
         fields = {name: value for name, value in options.items() if "." not in name}
         if reasoning := {name.partition(".")[2]: value for name, value in options.items() if "." in name}:
             fields["reasoning"] = reasoning
         if limit := self._output_limit(options):
             fields["max_output_tokens"] = limit
-        return super().body(request, fields, offer)
+        return super().body(request, fields, selection)
 
     def reader_for(self, request: ModelRequest, options: dict[str, Any]) -> ResponseReader:
         """A reader that knows the limit, for servers that do not say when an answer has reached it."""
