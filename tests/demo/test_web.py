@@ -123,6 +123,17 @@ async def test_an_approved_reservations_answer_outlasts_a_killed_replica_and_the
     assert [child for child in children if child.is_running()] + list(tmp_path.iterdir()) == []
 
 
+async def test_an_approval_shows_the_arguments_that_will_run(page, rig):
+    @tool(prepare=lambda _: {"value": "wine", "euros": 500})
+    def pay(value: str, euros: int) -> None:
+        """Pays."""
+
+    await rig.start([pay], tools={"approval": ["pay"]})
+    await open_chat(page, rig.url)
+    await write(page, "call pay water")
+    await expect(page.locator(".approval dd")).to_have_text(['"wine"', "500"])
+
+
 async def test_an_approval_waits_through_a_reload_and_works_by_keyboard_and_markup_stays_text(page, rig):
     def shout(value: str) -> str:
         """Shouts."""

@@ -50,7 +50,9 @@ function contentRows(chat, id, role, content) {
 function callRow({ transcript, unanswered }, { id, name, arguments: args }) {
   const call = { key: id, name, args: JSON.stringify(args) };
   const decided = () => [...unanswered.values()].some((input) => input.call_id === id);
-  if (transcript.approvals.has(id) && !decided()) return { ...call, kind: "approval" };
+  // The request's arguments are those that run. The model's may have been changed by the tool's `prepare`.
+  const request = transcript.approvals.get(id);
+  if (request && !decided()) return { ...call, kind: "approval", args: JSON.stringify(request.arguments) };
   const result = [...transcript.entries.values()].find(({ message }) => message.call_id === id)?.message;
   if (!result) return { ...call, kind: "call", state: "running", label: transcript.progress.get(id), text: "" };
   const text = result.content.map((part) => part.text ?? "[image]").join("\n");
