@@ -1,3 +1,4 @@
+import asyncio
 import dataclasses
 import time
 import types
@@ -221,12 +222,25 @@ async def test_an_approved_call_waits_for_a_tool_server_that_is_not_back_yet(rig
     assert decision["result"]["approved"] and text_of(reply) == "tool said write(x)"
 
 
-async def test_an_approved_call_does_not_go_to_a_namesake_on_another_server(new_agent, gate):
-    store = MemoryStore()
-    request = await crashed_while_asking(new_agent, store, dataclasses.replace(gate.tool, server="shop"))
+async def test_an_approved_call_does_not_go_to_a_namesake_on_another_server(rig, gate):
+    async with ToolServer(rig.nats_url, f"mcp.{rig.prefix}", [gate.tool]) as server:
+        first = await rig.start(tools={"approval": ["write"]}, mcp=[{"name": "shop", "subject": server.subject}])
+        message_id = rig.send("ann", "call write x")
+        request = await rig.event("tool_approval_requested")
+        await rig.stop(first)
+        await rig.start(tools={"approval": ["write"]}, mcp=[{"name": "bank", "subject": server.subject}])
 
-    agent = new_agent(store=store, tools=[dataclasses.replace(gate.tool, server="bank")])
-    await agent.approve(request.call_id)
-    await agent.wait_for_idle()
+        await rig.ask("ann", type="approve", call_id=request["call_id"], approved=True)
+        reply = await rig.reply(message_id)
 
-    assert not gate.started and "was not run" in result_texts(agent)[0]
+    assert not gate.started and "was not run" in text_of(reply)
+
+
+async def test_nobody_is_asked_to_approve_arguments_that_would_arrive_cut(rig, gate):
+    padded = dataclasses.replace(
+        gate.tool, prepare=lambda _: asyncio.sleep(0, {"value": "x" * rig.connection.max_payload})
+    )
+    await rig.start([padded], tools={"approval": ["write"]})
+
+    assert "too large to be shown" in await rig.answer("ann", "call write x")
+    assert not gate.started and "tool_approval_requested" not in [event["type"] for event in rig.events]

@@ -29,6 +29,11 @@ def fit(value: object, max_payload: int) -> bytes:
     return data
 
 
+def fits_with_room(value: object, max_payload: int) -> bool:
+    """Whether it leaves a quarter of a message for whatever is sent around it."""
+    return len(_encode(value)) <= max_payload * 3 // 4
+
+
 def _shrink(value: Any, chars: int) -> Any:
     if isinstance(value, str):
         limit = max(chars, _SHORTEST)

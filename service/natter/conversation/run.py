@@ -196,6 +196,8 @@ class AgentRun(Job):
         return self._state.shown.get(call.id)
 
     async def wait_for_approval(self, call: ToolCall, server: str | None) -> str | None:
+        if call.id not in self._state.shown and not self.setup.can_show(call.arguments):
+            return "its arguments are too large to be shown for approval"
         timeout_s = self.setup.tools.approval_timeout_s
         self._approvals = self._approvals or Approvals(self.ledger, self._waiting, self._state, timeout_s)
         if call.id not in self._state.decided:

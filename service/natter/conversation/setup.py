@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from natter.agent.events import Event
 from natter.agent.hooks import HookChain
@@ -59,6 +59,8 @@ class Setup:
     resources: Resources | None = None
     tools_may_come: Callable[[], bool] = lambda: False
     """Whether a tool server has yet to say what it offers."""
+    can_show: Callable[[dict[str, Any]], bool] = lambda _: True
+    """Whether a request for approval with these arguments reaches frontends uncut."""
     watch_run: WatchRun | None = None
     messages_per_minute: int | None = None
     replica: str = field(default_factory=new_id)

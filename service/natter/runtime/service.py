@@ -16,6 +16,7 @@ from natter.agent.stamps import new_id
 from natter.agent.tool import Tool
 from natter.bus.delivery import InputBudget
 from natter.bus.files import Files
+from natter.bus.fit import fits_with_room
 from natter.bus.jetstream import JetStream
 from natter.bus.outbox import Outbox
 from natter.bus.ownership import Ownership
@@ -76,6 +77,7 @@ class Service:
             config.budget,
             config.compaction,
             resources=self._shelf,
+            can_show=lambda arguments: fits_with_room(arguments, self.connection.max_payload),
             tools_may_come=lambda: bool(self.catalogue.problems),
             watch_run=tracing.watch_run,
             messages_per_minute=config.limits.messages_per_minute,
