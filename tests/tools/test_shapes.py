@@ -373,3 +373,16 @@ def test_pydantic_is_optional():
     done = subprocess.run([sys.executable, "-c", WITHOUT_PYDANTIC], capture_output=True, text=True)
     assert done.stdout == "1\n"
     assert "the parameter word: install pydantic to have Predicate" in done.stderr
+
+
+@pytest.mark.parametrize("make", [dataclasses.dataclass, lambda kind: pydantic.create_model("Order", euros=int)])
+async def test_a_nested_field_that_would_be_dropped_is_refused(make):
+    order = make(type("Order", (), {"__annotations__": {"euros": int}}))
+
+    @tool
+    def pay(orders: list[order]) -> None:
+        """Pays."""
+
+    assert await pay.prepare({"orders": [{"euros": 5}]}) == {"orders": [{"euros": 5}]}
+    with pytest.raises(ToolError, match="dry_run"):
+        await pay.prepare({"orders": [{"euros": 5, "dry_run": True}]})

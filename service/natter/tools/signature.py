@@ -78,6 +78,9 @@ class Signature:
             if node.get("format") == "decimal":
                 del node["format"]
                 node |= _DECIMAL
+            if node.get("type") == "object" and node.get("properties"):
+                # Conversion would drop an unknown field in silence, after it had been shown for approval.
+                node.setdefault("additionalProperties", False)
         return schema
 
     def convert(self, arguments: dict[str, Any]) -> dict[str, Any]:
