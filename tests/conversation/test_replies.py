@@ -1,10 +1,11 @@
 """An `ok` reply has the answer in it, and says where that is from."""
 
 import itertools
+import types
 
 import pytest
 
-from natter import AgentError, ToolContext
+from natter import AgentError, ToolContext, ToolResult
 from natter.testing import call, say
 from tests.agents import Gate, look, of_type, record
 from tests.rig import until, user_texts
@@ -51,6 +52,31 @@ async def test_the_text_beside_a_call_is_the_answer_if_no_other_comes(new_agent,
 
     assert reply.text == text
     assert agent.state.messages[agent.state.entry_ids.index(reply.entry_id)].content[0].text == text
+
+
+async def test_the_text_beside_a_call_that_was_denied_is_no_answer(new_agent, scripted):
+    scripted.script = [call("look", {"value": "x"}, text="I have paid it."), *[NOTHING] * 3]
+    agent = new_agent(tools=[look], settings={"tools": {"approval": ["look"]}})
+    reply = agent.steer("Pay.")
+    (request,) = await until(lambda: agent.state.pending_approvals)
+    await agent.approve(request.call_id, False)
+
+    with pytest.raises(AgentError, match="without an answer"):
+        await reply
+
+
+@pytest.mark.parametrize("ending", ["terminate", "stopped"])
+async def test_a_run_that_a_tool_or_a_hook_ends_keeps_the_models_answer(new_agent, scripted, ending):
+    def hang_up() -> ToolResult:
+        """Hangs up."""
+        return ToolResult([], terminate=ending == "terminate")
+
+    scripted.script = [call("look", {"value": "x"}, text="Goodbye."), call("hang_up")]
+    stop = types.SimpleNamespace(after_turn=lambda run, turn: turn.number == 2)
+
+    reply = await new_agent(tools=[look, hang_up], hooks=[stop]).prompt("Bye.")
+
+    assert (reply.text, reply.stop_reason) == ("Goodbye.", ending)
 
 
 async def test_an_answer_of_an_earlier_run_is_never_passed_off_as_this_one(new_agent, scripted):

@@ -65,9 +65,11 @@ async def _ending(run: Run, *, ask_again: bool) -> Ending | None:
             stopped = await run.hooks.first("after_turn", run.info, turn, of=bool)
     if results and all(result.terminate for result in results):
         content = [part for result in results for part in result.content]
+        if all(isinstance(part, Text) and not part.text.strip() for part in content):
+            return _answer(_last_written(run) or message, "terminate")
         return Ending(content=content, stop_reason="terminate", source=results[-1])
     if results:
-        return _answer(message, "stopped") if stopped else None
+        return _answer(_last_written(run) or message, "stopped") if stopped else None
     if not message.is_empty:
         return _answer(message, message.stop_reason)
     if message.stop_reason == "content_filter":
@@ -79,10 +81,19 @@ async def _ending(run: Run, *, ask_again: bool) -> Ending | None:
 
 def _earlier_answer(run: Run) -> Ending:
     """A model that has answered beside a call may have nothing to add after the result."""
-    for message in reversed(since_last_prompt(run.messages)):
-        if isinstance(message, AssistantMessage) and text_of(message.content).strip():
-            return _answer(message, "end_turn")
+    if message := _last_written(run):
+        return _answer(message, "end_turn")
     raise ModelUnavailable("the model ended its turn without an answer")
+
+
+def _last_written(run: Run) -> AssistantMessage | None:
+    """The latest message with text, unless a call has failed since: the text may take its success for granted."""
+    for message in reversed(since_last_prompt(run.messages)):
+        if isinstance(message, ToolMessage) and message.is_error:
+            break
+        if isinstance(message, AssistantMessage) and text_of(message.content).strip():
+            return message
+    return None
 
 
 def _answer(message: AssistantMessage, stop_reason: str) -> Ending:
