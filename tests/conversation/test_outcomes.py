@@ -1,5 +1,8 @@
 """The model is told the truth about a call: it never started, it finished with this result, or nobody knows."""
 
+import asyncio
+import types
+
 import pytest
 
 from natter import Block, JsonlStore, MemoryStore, NatterError
@@ -63,3 +66,19 @@ async def test_a_copy_of_a_run_under_way_knows_what_became_of_each_call(new_agen
     running, waiting, finished = result_texts(copy)
     assert "outcome unknown" in running and "before this call had started" in waiting and finished == "look(x)"
     assert not guarded.started
+
+
+async def test_an_abort_during_after_tool_says_that_the_call_succeeded_and_withholds_its_result(new_agent):
+    gate, seen = Gate(), asyncio.Event()
+    gate.open.set()
+
+    async def redact(run, call, result):
+        seen.set()
+        await asyncio.Event().wait()
+
+    agent = new_agent(tools=[gate.tool], hooks=[types.SimpleNamespace(after_tool=redact)])
+    agent.steer("call write secret")
+    await seen.wait()
+    await agent.abort()
+
+    assert result_texts(agent) == ["The run was aborted; the call had succeeded, but its result was not kept."]

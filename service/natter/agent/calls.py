@@ -43,7 +43,10 @@ def close_calls(run: Run, why: str) -> None:
         if result := run.kept_result(call):
             run.add(result)
             continue
-        fate = _fate(run.find_tool(call.name)) if run.was_started(call) else "it was not run"
+        if call.id in run.returned:
+            fate = "the call had succeeded, but its result was not kept"
+        else:
+            fate = _fate(run.find_tool(call.name)) if run.was_started(call) else "it was not run"
         run.add(_report(run, call, ToolResult.error(f"{why}; {fate}.")))
 
 
@@ -160,7 +163,7 @@ async def _execute(run: Run, tool: Tool, call: ToolCall) -> ToolResult:
     await run.go_ahead()
     run.executing[call.id] = time.monotonic()
     try:
-        return await within(tool.timeout_s, tool.execute(plain(call.arguments), _context(run, call)))
+        result = await within(tool.timeout_s, tool.execute(plain(call.arguments), _context(run, call)))
     except ToolError as error:
         return ToolResult.error(str(error))
     except Overdue as error:
@@ -168,6 +171,9 @@ async def _execute(run: Run, tool: Tool, call: ToolCall) -> ToolResult:
     except Exception as error:
         log.warning("tool_raised", tool_name=tool.name, error=type(error).__name__)
         return ToolResult.error(describe(error))
+    if not getattr(result, "is_error", True):  # an error may itself say that the outcome is unknown
+        run.returned.add(call.id)
+    return result
 
 
 def _announce(run: Run, call: ToolCall, label: str = "") -> None:

@@ -56,6 +56,8 @@ class Run(Protocol):
     memo: dict[object, Any]
     executing: dict[str, float]
     """When each call now under way began, by the monotonic clock."""
+    returned: set[str]
+    """Calls that have succeeded. A result is not used until `after_tool` has seen it, as that may redact it."""
     streaming: Deltas | None
     open_turn: int | None
 

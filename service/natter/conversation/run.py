@@ -56,6 +56,7 @@ class AgentRun(Job):
         self.rules: CallRules = setup.tools
         self.max_repeats = setup.agent.max_repeats
         self.executing: dict[str, float] = {}
+        self.returned: set[str] = set()
         self.streaming: Deltas | None = None
         self.open_turn: int | None = None
         self._waiting, self._fresh = waiting, fresh
