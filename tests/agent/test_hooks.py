@@ -374,3 +374,16 @@ async def test_a_failure_is_logged_with_its_hook_cause_and_place_and_no_text(new
     assert (line["hook"], line["name"]) == ("after_turn", f"{__name__}:{broken.__qualname__}")
     assert line["place"] == f"{__file__}:{broken.__code__.co_firstlineno + offset}"
     assert cause in line["error"] and "PRIVATE" not in str(line)
+
+
+async def test_a_hook_that_picks_an_unknown_model_is_named_and_its_other_changes_hold(new_agent, scripted):
+    class Router:
+        def before_request(self, run, request):
+            return replace(request, model="depe", tools=())
+
+    with structlog.testing.capture_logs() as logged:
+        await new_agent(tools=[look], hooks=[Router]).prompt("Hi")
+
+    (line,) = [line for line in logged if line["event"] == "hook_failed"]
+    assert line["name"].endswith("Router") and line["place"].startswith(f"{__file__}:")
+    assert not scripted.requests[0].get("tools")

@@ -4,14 +4,13 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import structlog
 from msgspec.structs import replace
 
 from natter.agent.deltas import Deltas
 from natter.agent.errors import ContextOverflow
 from natter.agent.events import LlmRetry, MessageEnd, MessageStart
 from natter.agent.history import for_model, paired
-from natter.agent.hooks import HookChain, Request, RunInfo, checked_request
+from natter.agent.hooks import HookChain, PartlyUnusable, Request, RunInfo, checked_request
 from natter.agent.messages import AssistantMessage, Text, ToolCall, Usage
 from natter.agent.model import ModelRequest
 from natter.agent.repeats import flag_repeats
@@ -19,8 +18,6 @@ from natter.agent.run import Run
 from natter.agent.stamps import new_id
 from natter.agent.text import cut
 from natter.agent.tool import Tool
-
-log = structlog.get_logger()
 
 _COMPACTIONS_AFTER_OVERFLOW = 3
 
@@ -63,10 +60,15 @@ async def _after_hooks(run: Run, request: Request) -> Request:
     if "before_request" not in run.hooks:
         return request
     request = dataclasses.replace(request, messages=list(request.messages))  # a hook must not reach the session's list
-    changed = await run.hooks.pass_along("before_request", run.info, value=request, check=checked_request)
-    if not isinstance(changed.model, str) or changed.model not in run.model_names:
-        log.warning("hook_failed", hook="before_request", error=f"there is no model named {changed.model!r}")
-        changed = dataclasses.replace(changed, model=request.model)
+
+    def check(changed: Request) -> Request:
+        changed = checked_request(changed)
+        if not isinstance(changed.model, str) or changed.model not in run.model_names:
+            rest = dataclasses.replace(changed, model=request.model)  # tools that it withheld stay withheld
+            raise PartlyUnusable(f"there is no model named {cut(repr(changed.model), 100)}", rest)
+        return changed
+
+    changed = await run.hooks.pass_along("before_request", run.info, value=request, check=check)
     return dataclasses.replace(changed, messages=paired(changed.messages))
 
 

@@ -104,6 +104,14 @@ class Block:
     reason: str
 
 
+class PartlyUnusable(Exception):
+    """From a check of what a hook returned. `rest` is the value with the rest of the hook's changes."""
+
+    def __init__(self, cause: str, rest: Any) -> None:
+        super().__init__(cause)
+        self.rest = rest
+
+
 def checked_start(start: RunStart) -> RunStart:
     """A hook's `RunStart` as it can be stored. Raises `TypeError` or `ValueError`."""
     _check_all([start.system_prompt], str, "system_prompt")
@@ -205,6 +213,9 @@ class HookChain:
                 continue
             try:
                 value = _with_original_tools(check(changed), value)
+            except PartlyUnusable as error:
+                method.log_failure(str(error))
+                value = _with_original_tools(error.rest, value)
             except (AttributeError, LookupError, TypeError, ValueError) as error:
                 method.log_failure(str(error).partition(":")[0], error)  # what follows a colon may quote a message
         return value
