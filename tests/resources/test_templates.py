@@ -26,13 +26,13 @@ def test_arguments_split_on_white_space_outside_quotes(text, arguments):
 @pytest.mark.parametrize(
     ("body", "filled"),
     [
-        ("$2, $1", "b c, a"),
+        ("$2, $1", "b c, a\n\nd e"),
         ("$@|$ARGUMENTS", 'a "b c" d e|a "b c" d e'),
         ("${@:2}", '"b c" d e'),
-        ("${@:2:2}", '"b c" d'),
-        ("${@:0:1}", "a"),
-        ("[$5][$10][${@:9}][${@:1:0}]", "[][][][]"),
-        ("$1 $0 $ $HOME ${@:x}", "a $0 $ $HOME ${@:x}"),
+        ("${@:2:2}", '"b c" d\n\ne'),
+        ("${@:0:1}", 'a\n\n"b c" d e'),
+        ("[$5][$10][${@:9}][${@:1:0}]", '[][][][]\n\na "b c" d e'),
+        ("$1 $0 $ $HOME ${@:x}", 'a $0 $ $HOME ${@:x}\n\n"b c" d e'),
         ("No place", 'No place\n\na "b c" d e'),
     ],
 )

@@ -27,11 +27,15 @@ class Template:
     body: str
 
     def fill(self, text: str) -> str:
-        """One pass, so what is inserted is not expanded again. With no place for it, the text follows the body."""
+        """One pass, so what is inserted is not expanded again. Text past the last argument used follows the body."""
         if not _PLACEHOLDER.search(self.body):
             return f"{self.body}\n\n{text}".rstrip()
         arguments = list(_ARGUMENT.finditer(text))
-        return _PLACEHOLDER.sub(lambda placeholder: _value(placeholder, text, arguments), self.body)
+        filled = _PLACEHOLDER.sub(lambda placeholder: _value(placeholder, text, arguments), self.body)
+        taken = [_taken(placeholder, arguments) for placeholder in _PLACEHOLDER.finditer(self.body)]
+        used = max((one.stop for one in taken if one), default=0)
+        rest = _as_typed(text, arguments, range(used, len(arguments)))
+        return f"{filled}\n\n{rest}" if rest else filled
 
 
 def find_templates(roots: Iterable[Path], search: Search) -> dict[str, Template]:
@@ -57,15 +61,22 @@ def _unquoted(word: str) -> str:
 
 def _value(placeholder: re.Match[str], text: str, arguments: list[re.Match[str]]) -> str:
     """One argument without its quotes, or a range of them as it was typed."""
-    if number := int(placeholder["number"] or 0):
-        return _unquoted(arguments[number - 1][0]) if number <= len(arguments) else ""
-    first = max(0, int(placeholder["start"] or 1) - 1)
-    stop = min(len(arguments), first + int(placeholder["length"] or len(arguments)))
-    if first >= stop:
+    taken = _taken(placeholder, arguments)
+    return _unquoted(arguments[taken[0]][0]) if taken and placeholder["number"] else _as_typed(text, arguments, taken)
+
+
+def _taken(placeholder: re.Match[str], arguments: list[re.Match[str]]) -> range:
+    first = max(0, int(placeholder["number"] or placeholder["start"] or 1) - 1)
+    length = 1 if placeholder["number"] else int(placeholder["length"] or len(arguments))
+    return range(first, min(len(arguments), first + length))
+
+
+def _as_typed(text: str, arguments: list[re.Match[str]], taken: range) -> str:
+    if not taken:
         return ""
-    start = arguments[first].start()
+    start = arguments[taken[0]].start()
     margin = text.rfind("\n", 0, start) + 1
-    return text[margin if text[margin:start].isspace() else start : arguments[stop - 1].end()]
+    return text[margin if text[margin:start].isspace() else start : arguments[taken[-1]].end()]
 
 
 def _read_template(path: Path, search: Search) -> Template:
