@@ -2,13 +2,15 @@ import asyncio
 import contextlib
 
 import pytest
+import structlog.testing
 
 from natter.agent.errors import BusError, ConfigError
 from natter.bus.connection import Connection
 from natter.bus.jetstream import JetStream, StreamInfo
 from natter.bus.settings import NatsSettings
-from natter.bus.streams import ensure_streams, read_inbox
+from natter.bus.streams import ensure_streams, plan_streams, read_inbox
 from natter.testing import NatsServer
+from tests.rig import until
 
 
 def settings(rig, **keys):
@@ -59,3 +61,67 @@ async def test_a_server_without_jetstream_is_a_configuration_error():
         stack.push_async_callback(connection.close)
         with pytest.raises(ConfigError, match="JetStream is off"):
             await ensure_streams(JetStream(connection), NatsSettings())
+
+
+async def made_by_an_operator(rig, stream, **tuned):
+    planned = {change.config["name"]: change.config for change in await plan_streams(rig.js, settings(rig))}
+    (name,) = [name for name in planned if name.endswith(stream)]
+    await rig.js.call(f"STREAM.CREATE.{name}", planned[name] | tuned, StreamInfo)
+    return name
+
+
+@pytest.mark.parametrize(
+    ("stream", "tuned"),
+    [
+        ("JOURNAL", {"max_age": 10**15}),
+        ("JOURNAL", {"max_msgs_per_subject": 5}),
+        ("JOURNAL", {"discard": "old", "max_bytes": 1 << 20}),
+        ("JOURNAL", {"discard": "old", "max_msgs": 1000}),
+        ("JOURNAL", {"storage": "memory"}),
+        ("JOURNAL", {"retention": "interest"}),
+        ("JOURNAL", {"deny_purge": True}),
+        ("JOURNAL", {"no_ack": True}),
+        ("OUTBOX", {"max_msg_size": 1000}),
+        ("INBOX", {"max_age": 10**15}),
+        ("INBOX", {"discard": "old"}),
+        ("INBOX", {"retention": "limits"}),
+        ("INBOX", {"allow_rollup_hdrs": True}),
+        ("INBOX", {"subject_transform": None}),
+        ("INBOX", {"metadata": {"natter.partitions": "16"}}),
+        ("INBOX", {"max_consumers": 5}),
+        ("MEMBERS", {"max_age": 0}),
+    ],
+    ids=str,
+)
+async def test_a_stream_that_would_lose_data_or_stall_is_refused_with_the_setting(rig, stream, tuned):
+    name = await made_by_an_operator(rig, stream, **tuned)
+    with pytest.raises(ConfigError, match=f"{name}.*{next(iter(tuned))}"):
+        await ensure_streams(rig.js, settings(rig))
+
+
+async def test_a_journal_that_discards_old_is_used_until_it_gets_a_limit(rig):
+    await made_by_an_operator(rig, "JOURNAL", discard="old", compression="s2")
+    await ensure_streams(rig.js, settings(rig))
+    with pytest.raises(ConfigError, match="`discard` must be new"):
+        await ensure_streams(rig.js, settings(rig, journal_max_bytes=1 << 20))
+
+
+@pytest.mark.parametrize(("key", "subject"), [("inbox_max_bytes", "chat"), ("journal_max_bytes", "journal")])
+async def test_a_size_limit_is_not_lowered_below_what_is_stored(rig, key, subject):
+    await ensure_streams(rig.js, settings(rig))
+    await rig.js.publish(f"{rig.prefix}.{subject}.ann", bytes(5000))
+    with pytest.raises(ConfigError, match=rf"nats\.{key}.*would drop"):
+        await ensure_streams(rig.js, settings(rig, **{key: 4000}))
+    await ensure_streams(rig.js, settings(rig, **{key: 6000}))
+    info = await rig.js.info(getattr(rig.names, key.replace("max_bytes", "stream")))
+    assert (info.config["max_bytes"], info.state.messages) == (6000, 1)
+
+
+async def test_a_running_replica_says_that_its_journal_has_begun_to_lose_history(rig, monkeypatch):
+    monkeypatch.setattr("natter.bus.streams._WATCH_S", 0.05)
+    await rig.start()
+    journal = rig.names.journal_stream
+    with structlog.testing.capture_logs() as logs:
+        tuned = (await rig.js.info(journal)).config | {"max_age": 10**15}
+        await rig.js.call(f"STREAM.UPDATE.{journal}", tuned, StreamInfo)
+        await until(lambda: any(one["event"] == "stream_misconfigured" and "max_age" in one["error"] for one in logs))

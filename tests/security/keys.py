@@ -24,12 +24,14 @@ def _jwt(issuer, subject, kind, **claims):
 
 
 class Operator:
-    """`config` makes a server trust this operator and its one account, which has JetStream."""
+    """`config` makes a server trust this operator and its one account, which has JetStream, with any `tiers`."""
 
-    def __init__(self):
+    def __init__(self, tiers=None):
         operator, system = new_key(nkeys.PREFIX_BYTE_OPERATOR), new_key(nkeys.PREFIX_BYTE_ACCOUNT)
         self._account = new_key(nkeys.PREFIX_BYTE_ACCOUNT)
         limits = dict.fromkeys(["subs", "data", "payload", "conn", "disk_storage", "streams", "consumer"], -1)
+        if tiers:
+            limits = dict.fromkeys(["subs", "data", "payload", "conn"], -1) | {"tiered_limits": tiers}
         accounts = {
             system.public_key.decode(): _jwt(operator, system, "account"),
             self._account.public_key.decode(): _jwt(operator, self._account, "account", limits=limits),

@@ -11,6 +11,7 @@ from natter.agent.errors import ConfigError
 from natter.bus.settings import connect_options
 from natter.runtime.config import load_config
 from natter.testing import NatsServer
+from natter.testing.nats_server import free_port
 from tests.rig import until
 from tests.security.keys import Operator, new_key
 from tests.security.support import connected, replica, server_including
@@ -143,6 +144,15 @@ async def test_tls_needs_no_client_certificate_unless_the_server_asks(certificat
     tls = f"tls {{ cert_file: $NATS_CERT_FILE, key_file: $NATS_KEY_FILE, handshake_first: {first} }}"
     with NatsServer(config=tls) as server:
         await assert_connects({"url": server.url, "tls_ca_file": certificates["tls_ca_file"], "tls_first": first})
+
+
+async def test_the_servers_name_is_checked_over_websocket_too(scripted, certificates):
+    address = f"127.0.0.1:{free_port()}"
+    tls = "tls { cert_file: $NATS_CERT_FILE, key_file: $NATS_KEY_FILE }"
+    with NatsServer(config=f"websocket {{ listen: {address}, {tls} }}"):
+        nats = {"url": f"wss://{address}", "tls_ca_file": certificates["tls_ca_file"]}
+        await assert_connects(nats | {"tls_server_name": "nats.test"})
+        await assert_refused(scripted, nats | {"tls_server_name": "other.test"}, "nats.tls_server_name")
 
 
 async def test_tls_settings_never_fall_back_on_plain_text(scripted, certificates, nats_url):

@@ -11,6 +11,8 @@ _ADVICE = {
         "let this NATS user subscribe to the subject, or set nats.inbox_prefix to the inbox that it may use"
     ),
     "permissions violation": "let this NATS user publish to the subject",
+    "maximum .*connections": "raise max_connections for the NATS account or server; each replica and command needs one",
+    "maximum subscriptions": "raise max_subscriptions for the NATS account or user, or lower nats.partitions",
     "mismatch, certificate": "connect by a name in the server's certificate, or set nats.tls_server_name",
     "certificate verify failed": "set nats.tls_ca_file to the authority that signed the server's certificate",
     "secure connection not available|wrong.version.number": (

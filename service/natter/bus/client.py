@@ -9,7 +9,9 @@ import dataclasses
 import re
 import urllib.parse
 from collections.abc import Callable
+from typing import Any
 
+import nats.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
@@ -19,6 +21,8 @@ from nats.protocol import parser
 _FIELDS = rb"[ \t]+([^ \t\n]+)[ \t]+(\d+)[ \t]+(([^ \t\n]+)[ \t]+)?(\d+)"
 parser.MSG_RE = re.compile(rb"\AMSG" + _FIELDS + rb"\r\n")
 parser.HMSG_RE = re.compile(rb"\AHMSG" + _FIELDS + rb"[ \t]+(\d+)\r\n")
+
+_HANG_UP = re.compile(r"authorization violation|authentication|maximum (payload|.*connections)|slow consumer")
 
 
 @dataclasses.dataclass
@@ -32,8 +36,15 @@ class NumberedMsg(Msg):
 class HardyClient(Client):
     def __init__(self) -> None:
         super().__init__()
+        self.public_nkey: Callable[[], str] | None = None
+        """Asked at each login. nats-py would keep the first key for good."""
         self._message_type: type[Msg] = Msg
         self._inline: dict[int, Callable[[Msg], None]] = {}
+
+    @property
+    def server_info(self) -> dict[str, Any]:
+        """What the server said of itself when the connection was made."""
+        return self._server_info
 
     def send(self, frame: bytes) -> None:
         """Adds to what the flusher writes next, so that all of one pass of the event loop is one write."""
@@ -58,6 +69,25 @@ class HardyClient(Client):
         """For a lost connection. The client would send this after the reconnect, however late that is."""
         unsent, self._pending, self._pending_data_size = self._pending, [], 0
         return unsent
+
+    def _connect_command(self) -> bytes:
+        if self.public_nkey:
+            self._public_nkey = self.public_nkey()
+        return super()._connect_command()
+
+    async def _process_info(self, info: dict[str, Any], initial_connection: bool = False) -> None:
+        """An account's or a user's own `max_payload` comes after the login, when nats-py no longer looks."""
+        self._max_payload = info.get("max_payload", self._max_payload)
+        await super()._process_info(info, initial_connection)
+
+    async def _process_err(self, err_msg: str) -> None:
+        """nats-py closes for good when the server ends a login, though a rotated secret may be waiting in its file."""
+        if _HANG_UP.search(err_msg) and self.is_connected:
+            error = nats.errors.Error("nats: " + err_msg.strip("'"))
+            await self._error_cb(error)
+            await self._process_op_err(error)
+        else:
+            await super()._process_err(err_msg)
 
     async def _attempt_reconnect(self) -> None:
         """nats-py gives up for good on an error that it does not expect, such as uvloop's for a closed socket."""

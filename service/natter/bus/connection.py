@@ -18,11 +18,12 @@ from msgspec import Struct
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from natter.agent.errors import NoAnswer, NoResponders, NotSent
+from natter.agent.errors import ConfigError, NoAnswer, NoResponders, NotSent
 from natter.agent.text import describe
 from natter.bus.advice import advice_on
 from natter.bus.client import HardyClient
 from natter.bus.frames import Headers, frame
+from natter.bus.subjects import is_publishable
 
 log = structlog.get_logger()
 
@@ -44,6 +45,7 @@ class _Request(Struct):
 class Connection:
     def __init__(self) -> None:
         self.client = HardyClient()
+        self.jetstream_domain: str | None = None
         self.reconnects = 0
         self.last_error: Exception | None = None
         self._logged_errors: collections.deque[str] = collections.deque(maxlen=16)
@@ -55,7 +57,7 @@ class Connection:
 
     @classmethod
     async def open(cls, url: str | list[str], *, wait_s: float = 5, **options: Any) -> Self:
-        """Connects within `wait_s` or raises `NotSent`. `options` are those of `nats.connect`."""
+        """Connects within `wait_s` or raises `NotSent`. `options` are those of `connect`."""
         connection = cls()
         try:
             async with asyncio.timeout(wait_s):
@@ -65,8 +67,18 @@ class Connection:
             raise NotSent(f"cannot connect to NATS: {cause}") from None
         return connection
 
-    async def connect(self, url: str | list[str], **options: Any) -> None:
-        """Waits for a server for as long as it takes, and reconnects likewise."""
+    async def connect(
+        self,
+        url: str | list[str],
+        *,
+        jetstream_domain: str | None = None,
+        public_nkey: Callable[[], str] | None = None,
+        **options: Any,
+    ) -> None:
+        """Waits for a server for as long as it takes, and reconnects likewise. `options` are `nats.connect`'s."""
+        if jetstream_domain and ("." in jetstream_domain or not is_publishable(jetstream_domain)):
+            raise ConfigError(f"jetstream_domain: {jetstream_domain!r} is not one token of a NATS subject")
+        self.jetstream_domain, self.client.public_nkey = jetstream_domain, public_nkey
         defaults: dict[str, Any] = {"reconnect_time_wait": 0.25, "ping_interval": 2, "max_outstanding_pings": 3}
         await self.client.connect(
             url,
@@ -78,6 +90,7 @@ class Connection:
         )
         self._inbox = self.client.new_inbox()
         await self.client.subscribe_inline(f"{self._inbox}.*", self._on_answer)
+        await self.flush()  # by then the server has told the account's `max_payload`
 
     @property
     def is_connected(self) -> bool:

@@ -1,4 +1,4 @@
-"""Turns the credentials and certificates of `[nats]` into options of `nats.connect`.
+"""Turns the credentials and certificates of `[nats]` into options of `Connection.connect`.
 
 Files are checked at once, and read again for each connection, so that a rotated one needs no restart.
 """
@@ -27,8 +27,7 @@ def login_options(settings: "NatsSettings") -> dict[str, Any]:
     if settings.credentials_file:
         return _jwt_options(settings.credentials_file)
     if settings.nkey_seed or settings.nkey_seed_file:
-        seed = _secret(settings.nkey_seed, settings.nkey_seed_file, "nats.nkey_seed")()
-        return {"nkeys_seed_str": _user_seed(seed, "nats.nkey_seed" if settings.nkey_seed else "nats.nkey_seed_file")}
+        return _nkey_options(settings)
     if settings.token or settings.token_file:
         return {"token": _secret(settings.token, settings.token_file, "nats.token")}
     if settings.user:
@@ -42,6 +41,7 @@ def tls_options(settings: "NatsSettings") -> dict[str, Any]:
         return {}
     context = _RenewedContext(ssl.PROTOCOL_TLS_CLIENT)
     context.current = _rereading(lambda: _load_certificates(settings))
+    context.server_name = settings.tls_server_name
     return {"tls": context, "tls_hostname": settings.tls_server_name, "tls_handshake_first": settings.tls_first}
 
 
@@ -49,8 +49,11 @@ class _RenewedContext(ssl.SSLContext):
     """nats-py keeps one context for good. This one leaves each handshake to a fresh one."""
 
     current: Callable[[], ssl.SSLContext]
+    server_name: str | None
 
     def wrap_bio(self, *args: Any, **kwargs: Any) -> ssl.SSLObject:
+        if self.server_name:  # over WebSocket, nats-py does not pass `tls_hostname` on
+            kwargs["server_hostname"] = self.server_name
         return self.current().wrap_bio(*args, **kwargs)
 
 
@@ -72,6 +75,18 @@ def _load_certificates(settings: "NatsSettings") -> ssl.SSLContext:
             "nats.tls_cert_file: expected a PEM certificate, with its unencrypted key there or in nats.tls_key_file"
         ) from None
     return context
+
+
+def _nkey_options(settings: "NatsSettings") -> dict[str, Any]:
+    import nkeys
+
+    text = _secret(settings.nkey_seed, settings.nkey_seed_file, "nats.nkey_seed")
+    key = "nats.nkey_seed" if settings.nkey_seed else "nats.nkey_seed_file"
+    current = _rereading(lambda: _user_seed(text(), key).encode())
+    return {
+        "public_nkey": lambda: nkeys.from_seed(current()).public_key.decode(),
+        "signature_cb": lambda nonce: base64.b64encode(nkeys.from_seed(current()).sign(nonce.encode())),
+    }
 
 
 def _jwt_options(file: str) -> dict[str, Any]:

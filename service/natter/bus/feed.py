@@ -14,10 +14,12 @@ from nats.aio.subscription import Subscription
 from natter.agent.errors import NotSent
 from natter.bus.connection import Connection
 from natter.bus.delivery import Delivery, InputBudget
+from natter.bus.jetstream import JetStream
 from natter.bus.subjects import Names
 
 _NS = 1_000_000_000
 _BATCH = 256
+_LARGEST_PULL_BYTES = 128 << 20
 _PULL_S = 30
 _HEARTBEAT_S = 1.0
 _SILENCE_S = 2.5
@@ -39,7 +41,7 @@ class Feed:
         self.consumer = consumer
         self.is_broken = False
         self._connection, self._partition, self._budget, self._deliver = connection, partition, budget, deliver
-        self._pull_subject = f"$JS.API.CONSUMER.MSG.NEXT.{names.inbox_stream}.{consumer}"
+        self._pull_subject = f"{JetStream(connection).api_prefix}.CONSUMER.MSG.NEXT.{names.inbox_stream}.{consumer}"
         self._stored_as, self._prefix = names.partition(partition)[:-1], names.prefix
         self._inbox = connection.client.new_inbox()
         self._numbers, self._pull_inbox = itertools.count(), ""
@@ -48,6 +50,7 @@ class Feed:
         self._pull_over = asyncio.Event()
         self._last_delivered = self._wanted = self._silent_pulls = 0
         self._heard_at = 0.0
+        self._max_batch, self._pull_bytes, self._pulled_after = _BATCH, 0, 0
 
     async def start(self) -> None:
         self._subscription = await self._connection.client.subscribe_inline(f"{self._inbox}.*", self._on_message)
@@ -77,10 +80,12 @@ class Feed:
             self._pull_over.clear()
             self._pull_inbox = f"{self._inbox}.{next(self._numbers)}"
             self._heard_at = time.monotonic()
-            self._wanted = max(1, min(_BATCH, self._budget.room_for // 16))
+            self._wanted = max(1, min(self._max_batch, self._budget.room_for // 16))
+            self._pulled_after = self._last_delivered
+            self._pull_bytes = max(self._pull_bytes, self._connection.max_payload + (64 << 10))
             request = {
                 "batch": self._wanted,
-                "max_bytes": self._connection.max_payload + (64 << 10),
+                "max_bytes": self._pull_bytes,
                 "expires": _PULL_S * _NS,
                 "idle_heartbeat": int(_HEARTBEAT_S * _NS),
             }
@@ -100,7 +105,7 @@ class Feed:
         if delivered != self._last_delivered + 1:
             self.is_broken = True
             return
-        self._last_delivered = delivered
+        self._last_delivered, self._pull_bytes = delivered, 0
         self._wanted -= 1
         if self._wanted <= 0:
             self._pull_over.set()
@@ -120,7 +125,14 @@ class Feed:
             self.is_broken |= int(headers.get("Nats-Last-Consumer", self._last_delivered)) != self._last_delivered
         elif inbox != self._pull_inbox:
             return  # that pull has a successor already, and with a second one they would pile up
-        elif status == "408" or (status == "409" and ("MaxBytes" in description or "Batch" in description)):
+        elif "MaxRequestBatch" in description and self._wanted > 1:
+            self._max_batch = self._wanted // 2  # the server's `max_request_batch` is lower
+            self._pull_over.set()
+        elif "Exceeds MaxBytes" in description and self._pull_bytes < _LARGEST_PULL_BYTES:
+            if self._pulled_after == self._last_delivered:  # the next message's sender had a higher `max_payload`
+                self._pull_bytes *= 2
+            self._pull_over.set()
+        elif status == "408" or "Batch Completed" in description:
             self._pull_over.set()
         elif status in ("409", "503"):
             self._heard_at = 0.0  # an election or a shutdown: pull again on the next tick, not in a tight loop

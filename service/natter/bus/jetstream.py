@@ -74,12 +74,21 @@ class JetStream:
         self.large_reads = ByteSemaphore(_LARGE_READ_BYTES)
         """For what is put together from many messages."""
 
+    @property
+    def api_prefix(self) -> str:
+        """What every subject of JetStream's API starts with, in the connection's domain."""
+        domain = self.connection.jetstream_domain
+        return f"$JS.{domain}.API" if domain else "$JS.API"
+
     async def call(self, verb: str, body: object, kind: type[R], timeout_s: float = _TIMEOUT_S) -> R:
         data = b"" if body is None else msgspec.json.encode(body)
-        return _checked((await self.connection.request(f"$JS.API.{verb}", data, timeout_s=timeout_s)).data, kind)
+        answer = await self.connection.request(f"{self.api_prefix}.{verb}", data, timeout_s=timeout_s)
+        return _checked(answer.data, kind)
 
     async def publish(self, subject: str, data: bytes, headers: Headers | None = None) -> int:
         """Stores a message and returns its sequence."""
+        if self.connection.jetstream_domain and subject.startswith("$KV."):  # these do not cross into a domain
+            subject = f"{self.api_prefix}.{subject}"
         answer = await self.connection.request(subject, data, headers=headers, timeout_s=_TIMEOUT_S)
         if not (sequence := _checked(answer.data, _Receipt).seq):
             raise NoAnswer(f"something other than JetStream answered on {subject}")

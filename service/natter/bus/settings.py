@@ -23,7 +23,7 @@ class NatsSettings(Section, frozen=True):
     stream_replicas: Annotated[int, Meta(ge=1, le=5)] = 1
     partitions: Annotated[int, Meta(ge=1, le=255)] = 16
     inbox_max_bytes: Count = 256 << 20
-    reply_subjects: list[Pattern] = field(default_factory=lambda: ["_INBOX.>"])
+    reply_subjects: list[Pattern] = field(default_factory=lambda: ["_INBOX.>", "_R_.>"])
     inbox_subjects: list[Subject] = field(default_factory=list)
     file_servers: list[Annotated[str, Meta(pattern=r"\Ahttps?://[^/@]+")]] = field(default_factory=list)
 
@@ -42,6 +42,10 @@ class NatsSettings(Section, frozen=True):
     tls_key_file: Name | None = None
     tls_server_name: Name | None = None
     tls_first: bool = False
+
+    jetstream_domain: Annotated[str, Meta(pattern=r"\A[^\s.*>\x00-\x1f\x7f]+\Z", max_length=255)] | None = None
+    journal_max_bytes: Count | None = None
+    stream_max_bytes: Count | None = None
 
     def __post_init__(self) -> None:
         if not all(map(_is_nats_url, self.urls)):
@@ -87,7 +91,8 @@ class Limits(Section, frozen=True):
 
 def connect_options(settings: NatsSettings) -> dict[str, Any]:
     """Raises `ConfigError` for a file that cannot be used."""
-    return {"name": "natter", "inbox_prefix": settings.inbox_prefix} | login_options(settings) | tls_options(settings)
+    options = {"name": "natter", "inbox_prefix": settings.inbox_prefix, "jetstream_domain": settings.jetstream_domain}
+    return options | login_options(settings) | tls_options(settings)
 
 
 def without_login(url: str) -> str:

@@ -12,10 +12,11 @@ import re
 import time
 
 import structlog
-from msgspec import Struct, field
+from msgspec import Struct
 
 from natter.agent.errors import BusError, JetStreamError, StorageError
-from natter.bus.jetstream import STORE_FAILED, WRONG_LAST_SEQUENCE, JetStream, Response
+from natter.bus.account import Account
+from natter.bus.jetstream import STORE_FAILED, WRONG_LAST_SEQUENCE, JetStream
 from natter.bus.subjects import Names
 
 log = structlog.get_logger()
@@ -65,28 +66,18 @@ class Usage(Struct, frozen=True):
         return self.limit_bytes is not None and self.used_bytes >= NEARLY_FULL * self.limit_bytes
 
 
-class _Limits(Struct):
-    max_storage: int = -1
-
-
-class _Tier(Struct):
-    storage: int = 0
-    limits: _Limits = field(default_factory=_Limits)
-
-
-class _Account(Response):
-    storage: int = 0
-    limits: _Limits = field(default_factory=_Limits)
-    tiers: dict[str, _Tier] | None = None
+def account_usage(account: Account, copies: int) -> Usage:
+    """Of the account, or of its tier for streams with so many copies."""
+    used, limit = account.storage, account.limits.max_storage
+    if tier := (account.tiers or {}).get(f"R{copies}"):
+        used, limit = tier.storage, tier.limits.max_storage * copies  # a tier's limit is for one copy
+    return Usage(used, limit if limit > 0 else None)
 
 
 async def read_usage(js: JetStream, names: Names) -> Usage:
     """What is used of the nearest limit that an account can see."""
-    account, journal = await js.call("INFO", None, _Account), await js.info(names.journal_stream)
-    used, limit, copies = account.storage, account.limits.max_storage, journal.config["num_replicas"]
-    if tier := (account.tiers or {}).get(f"R{copies}"):
-        used, limit = tier.storage, tier.limits.max_storage * copies  # a tier's limit is for one copy
-    usages = [Usage(used, limit if limit > 0 else None)]
+    account, journal = await js.call("INFO", None, Account), await js.info(names.journal_stream)
+    usages = [account_usage(account, journal.config["num_replicas"])]
     if (max_bytes := journal.config["max_bytes"]) > 0:
         usages.append(Usage(journal.state.bytes, max_bytes))
     return min(usages, key=lambda usage: usage.free_bytes)

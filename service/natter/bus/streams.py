@@ -1,27 +1,41 @@
 """Creates natter's streams, or checks those that exist."""
 
+import asyncio
 import hashlib
 from typing import Any
 
+import structlog
 from msgspec import Struct
 
-from natter.agent.errors import BusError, ConfigError, JetStreamError, NoResponders
+from natter.agent.errors import BusError, ConfigError, JetStreamError
 from natter.agent.stamps import new_id
-from natter.bus.jetstream import STREAM_NAME_IN_USE, STREAM_NOT_FOUND, JetStream, Response, StreamInfo
+from natter.bus.account import StreamChange, check_server
+from natter.bus.jetstream import STREAM_NAME_IN_USE, STREAM_NOT_FOUND, JetStream, StreamInfo
 from natter.bus.settings import NatsSettings
+from natter.bus.stream_checks import check_identity, unfit_settings
 from natter.bus.subjects import Names
+
+log = structlog.get_logger()
 
 MEMBER_TTL_S = 3.0
 
 _NS = 1_000_000_000
 _DAY = 86400 * _NS
-_JETSTREAM_OFF = (10039, 10076)
+_MEMBERS_BYTES = 1 << 20
+_DUPLICATE_WINDOW_S = 120
+"""NATS's default, and twice the time after which unacknowledged input comes again."""
+_WATCH_S = 30.0
+_INVALID_CONFIG = 10052
 _NEVER_WORKS = {
-    10047: "NATS has too little storage left for `nats.inbox_max_bytes`",
+    10002: "the NATS account has too little storage left for `{size_key}`",
+    10027: "the NATS account allows no more streams (max_streams)",
+    10047: "NATS has too little storage left for `{size_key}`",
+    _INVALID_CONFIG: "NATS refuses its settings: {error}",
     10065: "another stream already takes some of its subjects; check `nats.prefix` and `nats.inbox_subjects`",
     10074: "`nats.stream_replicas` above 1 needs a cluster",
-    10113: "the NATS account requires a size limit on every stream",
-    10027: "the NATS account allows no more streams",
+    10113: "the NATS account requires a size limit on every stream: set `{size_key}`",
+    10120: "the NATS account has no tier for `nats.stream_replicas`",
+    10122: "`{size_key}` is more than the NATS account allows a stream",
 }
 
 
@@ -49,39 +63,78 @@ class Inbox(Struct, frozen=True):
         return hashlib.blake2b(repr(facts).encode(), key=self.salt, digest_size=12).hexdigest()
 
 
-async def check_server(js: JetStream) -> None:
-    client = js.connection.client
-    version = client.connected_server_version
-    if (version.major, version.minor) < (2, 10):
-        raise ConfigError(f"the NATS server is {version.major}.{version.minor}; natter needs 2.10 or newer")
-    try:
-        await js.call("INFO", None, Response)
-    except (NoResponders, JetStreamError) as error:
-        # A cluster that is still starting has no responder either, but its servers say that they have JetStream.
-        absent = isinstance(error, NoResponders) and not client._server_info.get("jetstream")
-        if absent or (isinstance(error, JetStreamError) and error.number in _JETSTREAM_OFF):
-            raise ConfigError("JetStream is off: start nats-server with -js, and enable it for this account") from None
-        raise
+async def plan_streams(js: JetStream, settings: NatsSettings) -> list[StreamChange]:
+    """Only reads. Each stream as it is and as it has to be, the inbox last. Raises as `ensure_streams` does."""
+    # The account comes first, so that a stream which another replica makes meanwhile is not counted twice.
+    account, names = await check_server(js), Names(settings.prefix)
+    common = {"storage": "file", "num_replicas": settings.stream_replicas}
+    changes, problems = [], []
+    for wanted in [*_other_streams(names), _inbox_stream(names, settings)]:
+        name, size_key = wanted["name"], _size_key(wanted["name"], names)
+        if size_key and (size := getattr(settings, size_key.removeprefix("nats."))):
+            wanted["max_bytes"] = size
+        if info := await _find(js, name):
+            check_identity(info.config, wanted)
+            change = StreamChange(info.config, _updated(info.config, wanted | common), size_key)
+            _check_shrinking(change, info.state.bytes)
+            if unfit := list(unfit_settings(change.config, wanted, names, js.connection.max_payload)):
+                problems.append(f"the stream {name} cannot be used: {'; '.join(unfit)}")
+        else:
+            if not size_key and account.tier(settings.stream_replicas).limits.max_bytes_required:
+                wanted["max_bytes"] = _MEMBERS_BYTES
+            change = StreamChange(None, wanted | common, size_key)
+        changes.append(change)
+    if problems:
+        raise ConfigError("; ".join(problems))
+    account.check_streams([change for change in changes if change.action])
+    account.check_consumers(changes[-1].config, len(_inbox_of(changes[-1].config, names).numbers))
+    return changes
 
 
 async def ensure_streams(js: JetStream, settings: NatsSettings) -> Inbox:
     """Raises `ConfigError` for what waiting will not mend, and `BusError` for the rest."""
-    await check_server(js)
+    changes, names = await plan_streams(js, settings), Names(settings.prefix)
+    for _ in changes:  # each race that is lost leaves one stream fewer to make
+        try:
+            configs = [await _apply(js, change) for change in changes]
+        except JetStreamError as error:
+            if error.number != STREAM_NAME_IN_USE:
+                raise
+            changes = await plan_streams(js, settings)
+        else:
+            if warning := duplicate_warning(configs, names):
+                log.warning("duplicate_window_short", error=warning)
+            return _inbox_of(configs[-1], names)
+    raise BusError("others keep changing natter's streams")
+
+
+async def watch_streams(js: JetStream, settings: NatsSettings) -> None:
+    """Logs an error for as long as a stream has been given a setting that natter would not start with."""
     names = Names(settings.prefix)
-    common = {"storage": "file", "num_replicas": settings.stream_replicas}
-    for wanted in _other_streams(names):
-        await _ensure(js, wanted | common)
-    return _inbox_of(await _ensure(js, _inbox_stream(names, settings) | common), names)
+    while True:
+        await asyncio.sleep(_WATCH_S)
+        for wanted in [*_other_streams(names), _inbox_stream(names, settings)]:
+            try:
+                config = (await js.info(wanted["name"])).config
+            except BusError:  # NATS is away, which others report
+                break
+            if unfit := list(unfit_settings(config, wanted, names, js.connection.max_payload)):
+                log.error("stream_misconfigured", stream=wanted["name"], error="; ".join(unfit))
+
+
+def duplicate_warning(configs: list[dict[str, Any]], names: Names) -> str | None:
+    """A short window loses nothing, so it is no reason to refuse."""
+    for config in configs:
+        seconds = config.get("duplicate_window", 0) / _NS
+        if config["name"] == names.outbox_stream and 0 < seconds < _DUPLICATE_WINDOW_S:
+            return f"{config['name']} has a duplicate_window of {seconds:g} s, so a crash may store a reply twice"
+    return None
 
 
 async def read_inbox(js: JetStream, names: Names) -> Inbox:
     """For those who only look, and create nothing."""
-    try:
-        config = (await js.info(names.inbox_stream)).config
-    except JetStreamError as error:
-        if error.number != STREAM_NOT_FOUND:
-            raise
-        config = {}
+    info = await _find(js, names.inbox_stream)
+    config = info.config if info else {}
     if "natter.salt" not in (config.get("metadata") or {}):
         raise BusError(f"natter has not run on this NATS with the prefix {names.prefix!r}")
     return _inbox_of(config, names)
@@ -106,7 +159,6 @@ def _inbox_stream(names: Names, settings: NatsSettings) -> dict[str, Any]:
         },
         "retention": "workqueue",
         "discard": "new",
-        "max_bytes": settings.inbox_max_bytes,
         "metadata": {"natter.partitions": str(settings.partitions), "natter.salt": new_id()},
     }
 
@@ -135,48 +187,53 @@ def _other_streams(names: Names) -> list[dict[str, Any]]:
     ]
 
 
-async def _ensure(js: JetStream, wanted: dict[str, Any]) -> dict[str, Any]:
-    name = wanted["name"]
-    try:
-        found = await _find_or_create(js, wanted)
-        _check(found, wanted)
-        if changes := _changes(found, wanted):
-            found = (await js.call(f"STREAM.UPDATE.{name}", found | changes, StreamInfo)).config
-    except JetStreamError as error:
-        if error.number in _NEVER_WORKS:
-            raise ConfigError(f"cannot set up the stream {name}: {_NEVER_WORKS[error.number]}") from None
-        raise
-    return found
+def _size_key(stream: str, names: Names) -> str | None:
+    own = {
+        names.inbox_stream: "nats.inbox_max_bytes",
+        names.journal_stream: "nats.journal_max_bytes",
+        f"KV_{names.members_bucket}": None,
+    }
+    return own.get(stream, "nats.stream_max_bytes")
 
 
-async def _find_or_create(js: JetStream, wanted: dict[str, Any]) -> dict[str, Any]:
-    name = wanted["name"]
+async def _find(js: JetStream, name: str) -> StreamInfo | None:
     try:
-        return (await js.info(name)).config
+        return await js.info(name)
     except JetStreamError as error:
         if error.number != STREAM_NOT_FOUND:
             raise
-    try:
-        return (await js.call(f"STREAM.CREATE.{name}", wanted, StreamInfo)).config
-    except JetStreamError as error:
-        if error.number != STREAM_NAME_IN_USE:
-            raise
-    return (await js.info(name)).config
+    return None
 
 
-def _check(found: dict[str, Any], wanted: dict[str, Any]) -> None:
-    name, partitions = wanted["name"], (found.get("metadata") or {}).get("natter.partitions")
-    if wanted["subjects"][0] not in found.get("subjects", []) or ("metadata" in wanted and not partitions):
-        raise ConfigError(f"nats.prefix: the stream {name} exists, but was not made by natter for this prefix")
-    if "metadata" in wanted and partitions != wanted["metadata"]["natter.partitions"]:
-        raise ConfigError(f"nats.partitions: the stream {name} was made with {partitions}, and that cannot change")
-
-
-def _changes(found: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
+def _updated(found: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
     """Subjects and copies are only ever added. Whatever else an operator has tuned by hand stays."""
-    target = {
+    return found | {
         "subjects": [*found["subjects"], *(one for one in wanted["subjects"] if one not in found["subjects"])],
         "num_replicas": max(found["num_replicas"], wanted["num_replicas"]),
         "max_bytes": wanted.get("max_bytes", found["max_bytes"]),
     }
-    return {key: value for key, value in target.items() if value != found[key]}
+
+
+def _check_shrinking(change: StreamChange, stored_bytes: int) -> None:
+    """NATS drops the oldest messages to meet a lowered limit, even from a stream that discards new ones."""
+    config = change.config
+    if change.added_bytes and config["discard"] == "new" and config["max_bytes"] < stored_bytes:
+        raise ConfigError(
+            f"{change.size_key}: {config['name']} holds {stored_bytes} bytes, and a lower limit would drop some"
+        )
+
+
+async def _apply(js: JetStream, change: StreamChange) -> dict[str, Any]:
+    config, name = change.config, change.config["name"]
+    if not change.action:
+        return config
+    try:
+        return (await js.call(f"STREAM.{change.action.upper()}.{name}", config, StreamInfo)).config
+    except JetStreamError as error:
+        if error.number == _INVALID_CONFIG and "duplicates window" in str(error) and config.get("duplicate_window"):
+            # The server has a limit that no client can read. With 0 it chooses a window within it.
+            return await _apply(js, StreamChange(change.found, config | {"duplicate_window": 0}, change.size_key))
+        if cause := _NEVER_WORKS.get(error.number):
+            cause = cause.format(size_key=change.size_key or "max_bytes", error=error)
+            raise ConfigError(f"cannot set up the stream {name}: {cause}") from None
+        raise

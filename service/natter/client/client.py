@@ -34,7 +34,8 @@ class MessageOptions(TypedDict, total=False):
 class Client:
     """Talks to natter as one sender. Use it with `async with`, or call `connect` and `close`.
 
-    `timeout_s` bounds the wait for a reply. `nats_options` are those of `nats.connect`, such as `inbox_prefix`.
+    `timeout_s` bounds the wait for a reply. `nats_options` are those of `nats.connect`, such as `inbox_prefix`,
+    and `jetstream_domain`.
     An error reply raises `AgentError`, except in a stream; trouble with NATS raises a `BusError`.
     """
 

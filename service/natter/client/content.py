@@ -12,6 +12,7 @@ from natter.agent.messages import Image, image_type
 from natter.agent.stamps import new_id
 from natter.agent.text import describe, well_formed
 from natter.bus.connection import Connection
+from natter.bus.jetstream import JetStream
 
 ImageSource = bytes | str | os.PathLike[str]
 
@@ -47,7 +48,7 @@ async def _read(source: ImageSource) -> bytes:
 
 async def _upload(connection: Connection, bucket: str, name: str, data: bytes) -> str:
     try:
-        files = await connection.client.jetstream().object_store(bucket)
+        files = await connection.client.jetstream(prefix=JetStream(connection).api_prefix).object_store(bucket)
         await files.put(name, data)
     except (nats.errors.Error, TimeoutError) as error:
         cause = describe(connection.last_error or error)

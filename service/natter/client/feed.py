@@ -20,6 +20,7 @@ from natter.agent.stamps import new_id, timestamp
 from natter.agent.text import decode_json
 from natter.bus.client import NumberedMsg
 from natter.bus.connection import Connection
+from natter.bus.jetstream import JetStream
 from natter.bus.subjects import Names
 from natter.client.requests import ask_jetstream, check_permission
 
@@ -121,7 +122,7 @@ class Feed:
         try:
             receipt = await ask_jetstream(
                 self._connection,
-                f"$JS.API.CONSUMER.CREATE.{self._stream}.{name}.{subject}",
+                f"{JetStream(self._connection).api_prefix}.CONSUMER.CREATE.{self._stream}.{name}.{subject}",
                 msgspec.json.encode({"stream_name": self._stream, "config": config}),
                 _REPLAY_TIMEOUT_S,
             )

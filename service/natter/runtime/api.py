@@ -82,9 +82,12 @@ class Api:
 
         async def handle(request: Request) -> None:
             message = request._msg  # micro does not show the reply subject, which has to be checked
-            if verb != "ask" and not is_allowed(message.reply, self._reply_subjects):
-                log.warning("api_reply_subject_refused", verb=verb)
-            elif len(tasks) >= limit:
+            if (message.reply or verb != "ask") and not is_allowed(message.reply, self._reply_subjects):
+                stem = message.reply.partition(".")[0][:64]
+                log.warning("api_reply_subject_refused", verb=verb, starts_with=stem, advice="see nats.reply_subjects")
+                if verb != "ask":  # an ask goes on, to be refused on `reply.<token>`
+                    return
+            if len(tasks) >= limit:
                 self._fail(message, AgentError("busy", "too many requests are under way"))
             else:
                 task = asyncio.create_task(self._answer(endpoint, message.subject[start:], message))

@@ -6,6 +6,7 @@ import signal
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
 from typing import Any
 
+import nats.errors
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -18,9 +19,14 @@ from natter.agent.model import DEFAULT_MODEL, ModelRequest
 from natter.agent.stamps import new_id
 from natter.agent.text import describe, well_formed
 from natter.agent.tool import Tool
+from natter.bus.account import check_server
 from natter.bus.advice import advice_on
 from natter.bus.connection import Connection
-from natter.bus.settings import connect_options, without_login
+from natter.bus.jetstream import JetStream
+from natter.bus.settings import NatsSettings, connect_options, without_login
+from natter.bus.storage import STORAGE_FULL, account_usage, is_reserve_spent, read_usage
+from natter.bus.streams import duplicate_warning, plan_streams
+from natter.bus.subjects import Names
 from natter.llm.models import build_models
 from natter.llm.schemas import is_simple
 from natter.llm.settings import ModelSettings
@@ -28,7 +34,6 @@ from natter.llm.tool_selection import left_out_of
 from natter.mcp.client import McpServer
 from natter.mcp.settings import McpSettings
 from natter.runtime.config import Config
-from natter.runtime.rehearsal import rehearse_streams
 from natter.runtime.service import Service
 from natter.runtime.toolbox import build_catalogue, build_hooks
 from natter.runtime.tracing import load_tracing
@@ -39,6 +44,8 @@ FIX_THE_KEY = "correct that key in the file, or in its NATTER_<SECTION>__<KEY> v
 _IMPORT_S = 30
 _PROBE_TOKENS = 16
 _FEW_TOOLS = 64
+_OWN_SUBSCRIPTIONS = 17
+"""Besides the connection's inbox: 3 routing partitions, 4 endpoints, 9 for discovery, and direct commands."""
 _SHORT_DESCRIPTION = 1024
 _NEEDS_NATS = "not checked without NATS"
 _ADVICE_BY_STATUS = {
@@ -179,6 +186,8 @@ async def _connected(config: Config, url: str, timeout_s: float) -> AsyncIterato
     try:
         await _try_once(connection, url, options, timeout_s)
         await connection.flush()
+        if connection.is_connected and not connection.last_error:
+            await _try_subscriptions(connection, config)
         refusal = describe(connection.last_error) if connection.last_error else "TimeoutError"
         if connection.is_connected and "permissions violation" not in refusal:
             version = connection.client.connected_server_version
@@ -201,16 +210,58 @@ async def _try_once(connection: Connection, url: str, options: dict[str, Any], t
         await asyncio.gather(attempt, return_exceptions=True)
 
 
+async def _try_subscriptions(connection: Connection, config: Config) -> None:
+    """Holds as many as a replica that serves alone, since no client can read `max_subscriptions`."""
+    count = _OWN_SUBSCRIPTIONS + config.nats.partitions + len(config.nats.inbox_subjects) + 2 * len(config.mcp)
+    client = connection.client
+    with contextlib.suppress(nats.errors.Error):  # over the limit, the connection closes
+        subscriptions = [await client.subscribe(f"{client.new_inbox()}.*") for _ in range(count)]
+        await connection.flush()
+        for subscription in subscriptions:
+            await subscription.unsubscribe()
+    if client.is_closed:
+        connection.last_error = client.last_error
+
+
 async def _check_streams(config: Config, connection: Connection | None) -> str:
     if not connection:
         raise _Skipped(_NEEDS_NATS)
+    js = JetStream(connection)
     try:
-        return await rehearse_streams(connection, config.nats)
+        return await _describe_streams(js, config.nats)
     except ConfigError as error:
         raise _Failed(error, "change the server or [nats] to match; `serve` stops on this") from None
     except NatterError as error:
-        _check_permission(connection, "$JS.API")
+        _check_permission(connection, "$JS.")
+        if config.nats.jetstream_domain and isinstance(error, NoResponders):
+            raise _Failed(error, "check the name, and that the leaf node is linked to that domain") from None
         raise _Failed(error, "check that most of the cluster's servers are up, and read their logs") from None
+
+
+async def _describe_streams(js: JetStream, settings: NatsSettings) -> str:
+    """Says what `serve` would do. Raises what it would raise, as far as reading can tell."""
+    changes, server = await plan_streams(js, settings), js.connection.client.server_info
+    streams: dict[str, list[str]] = {}
+    for change in changes:
+        if change.action:
+            streams.setdefault(change.action, []).append(change.config["name"])
+    is_own = server.get("jetstream") and settings.jetstream_domain in (None, server.get("domain"))
+    if streams and settings.stream_replicas > 1 and is_own and not server.get("cluster"):
+        raise ConfigError("nats.stream_replicas: above 1 it needs a cluster, and this server is alone")
+    await _check_storage(js, settings, is_new="create" in streams)
+    plan = "; ".join(f"{action} {', '.join(each)}" for action, each in streams.items())
+    verdict = f"`serve` will {plan}" if plan else "the streams match the settings"
+    warning = duplicate_warning([change.config for change in changes], Names(settings.prefix))
+    return f"{verdict}; {warning}" if warning else verdict
+
+
+async def _check_storage(js: JetStream, settings: NatsSettings, *, is_new: bool) -> None:
+    names, advice = Names(settings.prefix), "delete sessions, or give NATS, its account or the journal more storage"
+    usage = account_usage(await check_server(js), settings.stream_replicas) if is_new else await read_usage(js, names)
+    if usage.is_nearly_full:
+        raise _Failed(f"{usage.used_bytes:,} bytes of the storage limit of {usage.limit_bytes:,} are used", advice)
+    if not is_new and await is_reserve_spent(js, names):
+        raise _Failed(STORAGE_FULL, advice)
 
 
 async def _check_model(config: Config, section: str, settings: ModelSettings, connection: Connection | None) -> str:

@@ -22,7 +22,7 @@ from natter.bus.outbox import Outbox
 from natter.bus.ownership import Ownership
 from natter.bus.settings import connect_options
 from natter.bus.storage import STORAGE_FULL, Storage
-from natter.bus.streams import Inbox, ensure_streams, read_inbox
+from natter.bus.streams import Inbox, ensure_streams, read_inbox, watch_streams
 from natter.bus.subjects import Names
 from natter.bus.wire import Reader
 from natter.conversation.setup import Setup
@@ -176,6 +176,7 @@ class Service:
         self._spawn(reload_on_request(self._reload_wanted, self._shelf, sessions))
         self._spawn(watch_backlog(replica, sessions))
         self._spawn(sessions.keep_room())
+        self._spawn(watch_streams(self._js, self.config.nats))
         if retention_days := self.config.session.retention_days:
             self._spawn(keep_sweeping(replica, retention_days))
         self._spawn(watch_loop_lag(self.metrics))

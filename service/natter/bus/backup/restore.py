@@ -10,6 +10,7 @@ from typing import Any
 
 from natter.agent.errors import BusError, ConfigError, JetStreamError, NatterError
 from natter.agent.stamps import new_id
+from natter.bus.account import check_server
 from natter.bus.backup.archive import Backup, Progress, Stream
 from natter.bus.backup.snapshots import chunk_size, upload
 from natter.bus.files import Files
@@ -17,7 +18,6 @@ from natter.bus.jetstream import STREAM_NOT_FOUND, JetStream, Response, patientl
 from natter.bus.journal import JetStreamJournal
 from natter.bus.outbox import Outbox
 from natter.bus.settings import NatsSettings
-from natter.bus.streams import check_server
 from natter.bus.subjects import Names
 
 _UNFINISHED = "natter.restoring"
