@@ -12,9 +12,9 @@ import aiohttp
 
 from natter.agent.settings import to_section
 from natter.bus.connection import Connection
-from natter.bus.consumers import delete_consumer, read_claims
 from natter.bus.jetstream import JetStream, Response
-from natter.bus.subjects import Names, to_token
+from natter.cluster.ownership import delete_consumer, read_claims
+from natter.protocol.subjects import Names, to_token
 from natter.runtime.config import Config
 from natter.runtime.service import Service
 from natter.testing import ScriptedModel, ToolServer, call

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from natter.agent.errors import NotSent as NotSent
     from natter.agent.errors import StorageError as StorageError
     from natter.agent.errors import ToolError as ToolError
+    from natter.agent.events import Reply as Reply
     from natter.agent.hooks import Block as Block
     from natter.agent.hooks import Hooks as Hooks
     from natter.agent.hooks import Request as Request
@@ -35,7 +36,6 @@ if TYPE_CHECKING:
     from natter.agent.messages import Usage as Usage
     from natter.agent.messages import UserMessage as UserMessage
     from natter.agent.model import ModelRequest as ModelRequest
-    from natter.agent.reply import Reply as Reply
     from natter.agent.tool import Tool as Tool
     from natter.agent.tool import ToolContext as ToolContext
     from natter.agent.tool import ToolResult as ToolResult
@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from natter.llm.function import FunctionModel as FunctionModel
     from natter.llm.models import ChatModel as ChatModel
     from natter.session.jsonl import JsonlStore as JsonlStore
-    from natter.session.memory import MemoryStore as MemoryStore
+    from natter.session.store import MemoryStore as MemoryStore
     from natter.tools.python import tool as tool
 
 _EXPORTS = {
@@ -53,14 +53,14 @@ _EXPORTS = {
     "agent.hooks": "Block Hooks Request RunInfo RunStart SummaryRequest Turn",
     "agent.messages": "AssistantMessage CustomMessage Image Reasoning Text ToolCall ToolMessage Usage UserMessage",
     "agent.model": "ModelRequest",
-    "agent.reply": "Reply",
+    "agent.events": "Reply",
     "agent.tool": "Tool ToolContext ToolResult",
     "client.client": "Client",
     "library.agent": "Agent AgentState",
     "llm.function": "FunctionModel",
     "llm.models": "ChatModel",
     "session.jsonl": "JsonlStore",
-    "session.memory": "MemoryStore",
+    "session.store": "MemoryStore",
     "tools.python": "tool",
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}

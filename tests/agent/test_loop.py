@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from natter import Agent, AgentError, ChatModel, Image, Reasoning, Text
-from natter.agent.deltas import Deltas
+from natter.agent.run import Deltas
 from natter.testing import call, fail, say
 from tests.agents import look, of_type, record, result_texts
 from tests.rig import until, user_texts
@@ -91,7 +91,7 @@ async def test_deltas_add_up_to_the_answer_by_their_offsets(new_agent, scripted)
 
 
 async def test_the_first_piece_goes_at_once_and_those_after_it_are_joined(monkeypatch):
-    monkeypatch.setattr("natter.agent.deltas.next_beat", lambda now: now + 0.5)  # a real beat may be just due
+    monkeypatch.setattr("natter.agent.run.next_beat", lambda now: now + 0.5)  # a real beat may be just due
     sent = []
     deltas = Deltas("entry", sent.append, show_reasoning=False)
 

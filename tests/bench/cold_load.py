@@ -9,9 +9,9 @@ import asyncio
 import statistics
 import time
 
-from natter.bus.store import JetStreamStore
-from natter.runtime.logs import configure_logging
-from natter.runtime.settings import LogSettings
+from natter.runtime.config import LogSettings
+from natter.runtime.observability.logs import configure_logging
+from natter.runtime.store import JetStreamStore
 from natter.session.session import Session
 from natter.testing import NatsServer
 from tests.rig import Rig

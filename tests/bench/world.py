@@ -14,7 +14,7 @@ import aiohttp
 import msgspec
 import psutil
 
-from natter.agent.stamps import new_id
+from natter.agent.text import new_id
 from natter.bus.connection import Connection
 from natter.testing import NatsServer
 from natter.testing.nats_server import free_port

@@ -12,13 +12,13 @@ import structlog.testing
 from natter import Client
 from natter.agent.errors import BusError, ConfigError
 from natter.agent.settings import to_section
-from natter.bus.backup.archive import Backup
-from natter.bus.backup.create import create_backup
-from natter.bus.backup.restore import Restore
 from natter.bus.connection import Connection
-from natter.bus.jetstream import JetStream, Response, patiently
+from natter.bus.jetstream import JetStream, Response, with_retries
 from natter.bus.settings import NatsSettings, connect
 from natter.bus.streams import ensure_streams, plan_streams
+from natter.runtime.backup.archive import Backup
+from natter.runtime.backup.create import create_backup
+from natter.runtime.backup.restore import Restore
 from natter.runtime.config import Config
 from natter.runtime.doctor import check_surroundings
 from natter.testing import NatsServer
@@ -156,7 +156,7 @@ async def on_a_leaf(folder):
     with server_with("domain: hub", folder, f"leafnodes {{ listen: {address} }}"):
         async with hosted(leaf) as rig:
             rig.connection.jetstream_domain = "hub"
-            await patiently(rig.js.call, "INFO", None, Response)
+            await with_retries(rig.js.call, "INFO", None, Response)
             yield rig
 
 

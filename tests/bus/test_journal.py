@@ -7,7 +7,7 @@ from natter.agent.messages import Text, UserMessage
 from natter.bus.journal import JetStreamJournal
 from natter.bus.settings import NatsSettings
 from natter.bus.streams import ensure_streams
-from natter.session.notes import CallStarted, Deleted
+from natter.session.journal import CallStarted, Deleted
 from natter.session.session import Session
 
 

@@ -12,13 +12,13 @@ import zipfile
 import pytest
 
 from natter.agent.errors import ConfigError, NatterError
-from natter.bus.backup.archive import Backup
-from natter.bus.backup.create import create_backup
-from natter.bus.backup.restore import Restore
 from natter.bus.jetstream import JetStream, Response
 from natter.bus.settings import NatsSettings
-from natter.bus.store import JetStreamStore
 from natter.bus.streams import ensure_streams
+from natter.runtime.backup.archive import Backup
+from natter.runtime.backup.create import create_backup
+from natter.runtime.backup.restore import Restore
+from natter.runtime.store import JetStreamStore
 from natter.testing import NatsServer
 from tests.agents import Gate
 from tests.cli.program import natter
@@ -135,7 +135,7 @@ async def test_under_traffic_no_input_is_lost_or_run_twice(rig, target, file):
 
 
 async def test_input_that_nobody_has_routed_is_kept(rig, target, file, monkeypatch):
-    monkeypatch.setattr("natter.bus.backup.create._ROUTING_WAIT_S", 0)
+    monkeypatch.setattr("natter.runtime.backup.create._ROUTING_WAIT_S", 0)
     await fill(rig, 0)
     await rig.js.publish(f"{rig.prefix}.chat", b'{"id": "m", "sender_id": "ann", "content": "hello"}')
 

@@ -4,9 +4,9 @@ import json
 import pytest
 
 from natter.agent.errors import AgentError, NoAnswer
-from natter.bus import msghandler
-from natter.bus.dead_letters import DeadLetters
 from natter.bus.streams import read_inbox
+from natter.protocol import msghandler
+from natter.runtime.dead_letters import DeadLetters
 from tests.cli.program import HOSTILE, natter
 from tests.rig import text_of, until
 

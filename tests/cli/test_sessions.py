@@ -9,9 +9,9 @@ from typer.testing import CliRunner
 
 from natter import AgentError, ConfigError, JsonlStore, NatterError
 from natter.agent.errors import BusError, StorageError
-from natter.bus.store import JetStreamStore
 from natter.cli import sessions as commands
 from natter.runtime.config import load_config
+from natter.runtime.store import JetStreamStore
 from natter.tools.workspace.folders import folder_name
 from tests.cli.program import HOSTILE
 from tests.rig import until
@@ -162,7 +162,7 @@ async def test_a_replica_notices_an_import_or_fork_under_an_id_that_it_has_in_me
 
 async def test_an_import_that_nats_has_no_room_for_leaves_no_session(rig, monkeypatch):
     await rig.stop(await rig.start())
-    monkeypatch.setattr("natter.bus.jetstream._PATIENCE_S", 0.1)
+    monkeypatch.setattr("natter.bus.jetstream._RETRY_FOR_S", 0.1)
     info = await rig.js.info(rig.names.journal_stream)
     limit = {"max_bytes": info.state.bytes + (1 << 20)}
     await rig.js.call(f"STREAM.UPDATE.{rig.names.journal_stream}", info.config | limit, type(info))

@@ -17,10 +17,10 @@ from natter import (
     ToolCall,
     Usage,
 )
-from natter.agent.history import paired
+from natter.agent.messages import paired
 from natter.llm.fallback import WithFallbacks
 from natter.llm.function import FunctionModel
-from natter.session.summary import SYSTEM_PROMPT
+from natter.session.compaction import SYSTEM_PROMPT
 from natter.testing import ScriptedModel, call, fail, say
 from natter.testing.objections import count_tokens
 from tests.rig import text_of, until

@@ -17,8 +17,8 @@ import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
 from natter import tool
-from natter.bus.subjects import to_token
 from natter.demo.web.server import Site, serve_page
+from natter.protocol.subjects import to_token
 from natter.testing import NatsServer, call, fail, say
 from natter.testing.nats_server import free_port
 from tests.cli.program import natter

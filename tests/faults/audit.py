@@ -5,16 +5,16 @@ import collections
 import itertools
 import json
 
-from natter.bus.jetstream import patiently
+from natter.bus.jetstream import with_retries
 from natter.bus.journal import JetStreamJournal
-from natter.bus.subjects import to_token
+from natter.protocol.subjects import to_token
 from natter.session.entries import Entry, MessageEntry
-from natter.session.notes import Replied
+from natter.session.journal import Replied
 
 
 async def stored(js, stream, subject):
     messages = []
-    while message := await patiently(js.next, stream, subject, messages[-1].seq if messages else 0):
+    while message := await with_retries(js.next, stream, subject, messages[-1].seq if messages else 0):
         messages.append(message)
     return messages
 

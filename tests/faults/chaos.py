@@ -16,11 +16,11 @@ import time
 from datetime import datetime
 from pathlib import Path
 
-from natter.bus.jetstream import patiently
-from natter.bus.subjects import to_token
+from natter.bus.jetstream import with_retries
 from natter.cli.signals import run_until_signalled
-from natter.runtime.logs import configure_logging
-from natter.runtime.settings import LogSettings
+from natter.protocol.subjects import to_token
+from natter.runtime.config import LogSettings
+from natter.runtime.observability.logs import configure_logging
 from natter.testing import call, say
 from natter.testing.nats_binary import debian_nats_server
 from natter.tools.python import tool
@@ -132,7 +132,7 @@ class Traffic:
         names, input_id = self._rig.names, f"m{next(self._numbers)}"
         body = {"id": input_id, "sender_id": sender, "content": f"{verb} {input_id}", "mode": mode}
         subject = f"{names.prefix}.chat" if bare else names.chat(to_token(sender))
-        await patiently(self._rig.js.publish, subject, json.dumps(body).encode())
+        await with_retries(self._rig.js.publish, subject, json.dumps(body).encode())
         self.sent[sender].append(input_id)
         self._accepted[input_id] = time.time()
         return input_id
@@ -216,13 +216,13 @@ class Faults:
 
     async def full_store(self, _):
         """The account's quota shrinks to about what is stored, and is raised again some seconds later."""
-        account = await patiently(self._rig.connection.client.jetstream().account_info)
+        account = await with_retries(self._rig.connection.client.jetstream().account_info)
         set_quota(self._servers, account.storage + self._rng.randrange(-300_000, 100_000))
         await asyncio.sleep(self._rng.uniform(3, 8))
         set_quota(self._servers, _QUOTA)
 
     async def _time_takeover(self, fault, link, strike):
-        partitions = await patiently(self._fleet.partitions_of, self._replicas[link])
+        partitions = await with_retries(self._fleet.partitions_of, self._replicas[link])
         strike()
         started = time.monotonic()
         await asyncio.gather(*(self._traffic.probe(one) for one in partitions if one <= _BARE_PARTITION))

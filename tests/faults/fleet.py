@@ -19,10 +19,10 @@ import psutil
 
 from natter.agent.errors import BusError
 from natter.bus.connection import Connection
-from natter.bus.consumers import read_claims
 from natter.bus.jetstream import JetStream, Response
 from natter.bus.streams import read_inbox
-from natter.bus.subjects import to_token
+from natter.cluster.ownership import read_claims
+from natter.protocol.subjects import to_token
 from natter.testing import NatsServer
 from natter.testing.nats_binary import find_nats_server
 from tests.rig import until

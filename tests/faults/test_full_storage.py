@@ -10,12 +10,12 @@ import structlog
 from natter import Client
 from natter.agent.errors import AgentError, JetStreamError
 from natter.bus.jetstream import Response
-from natter.bus.status import read_status
 from natter.bus.storage import StorageFull, is_reserve_spent
-from natter.bus.store import JetStreamStore
-from natter.bus.subjects import partition_of, to_token
-from natter.bus.wire import REPLY_TO_HEADER
-from natter.runtime.gauges import sample_storage, sample_unanswered
+from natter.cluster.status import read_status
+from natter.protocol.parser import REPLY_TO_HEADER
+from natter.protocol.subjects import partition_of, to_token
+from natter.runtime.observability.gauges import sample_storage, sample_unanswered
+from natter.runtime.store import JetStreamStore
 from natter.testing import NatsServer
 from tests.agents import Gate, look
 from tests.faults.audit import stored_replies
@@ -260,8 +260,8 @@ async def test_a_quota_that_is_nearly_reached_shows():
 
 
 async def test_unanswered_input_shows_but_not_the_wait_for_an_approval(rig, monkeypatch):
-    monkeypatch.setattr("natter.runtime.gauges._BACKLOG_EVERY_S", 0.01)
-    monkeypatch.setattr("natter.runtime.gauges._OVERDUE_S", 0)
+    monkeypatch.setattr("natter.runtime.observability.gauges._BACKLOG_EVERY_S", 0.01)
+    monkeypatch.setattr("natter.runtime.observability.gauges._OVERDUE_S", 0)
     gate = Gate()
     service = await rig.start([gate.tool], tools={"approval": ["write"]})
 

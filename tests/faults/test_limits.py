@@ -7,7 +7,7 @@ import random
 import pytest
 
 from natter.agent.errors import JetStreamError
-from natter.bus.status import read_status
+from natter.cluster.status import read_status
 from natter.testing import NatsServer, call
 from natter.tools.python import tool
 from tests.faults.audit import stored_replies

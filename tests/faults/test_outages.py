@@ -5,7 +5,7 @@ import contextlib
 import json
 import shutil
 
-from natter.bus.jetstream import patiently
+from natter.bus.jetstream import with_retries
 from natter.bus.streams import read_inbox
 from natter.testing import NatsServer
 from tests.faults.audit import audit, journal_items, stored_replies
@@ -15,7 +15,7 @@ from tests.rig import Rig, text_of, until
 
 async def stored_answer(rig, sender, content):
     """Sent with a receipt and read from the outbox, as a frontend does that may lose its connection."""
-    await patiently(rig.js.publish, rig.names.chat(sender), json.dumps({"id": content, "content": content}).encode())
+    await with_retries(rig.js.publish, rig.names.chat(sender), json.dumps({"id": content, "content": content}).encode())
 
     async def reply():
         await asyncio.sleep(0.05)

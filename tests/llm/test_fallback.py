@@ -11,7 +11,7 @@ from natter.llm import fallback
 from natter.llm.fallback import WithFallbacks
 from natter.llm.retry import FailedAttempt, with_retries
 from natter.llm.settings import ModelSettings
-from natter.runtime.metrics import Metrics
+from natter.runtime.observability.metrics import Metrics
 
 
 class Flaky:

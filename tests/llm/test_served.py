@@ -4,7 +4,7 @@ import itertools
 import json
 
 from natter import tool
-from natter.bus import msghandler
+from natter.protocol import msghandler
 from natter.testing import call, fail
 from tests.llm.wire import anthropic_sse
 from tests.rig import echo

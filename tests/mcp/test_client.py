@@ -10,7 +10,7 @@ from structlog.testing import capture_logs
 
 from natter.agent.errors import Fenced, NatterError, NoAnswer
 from natter.agent.messages import text_of
-from natter.mcp import client, listing
+from natter.mcp import client
 from natter.mcp.client import McpServer
 from natter.mcp.settings import McpSettings
 from tests.rig import until
@@ -101,7 +101,7 @@ async def test_a_cursor_that_loops_ends_the_list(server):
 
 
 async def test_cursors_without_end_are_followed_only_so_far(server, monkeypatch):
-    monkeypatch.setattr(listing, "MAX_PAGES", 20)
+    monkeypatch.setattr(client, "MAX_PAGES", 20)
     server.on_list = lambda params: page(f"t{params.get('cursor', 0)}", nextCursor=params.get("cursor", 0) + 1)
     assert len(await server.tools()) == 20
 

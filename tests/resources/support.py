@@ -1,5 +1,5 @@
+from natter.resources.library import ResourceLibrary
 from natter.resources.settings import ResourceSettings
-from natter.resources.shelf import Shelf
 from natter.tools.catalogue import Catalogue
 from natter.tools.settings import ToolSettings
 
@@ -30,4 +30,4 @@ def open_shelf(skills=(), templates=(), **tools):
     """The shelf, and the catalogue that it puts its tool in."""
     catalogue = Catalogue(ToolSettings(**tools))
     settings = ResourceSettings(skills=tuple(map(str, skills)), templates=tuple(map(str, templates)))
-    return Shelf(settings, catalogue, 50_000), catalogue
+    return ResourceLibrary(settings, catalogue, 50_000), catalogue

@@ -98,7 +98,7 @@ def test_nothing_is_imported_for_what_is_not_configured():
     script = """
 import sys
 from natter.runtime.config import Config
-from natter.runtime.toolbox import build_catalogue
+from natter.runtime.service import build_catalogue
 from natter.runtime import service
 service.load_shelf(Config().resources, build_catalogue(Config(), None), 1000)
 print({"yaml", "pathspec", "natter.tools.workspace.workspace"} & set(sys.modules))

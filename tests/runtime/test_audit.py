@@ -7,7 +7,7 @@ from structlog.testing import capture_logs
 
 from natter.agent.errors import StorageError
 from natter.bus.journal import JetStreamJournal
-from natter.session.notes import ApprovalDecided
+from natter.session.journal import ApprovalDecided
 from tests.agents import Gate
 from tests.cli.program import natter
 from tests.rig import until

@@ -11,9 +11,9 @@ from natter import Client
 from natter.agent.errors import NotSent
 from natter.agent.events import ToolExecutionUpdate
 from natter.bus.jetstream import JetStream
-from natter.bus.store import JetStreamStore
-from natter.bus.subjects import Names
+from natter.protocol.subjects import Names
 from natter.runtime.doctor import check_surroundings
+from natter.runtime.store import JetStreamStore
 from tests.cli.program import natter
 from tests.rig import until
 from tests.security.support import INBOXES, Cellar, connected, replica, shipped_server

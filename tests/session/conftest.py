@@ -3,9 +3,9 @@ import pytest
 from natter import JsonlStore, MemoryStore
 from natter.bus.jetstream import JetStream, Response
 from natter.bus.settings import NatsSettings
-from natter.bus.store import JetStreamStore
 from natter.bus.streams import ensure_streams
-from natter.bus.subjects import Names
+from natter.protocol.subjects import Names
+from natter.runtime.store import JetStreamStore
 
 
 @pytest.fixture

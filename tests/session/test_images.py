@@ -8,11 +8,11 @@ import pytest
 from natter.agent.errors import AgentError
 from natter.agent.messages import AssistantMessage, Image, Text, ToolMessage, Usage, UserMessage
 from natter.session.images import ImageLimits, by_reference, newest_images, stored_size
-from natter.session.memory import MemoryJournal
-from natter.session.memory_limits import ByteSemaphore, GrowingShares
-from natter.session.notes import CallFinished, Joined
+from natter.session.journal import CallFinished, Joined
+from natter.session.semaphores import ByteSemaphore, GrowingShares
 from natter.session.session import Session
 from natter.session.state import State
+from natter.session.store import MemoryJournal
 from natter.session.tree import read_tree
 
 LIMITS = ImageLimits(1 << 20, 8 << 20)

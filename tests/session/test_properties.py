@@ -7,15 +7,15 @@ from hypothesis import strategies as st
 
 from natter import AssistantMessage, Image, MemoryStore, Text, ToolCall, ToolMessage, Usage, UserMessage
 from natter.agent.errors import ContextOverflow
-from natter.agent.history import paired
-from natter.agent.stamps import new_id
-from natter.bus.store import JetStreamStore
-from natter.conversation.refused import withhold_cause
+from natter.agent.messages import paired
+from natter.agent.text import new_id
+from natter.conversation.withholding import withhold_cause
+from natter.runtime.store import JetStreamStore
 from natter.session import compaction
+from natter.session.compaction import shortened
 from natter.session.entries import ActiveToolsChange, Compaction, Leaf, ModelChange, SessionInfo, ThinkingLevelChange
-from natter.session.memory import MemoryJournal
 from natter.session.session import Session
-from natter.session.summary import shortened
+from natter.session.store import MemoryJournal
 from tests.rig import until
 
 TEXTS = st.builds(lambda unit, count: unit * count, st.sampled_from(["wine ", "酒", "é", "🍷"]), st.integers(1, 2500))

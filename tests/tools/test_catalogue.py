@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 from natter.agent.errors import ConfigError
 from natter.tools import catalogue as catalogue_module
-from natter.tools.catalogue import Catalogue
+from natter.tools.catalogue import Candidate, Catalogue, assign_names
 from natter.tools.clock import getTime
-from natter.tools.naming import Candidate, assign_names
 from natter.tools.python import tool
 from natter.tools.settings import ToolSettings
 from tests.rig import until

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from natter.agent.errors import ConfigError, Overdue
+from natter.agent.errors import ConfigError, TimedOut
 from natter.agent.text import describe
 
 T = TypeVar("T")
@@ -140,12 +140,12 @@ class Callback:
 
 
 async def within(seconds: float, work: Coroutine[Any, Any, T]) -> T:
-    """Runs work that may ignore cancellation: it is left behind rather than waited for. Raises `Overdue`."""
+    """Runs work that may ignore cancellation: it is left behind rather than waited for. Raises `TimedOut`."""
     task = asyncio.create_task(work)
     try:
         await asyncio.wait([task], timeout=seconds)
         if not task.done():
-            raise Overdue(f"no result within {seconds:g} s")
+            raise TimedOut(f"no result within {seconds:g} s")
         return task.result()
     finally:
         if not task.done():

@@ -7,17 +7,16 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 import structlog
 from msgspec.structs import replace
 
 from natter.agent.callbacks import within
-from natter.agent.errors import Overdue, ToolError
+from natter.agent.errors import TimedOut, ToolError
 from natter.agent.events import ToolExecutionEnd, ToolExecutionStart, ToolExecutionUpdate
-from natter.agent.history import open_calls
 from natter.agent.hooks import Block
-from natter.agent.messages import Text, ToolCall, ToolMessage
-from natter.agent.results import to_message
-from natter.agent.run import Run
+from natter.agent.messages import Content, Image, Text, ToolCall, ToolMessage, open_calls
+from natter.agent.run import CallRules, Run
 from natter.agent.text import cut, describe, plain, well_formed
 from natter.agent.tool import Tool, ToolContext, ToolResult
 
@@ -27,6 +26,8 @@ _UNKNOWN = "outcome unknown: it may or may not have taken effect, and it was not
 _EARLIER_ATTEMPT = Text("\nA restart cut an earlier attempt short, and that one's outcome is unknown.")
 _CHECK_FAILED = Block("a check that it has to pass failed")
 _NO_LIMIT = contextlib.nullcontext()
+_MAX_PARTS = 1000
+_MAX_DETAILS_BYTES = 256 << 10
 
 
 async def run_calls(run: Run, calls: Sequence[ToolCall]) -> None:
@@ -112,7 +113,7 @@ async def _prepare(run: Run, call: ToolCall) -> tuple[Tool, ToolCall]:
     """The tool and the call with checked arguments, or a `ToolError` that says why it will not run."""
     if call.problem:
         raise ToolError(call.problem)
-    run.check_paused()
+    run.check_suspended()
     if shown := run.shown_for_approval(call):
         # The journal says what was asked and decided, whatever the rules and `prepare` would say today.
         call = replace(call, arguments=shown.arguments)
@@ -157,7 +158,7 @@ async def _checked_arguments(tool: Tool, call: ToolCall) -> dict[str, Any]:
 
 
 async def _execute(run: Run, tool: Tool, call: ToolCall) -> ToolResult:
-    run.check_paused()
+    run.check_suspended()
     run.mark_started(call)
     _announce(run, call, tool.label)
     await run.go_ahead()
@@ -166,7 +167,7 @@ async def _execute(run: Run, tool: Tool, call: ToolCall) -> ToolResult:
         result = await within(tool.timeout_s, tool.execute(plain(call.arguments), _context(run, call)))
     except ToolError as error:
         return ToolResult.error(str(error))
-    except Overdue as error:
+    except TimedOut as error:
         return ToolResult.error(f"The call timed out ({error}); {_fate(tool)}.")
     except Exception as error:
         log.warning("tool_raised", tool_name=tool.name, error=type(error).__name__)
@@ -208,3 +209,37 @@ def _context(run: Run, call: ToolCall) -> ToolContext:
     info = run.info
     key = f"{info.run_id}-{call.id}"
     return ToolContext(info.sender_id, call.id, key, report, plain(dict(info.metadata)), run.active_tools, run.go_ahead)
+
+
+def to_message(call: ToolCall, result: ToolResult, rules: CallRules) -> ToolMessage:
+    try:
+        content, details = _bounded_content(result, rules), _bounded_details(result)
+    except (AttributeError, TypeError) as error:
+        return ToolMessage(call.id, call.name, [Text(f"The tool ran, but its result is malformed: {error}")], True)
+    return ToolMessage(call.id, call.name, content, bool(result.is_error), details, bool(result.terminate))
+
+
+def _bounded_content(result: ToolResult, rules: CallRules) -> list[Content]:
+    chars_left, image_bytes_left = rules.max_result_chars, rules.max_result_image_bytes
+    content: list[Content] = []
+    for index, part in enumerate(result.content):
+        if chars_left <= 0 or index == _MAX_PARTS:
+            content.append(Text(f"\n[cut: {len(result.content) - index} more parts]"))
+            break
+        if not isinstance(part, Image):
+            content.append(Text(well_formed(cut(part.text, chars_left))))
+            chars_left -= len(part.text)
+        elif (size := len(part.url) * 3 // 4) <= image_bytes_left:
+            content.append(Image(well_formed(part.url)))
+            image_bytes_left -= size
+        else:
+            content.append(Text(f"[cut: an image of {size} bytes]"))
+    return content
+
+
+def _bounded_details(result: ToolResult) -> object:
+    if result.details is None:
+        return None
+    details = plain(result.details)
+    size = len(msgspec.json.encode(details))
+    return details if size <= _MAX_DETAILS_BYTES else f"[cut: details of {size} bytes]"

@@ -30,11 +30,11 @@ class ToolError(NatterError):
     """Raised by a tool or its argument checks. The model reads the message as an error result."""
 
 
-class Overdue(NatterError):
+class TimedOut(NatterError):
     """A tool or a hook ran past its time limit."""
 
 
-class Paused(NatterError):
+class Suspended(NatterError):
     """The run stops between two steps, to go on in another process."""
 
 

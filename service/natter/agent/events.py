@@ -1,11 +1,12 @@
-"""Lifecycle events. The conversation fills in `sender_id`, `timestamp` and `run_id` as it emits them."""
+"""What a conversation tells the outside: lifecycle events, and the one reply that each input gets."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from natter.agent.errors import ErrorCode
-from natter.agent.messages import Message, Usage
+from natter.agent.messages import Content, Message, Usage, text_of
 from natter.agent.model import DeltaKind, ThinkingLevel
 
 Status = Literal["ok", "aborted", "error"]
@@ -174,3 +175,31 @@ AnyEvent = (
     | ToolsUpdate
     | ResourcesUpdate
 )
+
+
+class Reply(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """`metadata` maps each input's ID to the metadata it came with. `result` is what a command has to report.
+
+    `entry_id` names the entry of the history that `content` is from, and `run_id` is the one in the run's events.
+    """
+
+    id: str
+    kind: Literal["answer", "command", "refusal"]
+    sender_id: str
+    in_reply_to: Sequence[str]
+    status: Status
+    role: Literal["assistant"]
+    content: Sequence[Content]
+    stop_reason: str | None = None
+    usage: Usage
+    timestamp: str
+    error: Failure | None = None
+    metadata: dict[str, Any] | None = None
+    result: dict[str, Any] | None = None
+    truncated: bool = False
+    entry_id: str | None = None
+    run_id: str | None = None
+
+    @property
+    def text(self) -> str:
+        return text_of(self.content)

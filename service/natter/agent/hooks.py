@@ -15,9 +15,8 @@ import msgspec
 import structlog
 
 from natter.agent.callbacks import Callback, underlying, within
-from natter.agent.errors import ConfigError, Overdue
+from natter.agent.errors import ConfigError, TimedOut
 from natter.agent.events import Event
-from natter.agent.history import storable
 from natter.agent.messages import (
     AssistantMessage,
     Content,
@@ -30,6 +29,7 @@ from natter.agent.messages import (
     ToolMessage,
     Usage,
     UserMessage,
+    storable,
 )
 from natter.agent.model import ThinkingLevel
 from natter.agent.text import describe, plain, well_formed
@@ -272,7 +272,7 @@ class _Method:
             before = _contents(given[-1]) if watched else None
             answer = await within(self._timeout_s, self._callback(*given))
         except Exception as error:
-            self.log_failure(describe(error) if isinstance(error, Overdue) else type(error).__name__, error)
+            self.log_failure(describe(error) if isinstance(error, TimedOut) else type(error).__name__, error)
             return on_failure
         if answer is not None and not isinstance(answer, expected):
             wanted = " or ".join([kind.__name__ for kind in get_args(expected) or [expected]])

@@ -6,8 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from natter.agent.errors import AgentError
-from natter.agent.history import since_last_prompt
-from natter.agent.messages import AssistantMessage, Message, ToolCall, ToolMessage
+from natter.agent.messages import AssistantMessage, Message, ToolCall, ToolMessage, since_last_prompt
 
 _REPEATED = "The call was not run: it has given the same result each time. Do something else, or answer the user."
 _WARNINGS = 2

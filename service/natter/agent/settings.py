@@ -1,11 +1,12 @@
-"""The base of every section of the configuration. Each section is defined beside the code that reads it."""
+"""The base of every section of the configuration, and its secrets. Each section lies beside the code that reads it."""
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from natter.agent.errors import ConfigError
 
@@ -15,8 +16,8 @@ Count = Annotated[int, Meta(ge=1)]
 Seconds = Annotated[float, Meta(gt=0, le=366 * 86400)]
 Name = Annotated[str, Meta(min_length=1)]
 Subject = Annotated[str, Meta(pattern=r"\A[^\s.*>]+(\.[^\s.*>]+)*\Z")]
-
 _FIELD = re.compile(r"Object (?:(contains unknown)|missing required) field `(.*)`")
+HIDDEN = "[secret]"
 
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -66,3 +67,21 @@ def _problem(value: Any, kind: Any) -> str:
     except msgspec.ValidationError as error:
         return str(error)
     return ""
+
+
+def read_secret(file: str, key: str) -> str:
+    """`key` is the setting that names the file. The name is not quoted, as it may be the secret put there in error."""
+    try:
+        secret = Path(file).expanduser().read_text("utf-8-sig", "replace").strip()
+    except (OSError, ValueError, RuntimeError) as error:
+        raise ConfigError(f"{key}: cannot read the file: {getattr(error, 'strerror', 'not a path')}") from None
+    if not secret:
+        raise ConfigError(f"{key}: the file is empty")
+    return secret
+
+
+def masked_repr(section: Struct, *secret_keys: str, **shown: object) -> str:
+    """The `repr` with the values of `secret_keys` hidden, and those in `shown` replaced."""
+    values = structs.asdict(section) | shown
+    values |= {key: HIDDEN for key in secret_keys if values[key]}
+    return f"{type(section).__name__}({', '.join(f'{key}={value!r}' for key, value in values.items())})"

@@ -1,6 +1,9 @@
-"""Makes text and JSON from outside safe to store."""
+"""Text, JSON, IDs and timestamps that are safe to store."""
 
+import functools
+import os
 import re
+import time
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,6 +14,9 @@ _ESCAPE = re.compile(rb"\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0
 _ANY = msgspec.json.Decoder()
 _MAX_DEPTH = 100
 _MAX_INTEGER_BITS = 10_000  # Python will not write or read more than 4,300 digits
+_IDS_A_DRAW = 64
+_FRACTIONS = [f".{milliseconds:03d}Z" for milliseconds in range(1000)]
+_drawn_ids: list[str] = []
 
 
 def decode_json(data: bytes, decoder: msgspec.json.Decoder[T]) -> T:
@@ -77,3 +83,28 @@ def describe(error: BaseException) -> str:
     """One short line about an exception, with no stack trace."""
     detail = cut(well_formed(str(error)), 2000)
     return f"{type(error).__name__}: {detail}" if detail else type(error).__name__
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_drawn_ids.clear)
+
+
+def new_id() -> str:
+    """96 random bits: safe in subjects and headers, and not to be guessed. One system call serves many."""
+    try:
+        return _drawn_ids.pop()
+    except IndexError:
+        first, *others = os.urandom(12 * _IDS_A_DRAW).hex(" ", 12).split()
+        _drawn_ids.extend(others)
+        return first
+
+
+def timestamp(seconds: float | None = None) -> str:
+    """RFC 3339 in UTC with milliseconds; now by default."""
+    milliseconds = int((time.time() if seconds is None else seconds) * 1000)
+    return _to_the_second(milliseconds // 1000) + _FRACTIONS[milliseconds % 1000]
+
+
+@functools.lru_cache(maxsize=4)
+def _to_the_second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))

@@ -33,7 +33,7 @@ class NumberedMsg(Msg):
         self.arrival = self._client.stats["in_msgs"]
 
 
-class HardyClient(Client):
+class NatsClient(Client):
     def __init__(self) -> None:
         super().__init__()
         self.public_nkey: Callable[[], str] | None = None

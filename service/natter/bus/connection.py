@@ -9,7 +9,8 @@ import collections
 import contextlib
 import itertools
 import math
-from collections.abc import Awaitable, Callable
+import re
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Self
 
 import nats.errors
@@ -18,17 +19,40 @@ from msgspec import Struct
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from natter.agent.errors import ConfigError, NoAnswer, NoResponders, NotSent
+from natter.agent.errors import ConfigError, NoAnswer, NoResponders, NotSent, PayloadTooLarge
 from natter.agent.text import describe
-from natter.bus.advice import advice_on
-from natter.bus.client import HardyClient
-from natter.bus.frames import Headers, frame
-from natter.bus.subjects import is_publishable
+from natter.bus.client import NatsClient
+from natter.protocol.subjects import is_publishable
 
 log = structlog.get_logger()
 
 _MAX_QUEUED_BYTES = 64 << 20
 _TIMEOUT_GRAIN_S = 0.01
+Headers = Mapping[str, str]
+_ENDS_A_SUBJECT = re.compile(r"[ \t\r\n]")
+_HEADER_NAME = re.compile(r"[!#$%&'*+\-.^_`|~0-9A-Za-z]+")
+_ADVICE = {
+    "authorization violation|authentication (expired|revoked)": (
+        "NATS refused the login: check nats.credentials_file, nats.nkey_seed, nats.token, "
+        "or nats.user and nats.password"
+    ),
+    "permissions violation for subscription": (
+        "let this NATS user subscribe to the subject, or set nats.inbox_prefix to the inbox that it may use"
+    ),
+    "permissions violation": "let this NATS user publish to the subject",
+    "maximum .*connections": "raise max_connections for the NATS account or server; each replica and command needs one",
+    "maximum subscriptions": "raise max_subscriptions for the NATS account or user, or lower nats.partitions",
+    "mismatch, certificate": "connect by a name in the server's certificate, or set nats.tls_server_name",
+    "certificate verify failed": "set nats.tls_ca_file to the authority that signed the server's certificate",
+    "secure connection not available|wrong.version.number": (
+        "the server does not offer TLS in this way: check its `tls` block, nats.url and nats.tls_first"
+    ),
+    "alert|connectionreset|connection lost|brokenpipe|nats: $|unexpected eof": (
+        "the server hung up: see its log; if it verifies clients, it must trust nats.tls_cert_file"
+    ),
+    "timeouterror": "check nats.url and the network; a server with `handshake_first` needs nats.tls_first",
+    "connectionrefused|connect call failed|gaierror": "check nats.url, and that nats-server is running",
+}
 
 
 class _Request(Struct):
@@ -44,7 +68,7 @@ class _Request(Struct):
 
 class Connection:
     def __init__(self) -> None:
-        self.client = HardyClient()
+        self.client = NatsClient()
         self.jetstream_domain: str | None = None
         self.reconnects = 0
         self.last_error: Exception | None = None
@@ -220,3 +244,37 @@ class Connection:
             self._logged_errors.append(repr(error))
             log.warning("nats_error", error=describe(error), advice=advice_on(describe(error)))
         self.last_error = error
+
+
+def frame(subject: str, data: bytes, reply: str, headers: Headers | None, max_payload: int) -> bytes:
+    """Raises `NotSent` for what the server would drop the connection over. Headers count toward `max_payload`."""
+    if not subject or _ENDS_A_SUBJECT.search(subject + reply):
+        raise NotSent(f"a subject is empty or holds white space: {subject!r}, {reply!r}")
+    try:
+        if headers:
+            block = _header_block(headers)
+            size = len(block) + len(data)
+            head = f"HPUB {subject} {reply} {len(block)} {size}\r\n".encode() + block
+        else:
+            size = len(data)
+            head = f"PUB {subject} {reply} {size}\r\n".encode()
+    except UnicodeEncodeError:
+        raise NotSent("a subject or a header is not valid Unicode") from None
+    if size > max_payload:
+        raise PayloadTooLarge(f"a message of {size} bytes is over the NATS limit of {max_payload}")
+    return b"".join((head, data, b"\r\n"))
+
+
+def _header_block(headers: Headers) -> bytes:
+    block = "NATS/1.0\r\n"
+    for name, value in headers.items():
+        if not _HEADER_NAME.fullmatch(name):
+            raise NotSent(f"{name!r} cannot be the name of a header")
+        one_line = value.strip().replace("\r", " ").replace("\n", " ")
+        block += f"{name}: {one_line}\r\n"
+    return f"{block}\r\n".encode()
+
+
+def advice_on(problem: str) -> str | None:
+    """`problem` is the error as `describe` puts it."""
+    return next((advice for sign, advice in _ADVICE.items() if re.search(sign, problem, re.IGNORECASE)), None)

@@ -13,11 +13,11 @@ from msgspec import Struct
 from natter.agent.errors import AgentError
 from natter.agent.messages import Content, Image, Text
 from natter.agent.text import cut
-from natter.bus.envelopes import Link, payload_part, user_message
-from natter.bus.jetstream import JetStream, patiently
-from natter.bus.subjects import Names
-from natter.bus.wire import File, Part, message_parts
-from natter.session.memory_limits import GrowingShares
+from natter.bus.jetstream import JetStream, with_retries
+from natter.protocol.envelopes import Link, payload_part, user_message
+from natter.protocol.parser import File, Part, message_parts
+from natter.protocol.subjects import Names
+from natter.session.semaphores import GrowingShares
 
 _FETCH_TIMEOUT_S = 30
 _IN_MEMORY_BYTES = 16 << 20
@@ -72,11 +72,11 @@ class Files:
 
     async def erase(self, token: str) -> None:
         owned = f"{token}/".encode()
-        for subject in await patiently(self._js.subjects, self._stream, f"$O.{self._bucket}.M.>"):
+        for subject in await with_retries(self._js.subjects, self._stream, f"$O.{self._bucket}.M.>"):
             if _object_name(subject).startswith(owned):
                 if found := await self._find(subject):
-                    await patiently(self._js.purge, self._stream, self._chunks(found))
-                await patiently(self._js.purge, self._stream, subject)
+                    await with_retries(self._js.purge, self._stream, self._chunks(found))
+                await with_retries(self._js.purge, self._stream, subject)
 
     async def _read(self, name: str, room: int, holder: object) -> bytes:
         encoded = base64.urlsafe_b64encode(name.encode()).decode()
@@ -87,7 +87,7 @@ class Files:
         await self._shares.grow(holder, max(0, found.size))
         data, after = bytearray(), 0
         while len(data) < found.size:
-            chunk = await patiently(self._js.next, self._stream, self._chunks(found), after)
+            chunk = await with_retries(self._js.next, self._stream, self._chunks(found), after)
             if chunk is None or not chunk.data:
                 raise AgentError("not_found", f"the object {cut(name, 200)!r} is incomplete")
             data += chunk.data
@@ -95,7 +95,7 @@ class Files:
         return bytes(data)
 
     async def _find(self, subject: str) -> _Object | None:
-        stored = await patiently(self._js.last, self._stream, subject)
+        stored = await with_retries(self._js.last, self._stream, subject)
         with contextlib.suppress(ValueError):
             found = msgspec.json.decode(stored.data if stored else b"", type=_Object)
             return found if found.nuid.isalnum() else None  # a wildcard would reach others' chunks

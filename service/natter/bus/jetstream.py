@@ -11,9 +11,8 @@ import msgspec
 from msgspec import Struct
 
 from natter.agent.errors import BusError, JetStreamError, NoAnswer, PayloadTooLarge
-from natter.bus.connection import Connection
-from natter.bus.frames import Headers
-from natter.session.memory_limits import ByteSemaphore
+from natter.bus.connection import Connection, Headers
+from natter.session.semaphores import ByteSemaphore
 
 R = TypeVar("R", bound="Response")
 T = TypeVar("T")
@@ -28,7 +27,7 @@ WRONG_LAST_SEQUENCE = (10071, 10164)
 
 _LARGE_READ_BYTES = 32 << 20
 _TIMEOUT_S = 3.0
-_PATIENCE_S = 60.0
+_RETRY_FOR_S = 60.0
 
 
 class _Error(Struct):
@@ -134,14 +133,14 @@ class JetStream:
             raise
 
 
-async def patiently(attempt: Callable[..., Awaitable[T]], *args: Any) -> T:
+async def with_retries(attempt: Callable[..., Awaitable[T]], *args: Any) -> T:
     """Repeats an idempotent call through a reconnect or an election, for up to a minute."""
     deadline, pause_s = None, 0.02
     while True:
         try:
             return await attempt(*args)
         except BusError as error:
-            deadline = deadline or time.monotonic() + _PATIENCE_S
+            deadline = deadline or time.monotonic() + _RETRY_FOR_S
             if isinstance(error, PayloadTooLarge) or time.monotonic() > deadline:
                 raise
         await asyncio.sleep(pause_s)

@@ -10,13 +10,12 @@ import msgspec
 from msgspec import Raw, Struct
 
 from natter.agent.errors import BusError, Fenced, JetStreamError, NoAnswer, StorageError, UnreadableSession
-from natter.agent.stamps import new_id
-from natter.bus.jetstream import WRONG_LAST_SEQUENCE, JetStream, StoredMessage, patiently
+from natter.agent.text import new_id
+from natter.bus.jetstream import WRONG_LAST_SEQUENCE, JetStream, StoredMessage, with_retries
 from natter.bus.storage import STORAGE_FULL, Storage, StorageFull, is_out_of_room
-from natter.bus.subjects import Names
+from natter.protocol.subjects import Names
 from natter.session.entries import FORMAT_VERSION
-from natter.session.journal import Journal
-from natter.session.notes import Deleted, Item
+from natter.session.journal import Deleted, Item, Journal
 
 _OURS = b'{"natter":'
 _ERASED = "the session was erased meanwhile"
@@ -79,7 +78,7 @@ class JetStreamJournal(Journal):
 
     async def open(self) -> None:
         with _AsStorageError():
-            last = await patiently(self._js.last, self._names.journal_stream, self._subject)
+            last = await with_retries(self._js.last, self._names.journal_stream, self._subject)
         self.position = last.seq if last else 0
 
     async def read(self, after: int = 0) -> AsyncGenerator[tuple[int, Sequence[Item]]]:
@@ -104,7 +103,7 @@ class JetStreamJournal(Journal):
                     if len(record.items) > self._js.connection.max_payload // 2:
                         record.parts, record.items = await self._store_parts(bytes(record.items)), Raw()
                     data = msgspec.json.encode(record) if record.parts is None else _encode_split(record)
-                    await patiently(self._store, record.id, data)
+                    await with_retries(self._store, record.id, data)
                 except _Discarded:
                     assert self._discarding
                     await asyncio.shield(self._discarding)
@@ -120,9 +119,9 @@ class JetStreamJournal(Journal):
             await self.append([marker])
         names, token = self._names, self._token
         with _AsStorageError():
-            await patiently(self._js.purge, names.snapshot_stream, names.snapshot(token))
+            await with_retries(self._js.purge, names.snapshot_stream, names.snapshot(token))
             for subject in (self._subject, names.journal_part(token)):
-                await patiently(self._js.purge, names.journal_stream, subject, self.position)
+                await with_retries(self._js.purge, names.journal_stream, subject, self.position)
 
     def discard(self, marker: Deleted, erase_others: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
         """Erases where there is no room for the marker: first all that is stored, and then the marker is written.
@@ -136,13 +135,13 @@ class JetStreamJournal(Journal):
     async def _discard(self, marker: Deleted, erase_others: Callable[[], Awaitable[None]]) -> None:
         names, token = self._names, self._token
         with _AsStorageError():
-            end = (await patiently(self._js.info, names.journal_stream)).state.last_seq
-            last = await patiently(self._js.last, names.journal_stream, self._subject)
+            end = (await with_retries(self._js.info, names.journal_stream)).state.last_seq
+            last = await with_retries(self._js.last, names.journal_stream, self._subject)
             if last and last.seq != self.position and not self._is_unsent(last):
                 raise Fenced("another replica has written to this session")
-            await patiently(self._js.purge, names.snapshot_stream, names.snapshot(token))
+            await with_retries(self._js.purge, names.snapshot_stream, names.snapshot(token))
             for subject in (self._subject, names.journal_part(token)):
-                await patiently(self._js.purge, names.journal_stream, subject, end + 1)
+                await with_retries(self._js.purge, names.journal_stream, subject, end + 1)
             await erase_others()
             emptied = JetStreamJournal(self._js, names, token, self._before_write, self._storage)
             await emptied.append([marker])
@@ -156,7 +155,7 @@ class JetStreamJournal(Journal):
         if not self.position:
             return None
         with _AsStorageError():
-            stored = await patiently(self._js.last, self._names.snapshot_stream, self._names.snapshot(self._token))
+            stored = await with_retries(self._js.last, self._names.snapshot_stream, self._names.snapshot(self._token))
             try:
                 snapshot = msgspec.json.decode(stored.data if stored else b"", type=_Snapshot)
             except msgspec.DecodeError:
@@ -234,7 +233,7 @@ class JetStreamJournal(Journal):
     async def _store_parts(self, data: bytes) -> list[int]:
         size = self._js.connection.max_payload // 2
         pieces = (data[start : start + size] for start in range(0, len(data), size))
-        return [await patiently(self._store_part, piece) for piece in pieces]
+        return [await with_retries(self._store_part, piece) for piece in pieces]
 
     async def _items_of(self, record: _Record, position: int) -> list[Item]:
         if not record.parts:
@@ -256,7 +255,7 @@ class JetStreamJournal(Journal):
             raise UnreadableSession(f"the session's journal is damaged: {error}") from None
 
     async def _next(self, after: int, subject: str | None = None) -> StoredMessage | None:
-        return await patiently(self._js.next, self._names.journal_stream, subject or self._subject, after)
+        return await with_retries(self._js.next, self._names.journal_stream, subject or self._subject, after)
 
     async def _messages(self, after: int, until: int) -> AsyncGenerator[StoredMessage]:
         """Needs no consumer, which a cluster may place on a lost server. A long way is read in parallel stretches."""

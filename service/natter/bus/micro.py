@@ -7,7 +7,7 @@ from nats.aio.msg import Msg
 from nats.micro.service import Service, ServiceConfig
 
 from natter.bus.connection import Connection
-from natter.bus.subjects import is_allowed
+from natter.protocol.subjects import is_allowed
 from natter.version import __version__
 
 

@@ -9,17 +9,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from natter.agent.errors import JetStreamError
-from natter.agent.events import Event, MessageUpdate, ToolExecutionUpdate
-from natter.agent.reply import Reply
-from natter.agent.stamps import timestamp
-from natter.agent.text import cut
-from natter.bus.delivery import Delivery
-from natter.bus.envelopes import Envelope, reply_text
-from natter.bus.fit import fit
-from natter.bus.jetstream import JetStream, patiently
+from natter.agent.events import Event, MessageUpdate, Reply, ToolExecutionUpdate
+from natter.agent.text import cut, timestamp
+from natter.bus.inbox import Delivery
+from natter.bus.jetstream import JetStream, with_retries
 from natter.bus.storage import Storage, is_out_of_room
-from natter.bus.subjects import Names
-from natter.bus.wire import Body
+from natter.protocol.envelopes import Envelope, reply_text
+from natter.protocol.parser import Body
+from natter.protocol.responses import fit
+from natter.protocol.subjects import Names
 
 _DELTAS = (MessageUpdate, ToolExecutionUpdate)
 
@@ -62,7 +60,7 @@ class Outbox:
                 stored = fit(self._wrapped(envelope, reply, subject) | msgspec.to_builtins(reply), limit)
             else:
                 copies += [(to, data) for to in body.reply_to if (to, data) not in copies]
-        await patiently(self._store, subject, stored, reply.id)
+        await with_retries(self._store, subject, stored, reply.id)
         for to, copy in copies:
             self._connection.notify(to, copy)
 
@@ -75,13 +73,13 @@ class Outbox:
         else:
             letter.body = text
         data = fit(letter, self._connection.max_payload)
-        await patiently(self._store, self._names.dead(token), data, f"{key}-dead")
+        await with_retries(self._store, self._names.dead(token), data, f"{key}-dead")
 
     async def erase(self, token: str) -> None:
         names = self._names
-        await patiently(self._js.purge, names.outbox_stream, names.event(token, "*"))
-        await patiently(self._js.purge, names.outbox_stream, names.reply(token))
-        await patiently(self._js.purge, names.dead_stream, names.dead(token))
+        await with_retries(self._js.purge, names.outbox_stream, names.event(token, "*"))
+        await with_retries(self._js.purge, names.outbox_stream, names.reply(token))
+        await with_retries(self._js.purge, names.dead_stream, names.dead(token))
 
     async def _store(self, subject: str, data: bytes, message_id: str) -> None:
         while True:

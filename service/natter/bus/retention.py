@@ -14,8 +14,8 @@ from natter.bus.jetstream import JetStream, StoredMessage
 from natter.bus.journal import JetStreamJournal
 from natter.bus.storage import StorageFull
 from natter.bus.streams import Inbox
-from natter.bus.subjects import Names, from_token, to_token
-from natter.session.notes import Deleted
+from natter.protocol.subjects import Names, from_token, to_token
+from natter.session.journal import Deleted
 
 log = structlog.get_logger()
 

@@ -17,7 +17,7 @@ from msgspec import Struct
 from natter.agent.errors import BusError, JetStreamError, StorageError
 from natter.bus.account import Account
 from natter.bus.jetstream import STORE_FAILED, WRONG_LAST_SEQUENCE, JetStream
-from natter.bus.subjects import Names
+from natter.protocol.subjects import Names
 
 log = structlog.get_logger()
 

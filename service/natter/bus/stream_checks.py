@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from natter.agent.errors import ConfigError
-from natter.bus.subjects import Names
+from natter.protocol.subjects import Names
 
 Config = dict[str, Any]
 

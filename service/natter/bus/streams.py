@@ -8,12 +8,12 @@ import structlog
 from msgspec import Struct
 
 from natter.agent.errors import BusError, ConfigError, JetStreamError
-from natter.agent.stamps import new_id
+from natter.agent.text import new_id
 from natter.bus.account import StreamChange, check_server
 from natter.bus.jetstream import STREAM_NAME_IN_USE, STREAM_NOT_FOUND, JetStream, StreamInfo
 from natter.bus.settings import NatsSettings
 from natter.bus.stream_checks import check_identity, unfit_settings
-from natter.bus.subjects import Names
+from natter.protocol.subjects import Names
 
 log = structlog.get_logger()
 

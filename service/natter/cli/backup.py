@@ -10,10 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from natter.agent.errors import NatterError, NoAnswer
-from natter.cli.audit import audited
-from natter.cli.connecting import connected
-from natter.cli.options import ConfigFile, NatsUrl, Prefix, command_config
-from natter.cli.printable import one_line
+from natter.cli.common import ConfigFile, NatsUrl, Prefix, audited, command_config, connected, one_line
 from natter.cli.signals import run_until_signalled
 
 _REPORT_EVERY_S = 2.0
@@ -26,9 +23,9 @@ def backup(
     prefix: Prefix = None,
 ) -> None:
     """Copy all that natter keeps in NATS to a file. The service can keep running."""
-    from natter.bus.backup.create import create_backup
     from natter.bus.jetstream import JetStream
-    from natter.bus.subjects import Names
+    from natter.protocol.subjects import Names
+    from natter.runtime.backup.create import create_backup
 
     settings = command_config(config, nats, prefix, warnings=True).nats
 
@@ -49,9 +46,9 @@ def restore(
     prefix: Prefix = None,
 ) -> None:
     """Put a backup on a NATS that has none of natter's streams."""
-    from natter.bus.backup.archive import Backup
-    from natter.bus.backup.restore import Restore
     from natter.bus.jetstream import JetStream
+    from natter.runtime.backup.archive import Backup
+    from natter.runtime.backup.restore import Restore
 
     settings = command_config(config, nats, prefix, warnings=True).nats
 

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import typer
 
 from natter.agent.errors import ConfigError
-from natter.cli.connecting import connected
+from natter.cli.common import connected
 from natter.cli.signals import run_until_signalled
 
 if TYPE_CHECKING:
@@ -29,9 +29,9 @@ def mcp_bridge(
     header: Annotated[list[str] | None, typer.Option(help="'Name: value' for --url; ${NAME} is a variable.")] = None,
 ) -> None:
     """Put an ordinary MCP server on a NATS subject."""
-    from natter.bus.subjects import is_publishable
+    from natter.protocol.subjects import is_publishable
     from natter.runtime.config import load_config
-    from natter.runtime.logs import configure_logging
+    from natter.runtime.observability.logs import configure_logging
 
     if not is_publishable(subject):
         raise ConfigError(f"--subject: {subject!r} is not a NATS subject without wildcards")

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from natter.cli.connecting import connected
-from natter.cli.options import ConfigFile, NatsUrl, Prefix, command_config
+from natter.cli.common import ConfigFile, NatsUrl, Prefix, command_config, connected
 from natter.cli.signals import run_until_signalled
 
 if TYPE_CHECKING:
     from natter.bus.settings import NatsSettings
 
-_PATIENCE_S = 24 * 3600  # a question may wait for the person
+_RETRY_FOR_S = 24 * 3600  # a question may wait for the person
 
 
 def chat(
@@ -37,7 +36,7 @@ async def converse(settings: "NatsSettings", sender: str, script: Sequence[str] 
 
     async with (
         connected(settings) as connection,
-        Client(sender, connection, prefix=settings.prefix, timeout_s=_PATIENCE_S) as client,
+        Client(sender, connection, prefix=settings.prefix, timeout_s=_RETRY_FOR_S) as client,
     ):
         if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()) or os.environ.get("TERM") == "dumb":
             return await Chat(client, PlainScreen(script)).run()

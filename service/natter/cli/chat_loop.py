@@ -11,10 +11,10 @@ import msgspec
 
 from natter.agent import events
 from natter.agent.errors import AgentError, NatterError, NoResponders
+from natter.agent.events import Reply
 from natter.agent.messages import ToolMessage, text_of
-from natter.agent.reply import Reply
 from natter.cli import slash
-from natter.cli.printable import escaped, one_line, shortened
+from natter.cli.common import escaped, one_line, shortened
 from natter.cli.screens import Screen
 from natter.client.client import Client, MessageOptions
 

@@ -8,21 +8,28 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from natter.agent.errors import AgentError, ConfigError
-from natter.cli.audit import audited
-from natter.cli.connecting import connected
-from natter.cli.options import ConfigFile, NatsUrl, Prefix, command_config
-from natter.cli.printable import json_line, one_line, shortened
+from natter.cli.common import (
+    ConfigFile,
+    NatsUrl,
+    Prefix,
+    audited,
+    command_config,
+    connected,
+    json_line,
+    one_line,
+    shortened,
+)
 from natter.cli.signals import run_until_signalled
 
 if TYPE_CHECKING:
-    from natter.bus.dead_letters import DeadLetters, Letter
     from natter.bus.settings import NatsSettings
+    from natter.runtime.dead_letters import DeadLetters, Letter
 
 dead = typer.Typer(name="dead", help="Input that was given up on, or had no usable sender.", no_args_is_help=True)
 
 
 def _checked_sender(sender: str | None) -> str | None:
-    from natter.bus.subjects import to_token
+    from natter.protocol.subjects import to_token
 
     try:
         if sender is not None:
@@ -60,10 +67,10 @@ def replay(
 
 @contextlib.asynccontextmanager
 async def _opened(settings: "NatsSettings") -> AsyncIterator["DeadLetters"]:
-    from natter.bus.dead_letters import DeadLetters
     from natter.bus.jetstream import JetStream
     from natter.bus.streams import read_inbox
-    from natter.bus.subjects import Names
+    from natter.protocol.subjects import Names
+    from natter.runtime.dead_letters import DeadLetters
 
     async with connected(settings) as connection:
         js, names = JetStream(connection), Names(settings.prefix)

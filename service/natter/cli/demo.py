@@ -10,9 +10,7 @@ import typer
 
 from natter.agent.errors import ConfigError
 from natter.cli.chat import converse, exit_after, login_name
-from natter.cli.connecting import connected
-from natter.cli.options import ConfigFile, NatsUrl, Prefix, command_config
-from natter.cli.printable import one_line
+from natter.cli.common import ConfigFile, NatsUrl, Prefix, command_config, connected, one_line
 from natter.cli.signals import run_until_signalled
 
 if TYPE_CHECKING:
@@ -81,7 +79,7 @@ def customers(
 @demo.command()
 def model(listen: Annotated[str, typer.Option(metavar="HOST:PORT")] = "127.0.0.1:8080") -> None:
     """Serve only the scripted model, over HTTP."""
-    from natter.runtime.settings import HttpSettings
+    from natter.runtime.config import HttpSettings
 
     try:
         address = HttpSettings(listen=listen).address

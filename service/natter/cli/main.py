@@ -9,10 +9,10 @@ from natter.agent.errors import ConfigError, NatterError
 from natter.cli.backup import backup, restore
 from natter.cli.bridge import mcp_bridge
 from natter.cli.chat import chat
+from natter.cli.common import one_line
 from natter.cli.dead import dead
 from natter.cli.demo import demo
 from natter.cli.doctor import doctor
-from natter.cli.printable import one_line
 from natter.cli.serve import serve
 from natter.cli.sessions import sessions
 from natter.cli.status import status

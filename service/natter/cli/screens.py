@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal, Protocol
 
 from natter.agent.callbacks import Callback
-from natter.cli.printable import printable
+from natter.cli.common import printable
 
 Tone = Literal["quiet", "question", "error"]
 

@@ -1,6 +1,6 @@
 """`natter serve`."""
 
-from natter.cli.options import ConfigFile
+from natter.cli.common import ConfigFile
 
 
 def serve(config: ConfigFile = None) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import msgspec
 
 from natter.agent.messages import Image, Reasoning, Text, ToolCall, ToolMessage
-from natter.cli.printable import image_note, one_line, printable, shortened
-from natter.runtime.views import stats_view
+from natter.cli.common import image_note, one_line, printable, shortened
+from natter.runtime.api import stats_view
 from natter.session.entries import BranchSummary, Compaction, CustomMessageEntry, Entry, Leaf, MessageEntry
 from natter.session.session import Session
 from natter.session.tree import Tree

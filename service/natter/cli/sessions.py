@@ -9,10 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from natter.agent.errors import AgentError, ConfigError, NatterError, UnreadableSession
-from natter.cli.audit import audited
-from natter.cli.connecting import connected
-from natter.cli.options import ConfigFile, NatsUrl, Prefix, command_config
-from natter.cli.printable import one_line
+from natter.cli.common import ConfigFile, NatsUrl, Prefix, audited, command_config, connected, one_line
 from natter.cli.signals import run_until_signalled
 
 if TYPE_CHECKING:
@@ -98,7 +95,7 @@ def export(
     prefix: Prefix = None,
 ) -> None:
     """Write a session as JSONL."""
-    from natter.session.files import create_whole
+    from natter.session.jsonl import create_whole
 
     async def work(store: "Store") -> None:
         with _audited_on_nats("sessions export", folder, session_id=session_id):
@@ -209,9 +206,9 @@ def _run(
 @contextlib.asynccontextmanager
 async def _opened(folder: Path | None, config: "Config") -> AsyncIterator["Store"]:
     from natter.bus.jetstream import JetStream
-    from natter.bus.store import JetStreamStore
     from natter.bus.streams import read_inbox
-    from natter.bus.subjects import Names
+    from natter.protocol.subjects import Names
+    from natter.runtime.store import JetStreamStore
     from natter.session.jsonl import JsonlStore
 
     if folder:

@@ -5,11 +5,11 @@ from typing import Any
 
 import msgspec
 
+from natter.agent.events import Reply
 from natter.agent.messages import text_of
-from natter.agent.reply import Reply
-from natter.bus.views import History
-from natter.cli.printable import shortened
+from natter.cli.common import shortened
 from natter.client.client import Client
+from natter.protocol.responses import History
 from natter.session.entries import MessageEntry
 
 _HELP = """\

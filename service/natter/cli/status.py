@@ -5,14 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from natter.cli.connecting import connected
-from natter.cli.options import ConfigFile, NatsUrl, Prefix, command_config
-from natter.cli.printable import json_line, one_line
+from natter.cli.common import ConfigFile, NatsUrl, Prefix, command_config, connected, json_line, one_line
 from natter.cli.signals import run_until_signalled
 
 if TYPE_CHECKING:
     from natter.bus.settings import NatsSettings
-    from natter.bus.status import Status
+    from natter.cluster.status import Status
 
 
 def status(
@@ -28,8 +26,8 @@ def status(
 
 async def _show(settings: "NatsSettings", as_json: bool) -> bool:
     from natter.bus.jetstream import JetStream
-    from natter.bus.status import read_status
-    from natter.bus.subjects import Names
+    from natter.cluster.status import read_status
+    from natter.protocol.subjects import Names
 
     async with connected(settings) as connection:
         found = await read_status(JetStream(connection), Names(settings.prefix))

@@ -13,7 +13,7 @@ from rich.markdown import Markdown
 from rich.segment import Segment, Segments
 from rich.text import Text
 
-from natter.cli.printable import one_line, printable
+from natter.cli.common import one_line, printable
 from natter.cli.screens import Tone
 
 _STYLES = {"quiet": "dim", "question": "bold yellow", "error": "red"}

@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from natter.agent.errors import ConfigError, NatterError
-from natter.cli.connecting import connected
-from natter.cli.options import ConfigFile, NatsUrl, command_config
-from natter.cli.printable import image_note, one_line, printable, shortened
+from natter.cli.common import ConfigFile, NatsUrl, command_config, connected, image_note, one_line, printable, shortened
 from natter.cli.signals import run_until_signalled
 
 if TYPE_CHECKING:
@@ -45,15 +43,15 @@ def _parse(arguments: str) -> dict[str, Any]:
 
 async def _run(config: "Config", name: str | None, arguments: dict[str, Any] | None, sender: str) -> bool:
     from natter.bus.connection import Connection
-    from natter.resources.loading import load_shelf
-    from natter.runtime.toolbox import build_catalogue
+    from natter.resources.settings import load_resources
+    from natter.runtime.service import build_catalogue
 
     async with contextlib.AsyncExitStack() as stack:
         connection = Connection()  # Python tools alone need no NATS
         if config.mcp:
             connection = await stack.enter_async_context(connected(config.nats))
         catalogue = await stack.enter_async_context(contextlib.aclosing(build_catalogue(config, connection)))
-        load_shelf(config.resources, catalogue, config.tools.max_result_chars)
+        load_resources(config.resources, catalogue, config.tools.max_result_chars)
         await catalogue.start()
         for server, problem in catalogue.problems.items():
             print(one_line(f"natter: the tools of {server} are missing: {problem}"), file=sys.stderr)
@@ -87,7 +85,7 @@ def _show(tool: "Tool") -> None:
 
 async def _call(tool: "Tool", arguments: dict[str, Any], sender: str) -> bool:
     from natter.agent.messages import Text
-    from natter.agent.stamps import new_id
+    from natter.agent.text import new_id
     from natter.agent.tool import ToolContext
     from natter.tools.direct import call_directly
 

@@ -6,9 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from natter.agent.errors import ConfigError
-from natter.cli.connecting import connected
-from natter.cli.options import ConfigFile, NatsUrl, Prefix, command_config
-from natter.cli.printable import json_line, shortened
+from natter.cli.common import ConfigFile, NatsUrl, Prefix, command_config, connected, json_line, shortened
 from natter.cli.signals import run_until_signalled
 
 if TYPE_CHECKING:
@@ -27,7 +25,7 @@ def watch(
     prefix: Prefix = None,
 ) -> None:
     """Follow events and replies as they happen."""
-    from natter.bus.subjects import to_token
+    from natter.protocol.subjects import to_token
 
     try:
         token = "*" if sender is None else to_token(sender)
@@ -37,8 +35,8 @@ def watch(
 
 
 async def _watch(settings: "NatsSettings", token: str, deltas: bool, as_json: bool) -> None:
-    from natter.bus.subjects import Names
     from natter.client.feed import Feed
+    from natter.protocol.subjects import Names
 
     names = Names(settings.prefix)
     async with connected(settings) as connection:

@@ -8,20 +8,18 @@ from typing import Any, Literal, Self, TypedDict, Unpack
 import msgspec
 
 from natter.agent.errors import AgentError, ConfigError, JetStreamError, NoResponders, NotSent
-from natter.agent.events import AnyEvent
+from natter.agent.events import AnyEvent, Reply
 from natter.agent.model import ThinkingLevel
-from natter.agent.reply import Reply
-from natter.agent.stamps import new_id
-from natter.agent.text import plain
+from natter.agent.text import new_id, plain
 from natter.bus.connection import Connection
 from natter.bus.storage import is_out_of_room
-from natter.bus.subjects import Names, check_native, is_publishable, to_token
-from natter.bus.views import History, SessionState, Stats
 from natter.client.content import ImageSource, build_content
 from natter.client.exchange import exchange
 from natter.client.feed import Feed
 from natter.client.requests import ask_service, query, store
-from natter.conversation.inputs import Mode
+from natter.protocol.inputs import Mode
+from natter.protocol.responses import History, SessionState, Stats
+from natter.protocol.subjects import Names, check_native, is_publishable, to_token
 
 
 class MessageOptions(TypedDict, total=False):
@@ -184,15 +182,15 @@ class Client:
             raise AgentError(reply.error.code, reply.error.message)
         return reply
 
-    async def _store(self, body: dict[str, Any], patience_s: float) -> None:
+    async def _store(self, body: dict[str, Any], timeout_s: float) -> None:
         data = msgspec.json.encode(plain(body))
         try:
-            await store(self._connection, self._names.chat(self._token), data, patience_s)
+            await store(self._connection, self._names.chat(self._token), data, timeout_s)
         except JetStreamError as error:
             if not (is_out_of_room(error) and body.get("type") in ("abort", "approve", "delete")):
                 raise
             try:
-                await ask_service(self._connection, self._names.api("ask", self._token), data, patience_s)
+                await ask_service(self._connection, self._names.api("ask", self._token), data, timeout_s)
             except NoResponders:
                 raise error from None
 

@@ -9,8 +9,7 @@ import nats.errors
 
 from natter.agent.errors import AgentError, NotSent
 from natter.agent.messages import Image, image_type
-from natter.agent.stamps import new_id
-from natter.agent.text import describe, well_formed
+from natter.agent.text import describe, new_id, well_formed
 from natter.bus.connection import Connection
 from natter.bus.jetstream import JetStream
 

@@ -6,9 +6,9 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 
 from natter.agent.errors import NatterError, NoAnswer
-from natter.bus.views import SessionState
 from natter.client.feed import Feed, Item
 from natter.client.run_filter import RunFilter
+from natter.protocol.responses import SessionState
 
 _FIRST_REMINDER_S = 30
 _START_S = 0.1  # a new input's run is heard of sooner, which spares it a read of the state

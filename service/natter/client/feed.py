@@ -14,15 +14,13 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from natter.agent.errors import BusError, NotSent
-from natter.agent.events import AnyEvent, MessageUpdate, ToolExecutionUpdate
-from natter.agent.reply import Reply
-from natter.agent.stamps import new_id, timestamp
-from natter.agent.text import decode_json
+from natter.agent.events import AnyEvent, MessageUpdate, Reply, ToolExecutionUpdate
+from natter.agent.text import decode_json, new_id, timestamp
 from natter.bus.client import NumberedMsg
 from natter.bus.connection import Connection
 from natter.bus.jetstream import JetStream
-from natter.bus.subjects import Names
 from natter.client.requests import ask_jetstream, check_permission
+from natter.protocol.subjects import Names
 
 Item = AnyEvent | Reply
 

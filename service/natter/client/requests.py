@@ -12,8 +12,7 @@ from nats.aio.msg import Msg
 from natter.agent.errors import AgentError, BusError, JetStreamError, NoAnswer, NoResponders, NotSent, PayloadTooLarge
 from natter.agent.events import Failure
 from natter.agent.text import decode_json
-from natter.bus.connection import Connection
-from natter.bus.frames import Headers
+from natter.bus.connection import Connection, Headers
 from natter.bus.jetstream import Response
 from natter.bus.storage import STORAGE_FULL, is_out_of_storage
 
@@ -69,7 +68,7 @@ async def ask_jetstream(
 
 
 async def store(
-    connection: Connection, subject: str, data: bytes, patience_s: float, headers: Headers | None = None
+    connection: Connection, subject: str, data: bytes, timeout_s: float, headers: Headers | None = None
 ) -> None:
     """Publishes until JetStream has the message, for a minute at most. The service knows copies by the ID in them."""
     unsure = False
@@ -84,7 +83,7 @@ async def store(
             return unsure or (attempt.seconds_since_start or 0) < _ELECTION_S or connection.reconnects > 0
         return isinstance(error, NotSent) and not isinstance(error, PayloadTooLarge) and not connection.is_connected
 
-    stop = tenacity.stop_after_delay(min(patience_s, _LONGEST_DELIVERY_S))
+    stop = tenacity.stop_after_delay(min(timeout_s, _LONGEST_DELIVERY_S))
     wait = tenacity.wait_exponential(0.05, max=1)
     try:
         async for attempt in tenacity.AsyncRetrying(retry=worth_repeating, stop=stop, wait=wait, reraise=True):
@@ -100,9 +99,9 @@ async def store(
         raise
 
 
-async def ask_service(connection: Connection, subject: str, data: bytes, patience_s: float) -> None:
+async def ask_service(connection: Connection, subject: str, data: bytes, timeout_s: float) -> None:
     """Sends a command through `api.ask` until it has a reply, for a minute at most. The reply is in the outbox too."""
-    deadline, refusals = time.monotonic() + min(patience_s, _LONGEST_DELIVERY_S), 0
+    deadline, refusals = time.monotonic() + min(timeout_s, _LONGEST_DELIVERY_S), 0
     while (left_s := deadline - time.monotonic()) > 0:
         try:
             failure = _decode(await _request(connection, subject, data, min(left_s, _ASK_TIMEOUT_S)), _OUTCOME).error

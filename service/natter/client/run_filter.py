@@ -10,12 +10,12 @@ from natter.agent.events import (
     LlmRetry,
     MessageEnd,
     MessageUpdate,
+    Reply,
     ToolApprovalRequested,
 )
 from natter.agent.messages import AssistantMessage, text_of
-from natter.agent.reply import Reply
-from natter.agent.stamps import timestamp
-from natter.bus.views import SessionState
+from natter.agent.text import timestamp
+from natter.protocol.responses import SessionState
 
 
 class RunFilter:

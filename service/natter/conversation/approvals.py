@@ -8,12 +8,11 @@ from collections.abc import Callable
 
 from natter.agent.events import ToolApprovalRequested, ToolApprovalResolved
 from natter.agent.messages import ToolCall
-from natter.agent.stamps import timestamp
-from natter.agent.text import plain
+from natter.agent.text import plain, timestamp
 from natter.conversation.audit import Actor, actor_of, audit
-from natter.conversation.ledger import Ledger
-from natter.conversation.waiting import Waiting
-from natter.session.notes import ApprovalAsked, ApprovalDecided
+from natter.conversation.queue import InputQueue
+from natter.conversation.writer import SessionWriter
+from natter.session.journal import ApprovalAsked, ApprovalDecided
 from natter.session.state import RunState
 
 EXPIRED = "the request expired with no answer"
@@ -21,11 +20,11 @@ _SUPERSEDED = "the user sent a new message instead"
 
 
 class Approvals:
-    def __init__(self, ledger: Ledger, waiting: Waiting, run: RunState, timeout_s: float) -> None:
-        self._ledger, self._waiting, self._run, self._timeout_s = ledger, waiting, run, timeout_s
+    def __init__(self, writer: SessionWriter, waiting: InputQueue, run: RunState, timeout_s: float) -> None:
+        self._writer, self._waiting, self._run, self._timeout_s = writer, waiting, run, timeout_s
         self._changed = asyncio.Event()
 
-    async def wait(self, call: ToolCall, server: str | None, check_paused: Callable[[], None]) -> str | None:
+    async def wait(self, call: ToolCall, server: str | None, check_suspended: Callable[[], None]) -> str | None:
         """Why the call was denied, or None once it is approved."""
         run = self._run
         if call.id not in run.decided:
@@ -33,12 +32,12 @@ class Approvals:
                 return _SUPERSEDED
             await self._ask(call, server)
         while call.id not in run.decided:
-            check_paused()
+            check_suspended()
             time_left = run.asked[call.id].expires - time.time()
             if steering := self._waiting.steering():
-                decide(self._ledger, run, call.id, False, _SUPERSEDED, actor_of(steering[0]), "superseded")
+                decide(self._writer, run, call.id, False, _SUPERSEDED, actor_of(steering[0]), "superseded")
             elif time_left <= 0:
-                expire(self._ledger, run, call.id)
+                expire(self._writer, run, call.id)
             else:
                 await self._until_woken(time_left)
         decision = run.decided[call.id]
@@ -51,10 +50,10 @@ class Approvals:
     async def _ask(self, call: ToolCall, server: str | None) -> None:
         if call.id not in self._run.asked:
             expires = time.time() + self._timeout_s
-            self._ledger.session.stage(ApprovalAsked(call.id, call.name, call.arguments, expires, server))
+            self._writer.session.stage(ApprovalAsked(call.id, call.name, call.arguments, expires, server))
         # Sent again after a restart, since the crash may have come before the first one went out.
-        self._ledger.emit(request_event(self._run, self._run.asked[call.id]))
-        await self._ledger.save()
+        self._writer.emit(request_event(self._run, self._run.asked[call.id]))
+        await self._writer.save()
 
     async def _until_woken(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
@@ -68,13 +67,13 @@ def request_event(run: RunState, asked: ApprovalAsked) -> ToolApprovalRequested:
     )
 
 
-def expire(ledger: Ledger, run: RunState, call_id: str) -> None:
+def expire(writer: SessionWriter, run: RunState, call_id: str) -> None:
     """Denies a call whose time is up."""
-    decide(ledger, run, call_id, False, EXPIRED, "expiry", "expired")
+    decide(writer, run, call_id, False, EXPIRED, "expiry", "expired")
 
 
 def decide(
-    ledger: Ledger,
+    writer: SessionWriter,
     run: RunState,
     call_id: str,
     approved: bool,
@@ -84,7 +83,7 @@ def decide(
 ) -> None:
     """Stages the decision. `by` and `outcome` are for the audit log."""
     tool_name = run.asked[call_id].tool_name
-    ledger.session.stage(ApprovalDecided(call_id, approved, reason))
-    names = {"session_id": ledger.session.id, "run_id": run.id, "call_id": call_id, "tool_name": tool_name}
-    ledger.once_stored(functools.partial(audit, "approval", by, outcome, **names))
-    ledger.emit(ToolApprovalResolved(call_id, tool_name, approved, reason, run_id=run.id))
+    writer.session.stage(ApprovalDecided(call_id, approved, reason))
+    names = {"session_id": writer.session.id, "run_id": run.id, "call_id": call_id, "tool_name": tool_name}
+    writer.once_stored(functools.partial(audit, "approval", by, outcome, **names))
+    writer.emit(ToolApprovalResolved(call_id, tool_name, approved, reason, run_id=run.id))

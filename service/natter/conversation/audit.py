@@ -5,8 +5,8 @@ from typing import Literal
 
 import structlog
 
-from natter.agent.reply import Reply
-from natter.conversation.inputs import Delete, Input, Open, Prompt
+from natter.agent.events import Reply
+from natter.protocol.inputs import Delete, Input, Open, Prompt
 
 Action = Literal["approval", "command", "erasure"]
 Actor = Literal["sender", "operator", "expiry", "retention", "natter"]

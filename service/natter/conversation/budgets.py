@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import AsyncIterator, Iterator
 
 from natter.agent.errors import AgentError
-from natter.agent.stamps import timestamp
+from natter.agent.text import timestamp
 from natter.conversation.settings import Budget
 from natter.session.state import RunState, Totals
 

@@ -4,14 +4,20 @@ import asyncio
 import itertools
 from typing import Any
 
-from natter.agent.errors import AgentError, Paused
+from natter.agent.errors import AgentError, Suspended
 from natter.agent.events import ToolsUpdate
-from natter.agent.history import last_batch
+from natter.agent.messages import last_batch
 from natter.agent.run import Ending
 from natter.conversation import commands
 from natter.conversation.audit import actor_of
 from natter.conversation.budgets import RateLimit, check_day
-from natter.conversation.inputs import (
+from natter.conversation.job import ABORTED, Job, answer_at_once
+from natter.conversation.queue import InputQueue
+from natter.conversation.run import AgentRun
+from natter.conversation.setup import Host, Setup, offered_tools
+from natter.conversation.summaries import CommandJob
+from natter.conversation.writer import SessionWriter
+from natter.protocol.inputs import (
     Abort,
     Approve,
     Compact,
@@ -26,14 +32,7 @@ from natter.conversation.inputs import (
     SetName,
     refusal_id,
 )
-from natter.conversation.job import ABORTED, Job, answer_at_once
-from natter.conversation.ledger import Ledger
-from natter.conversation.offer import offered_tools
-from natter.conversation.run import AgentRun
-from natter.conversation.setup import Host, Setup
-from natter.conversation.summaries import CommandJob
-from natter.conversation.waiting import Waiting
-from natter.session.notes import Deleted, Held, Released
+from natter.session.journal import Deleted, Held, Released
 from natter.session.session import Session
 
 
@@ -45,15 +44,15 @@ class Conversation:
 
     def __init__(self, setup: Setup, session: Session, host: Host) -> None:
         self.session = session
-        self.ledger = Ledger(session, host, setup.hooks)
-        self.waiting = Waiting(setup.agent)
+        self.writer = SessionWriter(session, host, setup.hooks)
+        self.waiting = InputQueue(setup.agent)
         self._setup, self._host = setup, host
         self._rate = RateLimit(setup.messages_per_minute) if setup.messages_per_minute else None
         self._memo: dict[object, Any] = {}
         self._announced_tools = setup.toolbox.tools
         self._worker: asyncio.Task[None] | None = None
         self._job: Job | None = None
-        self._aborting = self._pausing = self._withdrawing = False
+        self._aborting = self._suspending = self._withdrawing = False
 
     @property
     def is_working(self) -> bool:
@@ -70,23 +69,23 @@ class Conversation:
     async def submit(self, new: Input) -> None:
         """Sees to it that the input gets its one reply, however often it comes."""
         is_answered = self.session.has_reply(new.id, refusal_id(new.key))
-        self.ledger.commands.expect(new, is_repeat=is_answered)
+        self.writer.commands.expect(new, is_repeat=is_answered)
         if self._is_pending(new.id) and refusal_id(new.key) not in self.session.state.refused:
             return
         if is_answered:
-            await self.ledger.save()
-            self.ledger.resend(await self.session.stored_reply(new.id, refusal_id(new.key)))
+            await self.writer.save()
+            self.writer.resend(await self.session.stored_reply(new.id, refusal_id(new.key)))
         else:
             try:
                 if await self._accept(new):
                     return
             except AgentError as error:
-                self.ledger.refuse(new, error)
-        await self.ledger.save()
+                self.writer.refuse(new, error)
+        await self.writer.save()
 
     def pause(self) -> None:
         """Lets the step under way finish, and begins no other."""
-        self._pausing = True
+        self._suspending = True
         if self._job and self._job.pause() and self._worker and not self._withdrawing:
             self._withdrawing = True
             self._worker.cancel()
@@ -95,7 +94,7 @@ class Conversation:
         """Tells the next owner to wait for the step under way."""
         if self._job:
             self.session.stage(Held(self._setup.replica, seconds))
-            await self.ledger.save()
+            await self.writer.save()
 
     async def release(self) -> None:
         """Stops at once, and tells the next owner that this was no crash."""
@@ -103,11 +102,11 @@ class Conversation:
         await self.close()
         if interrupted:
             self.session.stage(Released())
-            await self.ledger.save()
+            await self.writer.save()
 
     def abandon(self) -> None:
         """Stops at once, as a crash would."""
-        self._pausing, self._aborting, self._withdrawing = True, False, False
+        self._suspending, self._aborting, self._withdrawing = True, False, False
         if self._worker:
             self._worker.cancel()
 
@@ -129,7 +128,7 @@ class Conversation:
         elif isinstance(body, Continue):
             self._check_can_continue()
         elif not isinstance(body, Compact | Navigate):
-            answer_at_once(self.ledger, [new], Ending(result=await self._carry_out(new)))
+            answer_at_once(self.writer, [new], Ending(result=await self._carry_out(new)))
             self._wake()
             return False
         self.waiting.add(new)
@@ -162,17 +161,17 @@ class Conversation:
                 return {"aborted": await self._abort()}
             case Reset():
                 await self._abort()
-                return commands.reset(self.ledger)
+                return commands.reset(self.writer)
             case Delete():
                 await self._delete(command)
             case Approve():
-                return commands.approve(self.ledger, body, command.first_arrived or command.arrived, actor_of(command))
+                return commands.approve(self.writer, body, command.first_arrived or command.arrived, actor_of(command))
             case Configure():
-                return commands.configure(self._setup, self.ledger, body)
+                return commands.configure(self._setup, self.writer, body)
             case SetLabel():
-                return await commands.set_label(self.ledger, body)
+                return await commands.set_label(self.writer, body)
             case SetName():
-                return commands.set_name(self.ledger, body)
+                return commands.set_name(self.writer, body)
         return None
 
     async def _abort(self) -> list[str]:
@@ -185,8 +184,8 @@ class Conversation:
                 worker.cancel()
             await asyncio.wait([worker])
         for _, alike in itertools.groupby(queued, lambda one: isinstance(one.body, Prompt) or one.id):
-            answer_at_once(self.ledger, list(alike), ABORTED)
-        await self.ledger.save()
+            answer_at_once(self.writer, list(alike), ABORTED)
+        await self.writer.save()
         return [*aborted, *(one.id for one in queued)]
 
     async def _delete(self, command: Input) -> None:
@@ -194,7 +193,7 @@ class Conversation:
         await self._abort()
         await self.session.erase(Deleted(command.sequence, command.arrived))
         self._memo.clear()
-        await self._host.erase_traces()
+        await self._host.erase_other_data()
 
     def _wake(self) -> None:
         if isinstance(self._job, AgentRun):
@@ -203,57 +202,57 @@ class Conversation:
     async def _start(self) -> None:
         if self._worker is None:
             self._worker = asyncio.create_task(self._work())
-            self._worker.add_done_callback(self._rest)
+            self._worker.add_done_callback(self._worker_done)
             await asyncio.sleep(0)  # the next input must find the run under way
 
     async def _work(self) -> None:
         try:
-            await self._work_until_paused()
+            await self._work_until_suspended()
         except Exception as error:
-            self._pausing = True
-            self._rest(asyncio.current_task(), error)
+            self._suspending = True
+            self._worker_done(asyncio.current_task(), error)
         else:
-            self._rest(asyncio.current_task())
+            self._worker_done(asyncio.current_task())
 
-    def _rest(self, worker: object, error: Exception | None = None) -> None:
+    def _worker_done(self, worker: object, error: Exception | None = None) -> None:
         """Also the worker's done-callback, since a task that is cancelled before it starts runs no clean-up."""
         if self._worker is worker:
             self._worker = None
-            self._host.on_rest(error)
+            self._host.on_idle(error)
 
-    async def _work_until_paused(self) -> None:
+    async def _work_until_suspended(self) -> None:
         try:
-            while not self._pausing and (job := await self._next_job()):
+            while not self._suspending and (job := await self._next_job()):
                 job.finish(await self._attempt(job))
-                await self.ledger.save()
-        except Paused:
+                await self.writer.save()
+        except Suspended:
             self.session.stage(Released())
-            await self.ledger.save()
+            await self.writer.save()
 
     async def _next_job(self) -> Job | None:
         if self.session.state.run:
-            return AgentRun(self._setup, self.ledger, self.waiting, self._memo, ())
-        if not (inputs := await self.waiting.take_next(self.ledger)):
+            return AgentRun(self._setup, self.writer, self.waiting, self._memo, ())
+        if not (inputs := await self.waiting.take_next(self.writer)):
             return None
         if isinstance(inputs[0].body, Compact | Navigate):
-            return CommandJob(self._setup, self.ledger, inputs[0])
+            return CommandJob(self._setup, self.writer, inputs[0])
         if self._announced_tools is not self._setup.toolbox.tools:
             self._announced_tools = self._setup.toolbox.tools
-            self.ledger.emit(ToolsUpdate([tool.name for tool in offered_tools(self._setup, self.session.state.branch)]))
-        return AgentRun(self._setup, self.ledger, self.waiting, self._memo, inputs)
+            self.writer.emit(ToolsUpdate([tool.name for tool in offered_tools(self._setup, self.session.state.branch)]))
+        return AgentRun(self._setup, self.writer, self.waiting, self._memo, inputs)
 
     async def _attempt(self, job: Job) -> Ending:
         """The only stretch in which an abort cancels the worker: never while a reply is on its way."""
         self._job = job
-        if self._pausing:  # since its input was being fetched
+        if self._suspending:  # since its input was being fetched
             job.pause()
         try:
             return await job.attempt()
-        except (asyncio.CancelledError, Paused):
+        except (asyncio.CancelledError, Suspended):
             assert self._worker
             if self._withdrawing and not self._aborting:
                 self._worker.uncancel()
-                raise Paused from None
+                raise Suspended from None
             if not self._aborting:
                 raise
             self._worker.uncancel()

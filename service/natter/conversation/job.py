@@ -3,26 +3,26 @@
 import asyncio
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from typing import Any
 
 import structlog
 
-from natter.agent.errors import AgentError, ModelRefused, Paused, StorageError
+from natter.agent.errors import AgentError, ModelRefused, StorageError, Suspended
 from natter.agent.events import Failure
 from natter.agent.hooks import RunInfo
-from natter.agent.messages import AssistantMessage, Usage
+from natter.agent.messages import AssistantMessage, Message, Usage
 from natter.agent.model import ModelRequest
 from natter.agent.run import Ending
-from natter.conversation.inputs import Input, Prompt
-from natter.conversation.ledger import Ledger
 from natter.conversation.setup import Setup
-from natter.session.notes import Attempted, Joined
+from natter.conversation.writer import SessionWriter
+from natter.protocol.inputs import Input, Prompt
+from natter.session.images import ImageLimits, newest_images, stored_size
+from natter.session.journal import Attempted, Joined
 
 log = structlog.get_logger()
 
 ABORTED = Ending("aborted", stop_reason="aborted")
-
 _CRASHES_BEFORE_QUARANTINE = 2
 _QUARANTINE_SIZES = (1, 16, 256)  # at the last attempt, the one before, and any earlier one
 
@@ -32,13 +32,13 @@ def joined(run_id: str, one: Input, inherited: dict[str, Any] | None = None) -> 
 
 
 class Job(ABC):
-    def __init__(self, setup: Setup, ledger: Ledger, run_id: str, inputs: Iterable[Joined]) -> None:
-        self.setup, self.ledger, self.session = setup, ledger, ledger.session
+    def __init__(self, setup: Setup, writer: SessionWriter, run_id: str, inputs: Iterable[Joined]) -> None:
+        self.setup, self.writer, self.session = setup, writer, writer.session
         self.run_id = run_id
         self.inputs = list(inputs)
         self.error: AgentError | None = None
         self.summary_usage = Usage()
-        self.is_pausing = False
+        self.is_suspending = False
         self._quarantine = contextlib.ExitStack()
         self._only_waits = False
 
@@ -54,12 +54,12 @@ class Job(ABC):
         return [one.input_id for one in self.inputs]
 
     async def attempt(self) -> Ending:
-        """Raises only what stops the whole conversation: a cancellation, `Paused` or `StorageError`."""
+        """Raises only what stops the whole conversation: a cancellation, `Suspended` or `StorageError`."""
         try:
             with self._quarantine:
                 await self._count_attempt()
                 return await self.perform()
-        except (Paused, StorageError):
+        except (Suspended, StorageError):
             raise
         except AgentError as error:
             self.error = error
@@ -79,17 +79,17 @@ class Job(ABC):
 
     def pause(self) -> bool:
         """Asks for a stop before the next step. True if no step is under way, so it may simply be cancelled."""
-        self.is_pausing = True
+        self.is_suspending = True
         return self._only_waits
 
-    def check_paused(self) -> None:
-        if self.is_pausing:
-            raise Paused
+    def check_suspended(self) -> None:
+        if self.is_suspending:
+            raise Suspended
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
         """For a wait that another replica might be spared, so that a pause need not see it out."""
-        self.check_paused()
+        self.check_suspended()
         self._only_waits = True
         try:
             yield
@@ -105,7 +105,7 @@ class Job(ABC):
 
     async def complete(self, model: str, request: ModelRequest) -> AssistantMessage:
         request.sender, request.waiting = self.session.id, self.waiting
-        self.check_paused()
+        self.check_suspended()
         return await self.setup.models[self.setup.model_name(model)].complete(request)
 
     async def _count_attempt(self) -> None:
@@ -121,7 +121,7 @@ class Job(ABC):
             await self._enter_quarantine(self.setup.agent.max_attempts - crashes)
         self.session.stage(Attempted(input_id, replica))
         if crashes:
-            await self.ledger.save()
+            await self.writer.save()
 
     async def _enter_quarantine(self, attempts_left: int) -> None:
         size = _QUARANTINE_SIZES[:attempts_left][-1]
@@ -136,5 +136,23 @@ class GivenUp(AgentError):
         super().__init__("internal", f"given up: {crashes} replicas in a row went down while working on this input")
 
 
-def answer_at_once(ledger: Ledger, inputs: Sequence[Input], ending: Ending) -> None:
-    ledger.answer([joined("", one) for one in inputs], ending)
+def answer_at_once(writer: SessionWriter, inputs: Sequence[Input], ending: Ending) -> None:
+    writer.answer([joined("", one) for one in inputs], ending)
+
+
+def with_images(job: Job, messages: Sequence[Message]) -> contextlib.AbstractAsyncContextManager[Sequence[Message]]:
+    """Messages of the job's branch, with their newest images. Never nested, so no holder waits for another."""
+    limits = job.session.image_limits
+    if limits and job.session.state.branch.stored_image_bytes:
+        return _read(job, messages, limits)
+    return contextlib.nullcontext(messages)
+
+
+@contextlib.asynccontextmanager
+async def _read(job: Job, messages: Sequence[Message], limits: ImageLimits) -> AsyncIterator[Sequence[Message]]:
+    newest = newest_images(messages, limits.request_chars)
+    async with contextlib.AsyncExitStack() as stack:
+        if size := stored_size(newest):
+            with job.waiting():
+                await stack.enter_async_context(limits.hold(size))
+        yield await job.session.read_images(newest)

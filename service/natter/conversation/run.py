@@ -9,32 +9,28 @@ from typing import Any
 import structlog
 from msgspec.structs import replace
 
-from natter.agent.deltas import Deltas
 from natter.agent.errors import AgentError
 from natter.agent.events import AgentEnd, AgentStart, Event, MessageEnd, MessageStart
-from natter.agent.history import visible
 from natter.agent.hooks import Request, RunStart, checked_start
-from natter.agent.loop import run_loop, wind_up
-from natter.agent.messages import CustomMessage, Message, Text, ToolCall, ToolMessage, UserMessage, text_of
+from natter.agent.loop import close_run, run_loop
+from natter.agent.messages import CustomMessage, Message, Text, ToolCall, ToolMessage, UserMessage, text_of, visible
 from natter.agent.repeats import check_repeats
-from natter.agent.run import CallRules, Ending
-from natter.agent.stamps import new_id
+from natter.agent.run import CallRules, Deltas, Ending
+from natter.agent.text import new_id
 from natter.agent.tool import Tool
 from natter.conversation.approvals import Approvals, decide
 from natter.conversation.budgets import RunClock, check_day, check_run
-from natter.conversation.images import with_images
-from natter.conversation.inputs import Continue, Input, Prompt
-from natter.conversation.job import Job, joined
-from natter.conversation.ledger import Ledger
-from natter.conversation.offer import offered_tools, system_prompt
-from natter.conversation.refused import withhold_cause, withhold_refused_turn
-from natter.conversation.setup import Setup
+from natter.conversation.job import Job, joined, with_images
+from natter.conversation.queue import InputQueue
+from natter.conversation.setup import Setup, offered_tools, system_prompt
 from natter.conversation.summaries import compact
-from natter.conversation.waiting import Waiting
+from natter.conversation.withholding import withhold_cause, withhold_refused_turn
+from natter.conversation.writer import SessionWriter
+from natter.protocol.inputs import Continue, Input, Prompt
 from natter.session import compaction
-from natter.session.notes import ApprovalAsked, Attempted, CallFinished, CallStarted, Prepared
+from natter.session.branch import fixed_tokens
+from natter.session.journal import ApprovalAsked, Attempted, CallFinished, CallStarted, Prepared
 from natter.session.state import RunState
-from natter.session.tokens import fixed_tokens
 
 log = structlog.get_logger()
 
@@ -46,12 +42,12 @@ class AgentRun(Job):
     """The loop's `Run`. With no `fresh` input, it is the run that the journal shows as unfinished."""
 
     def __init__(
-        self, setup: Setup, ledger: Ledger, waiting: Waiting, memo: dict[object, Any], fresh: Sequence[Input]
+        self, setup: Setup, writer: SessionWriter, waiting: InputQueue, memo: dict[object, Any], fresh: Sequence[Input]
     ) -> None:
-        unfinished = ledger.session.state.run
+        unfinished = writer.session.state.run
         run_id = unfinished.id if unfinished else new_id()
         inputs = unfinished.inputs if unfinished else [joined(run_id, one) for one in fresh]
-        super().__init__(setup, ledger, run_id, inputs)
+        super().__init__(setup, writer, run_id, inputs)
         self.hooks, self.show_reasoning, self.memo = setup.hooks, setup.agent.show_reasoning, memo
         self.rules: CallRules = setup.tools
         self.max_repeats = setup.agent.max_repeats
@@ -82,11 +78,11 @@ class AgentRun(Job):
     def finish(self, ending: Ending) -> None:
         if ending.status != "ok" and not self._fresh:
             for call_id in list(self._state.asked):
-                decide(self.ledger, self._state, call_id, False, "the run ended")
-            if partial := wind_up(self, aborted=ending.status == "aborted"):
+                decide(self.writer, self._state, call_id, False, "the run ended")
+            if partial := close_run(self, aborted=ending.status == "aborted"):
                 ending = replace(ending, content=[Text(text_of(partial.content))], source=partial)
         self.emit(AgentEnd(self.input_ids, ending.status, self._state.usage, ending.error))
-        self.ledger.answer(self.inputs, ending, self._state.usage)
+        self.writer.answer(self.inputs, ending, self._state.usage)
         if ending.stop_reason == "content_filter":
             withhold_refused_turn(self.session)
         elif self.error and not self._fresh:
@@ -125,7 +121,7 @@ class AgentRun(Job):
 
     def emit(self, event: Event) -> None:
         event.run_id = self.run_id
-        self.ledger.emit(event)
+        self.writer.emit(event)
 
     def add(self, message: Message, entry_id: str | None = None, message_id: str | None = None) -> None:
         entry = self.session.add_message(message, entry_id, message_id)
@@ -134,14 +130,14 @@ class AgentRun(Job):
         self.emit(MessageEnd(entry.id, message.role, visible(message, self.show_reasoning), message_id))
 
     async def save(self) -> None:
-        await self.ledger.save()
+        await self.writer.save()
 
     async def go_ahead(self) -> None:
-        await self.ledger.save()
-        while await self.ledger.host.wait_for_lease():
+        await self.writer.save()
+        while await self.writer.host.wait_for_lease():
             # This write fails if another replica has picked the run up.
             self.session.stage(Attempted(self.inputs[0].input_id, self.setup.replica))
-            await self.ledger.save()
+            await self.writer.save()
 
     def check_limits(self) -> None:
         check_run(self._state, self.setup.agent.max_turns, self.setup.budget)
@@ -150,7 +146,7 @@ class AgentRun(Job):
             check_repeats(self.messages, self.max_repeats)
 
     async def admit(self) -> None:
-        for one in self._fresh or await self._waiting.take_steering(self.ledger):
+        for one in self._fresh or await self._waiting.take_steering(self.writer):
             if isinstance(one.body, Prompt) and one.body.message:
                 self.add(self._expanded(one.body.message), message_id=one.id)
             self.session.stage(joined(self.run_id, one, None if isinstance(one.body, Prompt) else self._inherited))
@@ -188,7 +184,7 @@ class AgentRun(Job):
     async def wait_for_tool(self, name: str) -> Tool | None:
         deadline = time.monotonic() + _TOOL_SERVER_WAIT_S
         while not (tool := self.find_tool(name)) and self.setup.tools_may_come() and time.monotonic() < deadline:
-            self.check_paused()
+            self.check_suspended()
             await self.save()
             await asyncio.sleep(0.1)
         return tool
@@ -200,11 +196,11 @@ class AgentRun(Job):
         if call.id not in self._state.shown and not self.setup.can_show(call.arguments):
             return "its arguments are too large to be shown for approval"
         timeout_s = self.setup.tools.approval_timeout_s
-        self._approvals = self._approvals or Approvals(self.ledger, self._waiting, self._state, timeout_s)
+        self._approvals = self._approvals or Approvals(self.writer, self._waiting, self._state, timeout_s)
         if call.id not in self._state.decided:
             self.leave_quarantine()
         with self._clock.stopped():
-            return await self._approvals.wait(call, server, self.check_paused)
+            return await self._approvals.wait(call, server, self.check_suspended)
 
     def mark_started(self, call: ToolCall) -> None:
         self.session.stage(CallStarted(call.id))

@@ -6,7 +6,7 @@ from msgspec import Meta, field
 
 from natter.agent.model import ThinkingLevel
 from natter.agent.settings import Count, Name, Seconds, Section
-from natter.conversation.inputs import CommandName, Mode
+from natter.protocol.inputs import CommandName, Mode
 
 Drain = Literal["all", "one_at_a_time"]
 

@@ -1,22 +1,24 @@
-"""What all conversations of a process share, and what each needs from its surroundings."""
+"""What all conversations of a process share, what their model is offered, and what each needs from its host."""
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from natter.agent.events import Event
+from natter.agent.events import Event, Reply
 from natter.agent.hooks import HookChain
 from natter.agent.messages import Usage
 from natter.agent.model import DEFAULT_MODEL, Model
-from natter.agent.reply import Reply
 from natter.agent.run import Ending
-from natter.agent.stamps import new_id
-from natter.agent.tool import Toolbox
-from natter.conversation.inputs import Input, Prompt
+from natter.agent.text import new_id
+from natter.agent.tool import LIST_TOOLS, Tool, Toolbox
 from natter.conversation.settings import AgentSettings, Budget
+from natter.protocol.inputs import Input, Prompt
+from natter.session.branch import Branch
 from natter.session.compaction import CompactionSettings
+from natter.tools.catalogue import LOAD_SKILL
 from natter.tools.settings import ToolSettings
 
 
@@ -80,7 +82,7 @@ class Host(Protocol):
     async def on_reply(self, reply: Reply) -> None:
         """Hands over a reply that has been stored."""
 
-    def on_rest(self, error: Exception | None) -> None:
+    def on_idle(self, error: Exception | None) -> None:
         """The work has run out, been paused or, with an error, left the conversation unusable."""
 
     async def fetch(self, waiting: Input) -> Prompt:
@@ -89,5 +91,24 @@ class Host(Protocol):
     async def wait_for_lease(self) -> bool:
         """Returns once this process may act. True if it had to wait, when another may have acted meanwhile."""
 
-    async def erase_traces(self) -> None:
+    async def erase_other_data(self) -> None:
         """Erases what is kept about the sender outside the journal."""
+
+
+def system_prompt(setup: Setup, branch: Branch) -> str:
+    base = setup.agent.system_prompt
+    return setup.resources.extend_prompt(base) if setup.resources and branch.active_tools != [] else base
+
+
+def offered_tools(setup: Setup, branch: Branch) -> tuple[Tool, ...]:
+    tools = setup.toolbox.tools
+    if branch.active_tools == []:
+        return ()
+    if setup.tools.discovery == "lazy" and not branch.tools_listed:
+        return _subset(tools, frozenset())
+    return tools if branch.active_tools is None else _subset(tools, frozenset(branch.active_tools))
+
+
+@functools.lru_cache(maxsize=64)  # providers encode a tuple of tools once, and know it by its identity
+def _subset(tools: tuple[Tool, ...], names: frozenset[str]) -> tuple[Tool, ...]:
+    return tuple(tool for tool in tools if tool.name in names or tool.name in (LIST_TOOLS, LOAD_SKILL))

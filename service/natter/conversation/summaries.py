@@ -3,27 +3,23 @@
 import dataclasses
 from typing import Literal
 
-from natter.agent.answer import attach_hooks
 from natter.agent.errors import ModelRejected
 from natter.agent.events import Compacted, SessionTree
 from natter.agent.hooks import Block, SummaryRequest
+from natter.agent.loop import attach_hooks
 from natter.agent.messages import AssistantMessage, Message, Usage
 from natter.agent.model import ModelRequest
 from natter.agent.run import Ending
-from natter.agent.stamps import new_id
-from natter.agent.text import well_formed
+from natter.agent.text import new_id, well_formed
 from natter.conversation.budgets import check_day
-from natter.conversation.images import with_images
-from natter.conversation.inputs import Compact, Input, Navigate
-from natter.conversation.job import Job, joined
-from natter.conversation.ledger import Ledger
-from natter.conversation.offer import offered_tools, system_prompt
-from natter.conversation.setup import Setup
+from natter.conversation.job import Job, joined, with_images
+from natter.conversation.setup import Setup, offered_tools, system_prompt
+from natter.conversation.writer import SessionWriter
+from natter.protocol.inputs import Compact, Input, Navigate
 from natter.session import compaction
-from natter.session.branch import Branch
+from natter.session.branch import Branch, fixed_tokens
+from natter.session.compaction import shortened, summarise
 from natter.session.entries import BranchSummary, Compaction
-from natter.session.summary import shortened, summarise
-from natter.session.tokens import fixed_tokens
 
 _BRANCH_SUMMARY_TOKENS = 2000
 
@@ -52,27 +48,27 @@ async def compact(
     (summary, usage), before = outcome, branch.tokens(fixed)
     entry = job.session.add(Compaction, summary, plan.first_kept_id, before, usage)
     event = Compacted(entry.id, reason, before, branch.tokens(fixed), run_id=job.run_id)
-    job.ledger.emit(event)
+    job.writer.emit(event)
     return event
 
 
 class CommandJob(Job):
     """`compact` or `navigate`. The change and the reply are stored in one append."""
 
-    def __init__(self, setup: Setup, ledger: Ledger, command: Input) -> None:
+    def __init__(self, setup: Setup, writer: SessionWriter, command: Input) -> None:
         run_id = new_id()
-        super().__init__(setup, ledger, run_id, [joined(run_id, command)])
+        super().__init__(setup, writer, run_id, [joined(run_id, command)])
         self._command = command.body
 
     async def perform(self) -> Ending:
-        await self.ledger.save()
+        await self.writer.save()
         if isinstance(self._command, Navigate):
             return await self._navigate(self._command)
         assert isinstance(self._command, Compact)
         return await self._compact(self._command)
 
     def finish(self, ending: Ending) -> None:
-        self.ledger.answer(self.inputs, ending, self.summary_usage)
+        self.writer.answer(self.inputs, ending, self.summary_usage)
 
     async def _compact(self, command: Compact) -> Ending:
         await self.session.close_open_calls()
@@ -99,7 +95,7 @@ class CommandJob(Job):
             text, usage = summary
             await self.session.close_open_calls(tree)
             self.session.add(BranchSummary, text, previous, usage)
-        self.ledger.emit(SessionTree(self.session.state.leaf_id, previous))
+        self.writer.emit(SessionTree(self.session.state.leaf_id, previous))
         return Ending(result={"moved": True, "leaf_id": self.session.state.leaf_id})
 
 

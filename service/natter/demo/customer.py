@@ -11,11 +11,9 @@ import msgspec
 from msgspec import Struct
 
 from natter.agent.errors import BusError, NatterError, ToolError
-from natter.agent.events import ToolApprovalRequested
+from natter.agent.events import Reply, ToolApprovalRequested
 from natter.agent.messages import ToolMessage, text_of
-from natter.agent.reply import Reply
-from natter.agent.stamps import new_id
-from natter.agent.text import parse_json
+from natter.agent.text import new_id, parse_json
 from natter.bus.connection import Connection
 from natter.client.client import Client
 from natter.demo.cellar import NOT_ENOUGH, Reservation, Wine

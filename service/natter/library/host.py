@@ -8,13 +8,12 @@ from collections.abc import Callable, Sequence
 import structlog
 
 from natter.agent.errors import AgentError, NatterError
-from natter.agent.events import Event
+from natter.agent.events import Event, Reply
 from natter.agent.messages import Message
-from natter.agent.reply import Reply
 from natter.agent.text import describe
 from natter.conversation.conversation import Conversation
-from natter.conversation.inputs import Input, Prompt
 from natter.conversation.setup import Setup
+from natter.protocol.inputs import Input, Prompt
 from natter.session.branch import Branch
 from natter.session.session import Session
 from natter.session.state import State
@@ -67,7 +66,7 @@ class LocalHost:
         self._futures: dict[str, asyncio.Future[Reply]] = {}
         self._reader: asyncio.Task[None] | None = None
         self._opening = asyncio.Lock()
-        self._rested = asyncio.Event()
+        self._idle = asyncio.Event()
         self._closed: NatterError | None = None
 
     @property
@@ -110,8 +109,8 @@ class LocalHost:
 
     async def wait_for_idle(self) -> None:
         while not self.is_idle:
-            self._rested.clear()
-            await self._rested.wait()
+            self._idle.clear()
+            await self._idle.wait()
 
     async def close(self, reason: NatterError) -> None:
         self._closed = reason
@@ -130,10 +129,10 @@ class LocalHost:
                 else:
                     future.set_result(reply)
 
-    def on_rest(self, error: Exception | None) -> None:
+    def on_idle(self, error: Exception | None) -> None:
         if error:
             self._break(error)
-        self._rested.set()
+        self._idle.set()
 
     async def fetch(self, waiting: Input) -> Prompt:
         assert isinstance(waiting.body, Prompt)
@@ -142,7 +141,7 @@ class LocalHost:
     async def wait_for_lease(self) -> bool:
         return False
 
-    async def erase_traces(self) -> None:
+    async def erase_other_data(self) -> None:
         await erase_files(self._setup.toolbox, self._session_id)
 
     def _expect(self, input_id: str) -> asyncio.Future[Reply]:
@@ -160,7 +159,7 @@ class LocalHost:
             self._break(error)
         finally:
             self._reader = None
-            self._rested.set()
+            self._idle.set()
 
     def _break(self, error: Exception) -> None:
         """The store has failed. The next input loads the session again."""

@@ -11,7 +11,7 @@ import structlog
 from natter.agent.errors import ContextOverflow, FallbackOverflow, ModelRejected, ModelUnavailable
 from natter.agent.messages import AssistantMessage
 from natter.agent.model import Model, ModelRequest
-from natter.session.tokens import fixed_tokens, message_tokens
+from natter.session.branch import fixed_tokens, message_tokens
 
 log = structlog.get_logger()
 

@@ -9,11 +9,9 @@ import msgspec
 
 from natter.agent.callbacks import Callback
 from natter.agent.errors import ModelUnavailable, NatterError
-from natter.agent.history import storable
-from natter.agent.messages import AssistantMessage, Reasoning, Text, ToolCall
+from natter.agent.messages import AssistantMessage, Reasoning, Text, ToolCall, storable
 from natter.agent.model import DeltaKind, ModelRequest
-from natter.agent.stamps import new_id
-from natter.agent.text import describe, plain, well_formed
+from natter.agent.text import describe, new_id, plain, well_formed
 from natter.llm.chat_completions import CompletionReader
 from natter.llm.retry import FailedAttempt
 from natter.llm.settings import ModelSettings

@@ -11,10 +11,10 @@ from typing import cast
 
 import httpx
 
-from natter.agent.deltas import BEAT_S, next_beat
 from natter.agent.errors import ConfigError, ContextOverflow, ModelRejected, ModelUnavailable
 from natter.agent.messages import Image
 from natter.agent.model import ModelRequest
+from natter.agent.run import BEAT_S, next_beat
 from natter.agent.text import describe
 from natter.llm.api import Api, encode
 from natter.llm.reader import AnswerReader

@@ -2,13 +2,13 @@
 
 from natter.agent.errors import BusError, ContextOverflow, ModelRejected, PayloadTooLarge
 from natter.agent.model import ModelRequest
-from natter.bus import msghandler
 from natter.bus.connection import Connection
 from natter.llm.api import encode
 from natter.llm.http import checked_headers
 from natter.llm.reader import AnswerReader
 from natter.llm.retry import FailedAttempt, from_response
 from natter.llm.settings import ModelSettings
+from natter.protocol import msghandler
 
 
 class NatsChannel:

@@ -14,7 +14,7 @@ import structlog
 from natter.agent.errors import AgentError, ConfigError, ModelRejected
 from natter.agent.messages import AssistantMessage
 from natter.agent.model import ModelRequest
-from natter.agent.secrets import HIDDEN, read_secret
+from natter.agent.settings import HIDDEN, read_secret
 from natter.agent.text import cut, parse_json
 from natter.llm.api import Api, encode
 from natter.llm.reader import AnswerReader

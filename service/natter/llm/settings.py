@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from natter.agent.model import ThinkingLevel
-from natter.agent.secrets import masked_repr
-from natter.agent.settings import Count, Name, Seconds, Section, Subject
+from natter.agent.settings import Count, Name, Seconds, Section, Subject, masked_repr
 from natter.llm.schemas import SchemaForm
 
 Price = Annotated[float, Meta(ge=0, le=1e9)]

@@ -9,8 +9,7 @@ import msgspec
 
 from natter.agent.errors import ModelUnavailable
 from natter.agent.messages import ToolCall
-from natter.agent.stamps import new_id
-from natter.agent.text import cut, nested_deeper_than, parse_json, plain
+from natter.agent.text import cut, nested_deeper_than, new_id, parse_json, plain
 from natter.agent.tool import Tool
 
 _MAX_CALLS = 512

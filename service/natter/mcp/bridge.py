@@ -19,9 +19,9 @@ from natter.agent.tool import Progress
 from natter.bus.connection import Connection
 from natter.mcp import wire
 from natter.mcp.channel import demands_handshake
+from natter.mcp.client import MAX_PAGES, MAX_TOOLS
 from natter.mcp.endpoint import Endpoint
 from natter.mcp.http import Fate, HttpFailure, SessionLost, first_error, http_failures
-from natter.mcp.listing import MAX_PAGES, MAX_TOOLS
 from natter.mcp.transports import Transport, watched
 from natter.mcp.wire import RpcError
 

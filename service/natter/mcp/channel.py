@@ -14,14 +14,13 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from natter.agent.errors import BusError, NotSent
-from natter.agent.stamps import new_id
-from natter.agent.text import decode_json
+from natter.agent.text import decode_json, new_id
 from natter.agent.tool import Progress, ToolContext
-from natter.bus import msghandler
 from natter.bus.connection import Connection
 from natter.mcp import wire
 from natter.mcp.settings import McpSettings
 from natter.mcp.wire import RpcError, UnreadableAnswer
+from natter.protocol import msghandler
 
 _HANDSHAKE_S = 10
 _MAX_HANDSHAKES = 3  # for one request; each may reach another member of a queue group

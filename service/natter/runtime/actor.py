@@ -11,17 +11,24 @@ from typing import Literal
 
 import structlog
 
-from natter.agent.errors import AgentError, BusError, Paused, StorageError, UnreadableSession
-from natter.agent.events import Event, MessageEnd, SessionEnd, SessionStart, ToolApprovalRequested, ToolApprovalResolved
-from natter.agent.reply import Reply
-from natter.bus.delivery import Delivery, DirectDelivery
+from natter.agent.errors import AgentError, BusError, StorageError, Suspended, UnreadableSession
+from natter.agent.events import (
+    Event,
+    MessageEnd,
+    Reply,
+    SessionEnd,
+    SessionStart,
+    ToolApprovalRequested,
+    ToolApprovalResolved,
+)
+from natter.bus.inbox import Delivery, DirectDelivery
 from natter.bus.journal import JetStreamJournal
 from natter.bus.storage import STORAGE_FULL
 from natter.conversation.conversation import Conversation
-from natter.conversation.inputs import Delete, Input, Open, Prompt
+from natter.protocol.inputs import Delete, Input, Open, Prompt
+from natter.runtime.mailbox import Mailbox, Received
 from natter.runtime.replica import Replica
-from natter.runtime.unanswered import Received, Unanswered
-from natter.session.notes import Deleted
+from natter.session.journal import Deleted
 from natter.session.session import Session
 from natter.session.state import State
 from natter.tools.catalogue import erase_files
@@ -41,13 +48,13 @@ class Actor:
         self.sender_id, self.token, self.partition = sender_id, token, partition
         self.conversation: Conversation | None = None
         self._replica, self._on_idle = replica, on_idle
-        self._unanswered = Unanswered(replica, sender_id, token)
+        self._mailbox = Mailbox(replica, sender_id, token)
         self._reader: asyncio.Task[None] | None = None
         self._failure: Exception | None = None
         self._journal: JetStreamJournal | None = None
         self._discarding: asyncio.Task[None] | None = None
         self._faults = self._decided_at = 0
-        self._announced = self._paused = self._lingering = False
+        self._announced = self._suspended = self._handed_over = False
 
     @property
     def is_idle(self) -> bool:
@@ -61,16 +68,20 @@ class Actor:
     @property
     def unanswered_since(self) -> int | None:
         """In nanoseconds. The time up to the last approval was a person's, and does not count."""
-        arrived = self._unanswered.oldest_arrival
+        arrived = self._mailbox.oldest_arrival
         return None if arrived is None or self._awaits_approval else max(arrived, self._decided_at)
 
     def erase_for_room(self) -> None:
         """With no room at all, a `delete` would wait behind writes that need the room which it frees."""
         conversation = self.conversation
-        if not (conversation and self._journal) or self._paused or (self._discarding and not self._discarding.done()):
+        if (
+            not (conversation and self._journal)
+            or self._suspended
+            or (self._discarding and not self._discarding.done())
+        ):
             return
         state = conversation.session.state
-        for received in self._unanswered.deletions():
+        for received in self._mailbox.deletions():
             delivery = received.delivery
             _place(delivery, state)
             is_old = _is_erased(delivery, state) or _is_forgotten(delivery, state)
@@ -80,34 +91,34 @@ class Actor:
                 return
 
     def deliver(self, delivery: Delivery) -> None:
-        self._unanswered.add(delivery)
+        self._mailbox.add(delivery)
         self._wake()
 
     def tell(self, event: Event) -> None:
         """News from outside the session. One that was deleted stays silent."""
         if self._announced and self.conversation:
-            self.conversation.ledger.emit(event)
+            self.conversation.writer.emit(event)
 
     def pause(self) -> None:
-        self._paused = True
+        self._suspended = True
         if self.conversation:
             self.conversation.pause()
         elif self._reader:
             self._reader.cancel()  # nothing has begun, so the next owner can have it at once
 
-    async def linger(self, seconds: float) -> None:
+    async def finish_step(self, seconds: float) -> None:
         """Goes on with the step under way after the partition has gone. The next owner publishes any reply."""
         await self._stop_reading()
         if self.conversation:
             with contextlib.suppress(StorageError, BusError):
                 await self.conversation.hold(seconds)
-        self._lingering = True
-        self._unanswered.let_go()
+        self._handed_over = True
+        self._mailbox.release()
 
-    def leave_memory(self, reason: Literal["idle", "memory", "moved"]) -> None:
+    def evict(self, reason: Literal["idle", "memory", "moved"]) -> None:
         if self._announced and self.conversation:
-            self.conversation.ledger.emit(SessionEnd(reason))
-        self._unanswered.let_go()
+            self.conversation.writer.emit(SessionEnd(reason))
+        self._mailbox.release()
         self.conversation = None
 
     async def release(self) -> None:
@@ -120,55 +131,55 @@ class Actor:
 
     def abandon(self) -> None:
         """Stops at once and writes nothing more."""
-        self._paused = True
+        self._suspended = True
         for task in (self._reader, self._discarding):
             if task:
                 task.cancel()
         if self.conversation:
             self.conversation.abandon()
-        self._unanswered.let_go()
+        self._mailbox.release()
         self._replica.admission.count(self, 0)
 
     def on_event(self, event: Event) -> None:
         self._replica.outbox.event(self.token, event)
         self._replica.telemetry.event(event)
         if isinstance(event, MessageEnd):
-            if event.message_id and (received := self._unanswered.joined_run(event.message_id)):
+            if event.message_id and (received := self._mailbox.joined_run(event.message_id)):
                 self._replica.telemetry.joined_run(received.first_arrived)
             self._count_size()
         elif isinstance(event, ToolApprovalRequested):
             # Were these to fill the input budget, the approvals that they wait for could not be pulled.
-            self._unanswered.stop_counting()
+            self._mailbox.stop_counting()
             self._count_size()
         elif isinstance(event, ToolApprovalResolved):
             self._decided_at = time.time_ns()
 
     async def on_reply(self, reply: Reply) -> None:
-        if not self._lingering:
-            await self._unanswered.settle(reply)
+        if not self._handed_over:
+            await self._mailbox.settle(reply)
             self._faults = 0
 
-    def on_rest(self, error: Exception | None) -> None:
-        if error and not self._paused:
+    def on_idle(self, error: Exception | None) -> None:
+        if error and not self._suspended:
             self._failure = error
             self._wake()
         elif self.is_idle:
             self._become_idle()
 
     async def fetch(self, waiting: Input) -> Prompt:
-        if not (received := self._unanswered.find(waiting.key)):
-            raise Paused  # the partition has gone
+        if not (received := self._mailbox.find(waiting.key)):
+            raise Suspended  # the partition has gone
         try:
-            return await self._unanswered.prompt(received)
+            return await self._mailbox.prompt(received)
         except AgentError:
-            self._unanswered.read_copies_again(received)
+            self._mailbox.read_copies_again(received)
             self._wake()
             raise
 
     async def wait_for_lease(self) -> bool:
         return await self._replica.ownership.wait_for_lease()
 
-    async def erase_traces(self) -> None:
+    async def erase_other_data(self) -> None:
         self._announced = False
         # After a freeze, what is there may belong to the sender's next session.
         await self.wait_for_lease()
@@ -183,7 +194,7 @@ class Actor:
         await self._replica.outbox.erase(self.token)
 
     def _wake(self) -> None:
-        if self._reader is None and not self._paused:
+        if self._reader is None and not self._suspended:
             self._reader = asyncio.create_task(self._read_mailbox())
             self._reader.add_done_callback(self._reader_done)
 
@@ -196,7 +207,7 @@ class Actor:
 
     @property
     def _has_work(self) -> bool:
-        return bool(self._unanswered.unread or self._failure) and not self._paused
+        return bool(self._mailbox.unread or self._failure) and not self._suspended
 
     @property
     def _awaits_approval(self) -> bool:
@@ -205,7 +216,7 @@ class Actor:
 
     def _count_size(self) -> None:
         """A session that waits for a person must not keep others out, as the decision may be behind them."""
-        self._replica.admission.count(self, 0 if self._paused or self._awaits_approval else self.size_bytes)
+        self._replica.admission.count(self, 0 if self._suspended or self._awaits_approval else self.size_bytes)
 
     def _become_idle(self) -> None:
         self._replica.admission.count(self, 0)
@@ -223,7 +234,7 @@ class Actor:
                     await self._start_over(self._failure)
                 elif self.conversation is None:
                     await self._open()
-                elif received := await self._unanswered.read_next():
+                elif received := await self._mailbox.read_next():
                     await self._submit(self.conversation, received)
             except Exception as error:
                 self._failure = error
@@ -237,7 +248,7 @@ class Actor:
             session = await Session.load(self.sender_id, journal, replica.image_limits)
         if journal.position:
             replica.metrics.recovery.observe(time.monotonic() - started)
-        if await self._wait_for_holder(session, journal) or self._paused:
+        if await self._wait_for_holder(session, journal) or self._suspended:
             return
         self.conversation, self._journal = Conversation(replica.setup, session, self), journal
         self._count_size()
@@ -251,7 +262,9 @@ class Actor:
             return False
         position, deadline = journal.position, time.monotonic() + held.seconds
         while (
-            held.replica in self._replica.ownership.members.alive and time.monotonic() < deadline and not self._paused
+            held.replica in self._replica.ownership.members.alive
+            and time.monotonic() < deadline
+            and not self._suspended
         ):
             await asyncio.sleep(_HELD_POLL_S)
             await journal.open()
@@ -264,14 +277,14 @@ class Actor:
         is_known = conversation.knows(received.id, received.key)
         _place(delivery, state)
         if _is_erased(delivery, state):
-            self._unanswered.ack(received)
+            self._mailbox.ack(received)
             return
         if not is_known and _is_forgotten(delivery, state):
-            await self._unanswered.dead_letter(received, "redelivered after its ID was forgotten; not run again")
-            self._unanswered.ack(received)
+            await self._mailbox.dead_letter(received, "redelivered after its ID was forgotten; not run again")
+            self._mailbox.ack(received)
             return
         if received.body.error:
-            await self._unanswered.refuse(received, received.body.error)
+            await self._mailbox.refuse(received, received.body.error)
             return
         if not is_known and not isinstance(received.body.command, Delete):
             self._announce(conversation)
@@ -279,12 +292,12 @@ class Actor:
             said = Open() if is_known else await self._prompt_for(conversation, received)
         except AgentError as error:
             # Through the journal, since the file may be there by the time the input is redelivered.
-            conversation.ledger.refuse(self._unanswered.to_input(received), error)
-            await conversation.ledger.save()
+            conversation.writer.refuse(self._mailbox.to_input(received), error)
+            await conversation.writer.save()
             return
         if is_known:
-            self._unanswered.keep_copy(received)
-        await conversation.submit(self._unanswered.to_input(received, said))
+            self._mailbox.keep_copy(received)
+        await conversation.submit(self._mailbox.to_input(received, said))
         if self._awaits_approval:
             delivery.limit_charge(0)  # like the input that was here when the approval was requested
 
@@ -297,14 +310,14 @@ class Actor:
             if storage.is_full:
                 raise AgentError("busy", f"{STORAGE_FULL}, so no new message is taken; send it again later")
         if conversation.is_working and received.is_large:
-            self._unanswered.leave_in_inbox(received)
+            self._mailbox.leave_in_inbox(received)
             return None
-        return await self._unanswered.prompt(received)
+        return await self._mailbox.prompt(received)
 
     def _announce(self, conversation: Conversation) -> None:
         if not self._announced:
             self._announced = True
-            conversation.ledger.emit(SessionStart(restored=conversation.session.state.header is not None))
+            conversation.writer.emit(SessionStart(restored=conversation.session.state.header is not None))
 
     async def _start_over(self, error: Exception) -> None:
         if self.conversation:
@@ -326,15 +339,15 @@ class Actor:
                 await self._give_up(
                     "an unexpected error keeps this session from running; the service's log has details"
                 )
-        self._unanswered.start_over()
+        self._mailbox.start_over()
 
     async def _give_up(self, reason: str) -> None:
         """Leaves the journal as it is. The dead letters keep the input for when the session can be served."""
-        self._unanswered.start_over()
-        while self._unanswered.unread:
-            if received := await self._unanswered.read_next():
-                await self._unanswered.dead_letter(received, reason)
-                await self._unanswered.refuse(received, AgentError("internal", reason))
+        self._mailbox.start_over()
+        while self._mailbox.unread:
+            if received := await self._mailbox.read_next():
+                await self._mailbox.dead_letter(received, reason)
+                await self._mailbox.refuse(received, AgentError("internal", reason))
 
 
 def _place(delivery: Delivery, state: State) -> None:

@@ -1,28 +1,58 @@
 """The whole configuration: a TOML file, overridden by `NATTER_<SECTION>__<KEY>` variables."""
 
 import codecs
+import contextlib
+import json
 import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from msgspec import field
+from msgspec import Meta, field, inspect
 
 from natter.agent.errors import ConfigError
-from natter.agent.settings import Name, Section, to_section
-from natter.bus.settings import Limits, NatsSettings
+from natter.agent.settings import Count, Name, Seconds, Section, to_section
+from natter.agent.text import well_formed
+from natter.bus.settings import NatsSettings
 from natter.conversation.settings import AgentSettings, Budget
+from natter.gateways.synadia.settings import SynadiaSettings
 from natter.llm.settings import ModelSettings
 from natter.mcp.settings import McpSettings
+from natter.protocol.inputs import Limits
 from natter.resources.settings import ResourceSettings
-from natter.runtime.environment import apply_environment
-from natter.runtime.settings import HttpSettings, LogSettings, SessionSettings
-from natter.runtime.tracing import TracingSettings
+from natter.runtime.observability.tracing import TracingSettings
 from natter.session.compaction import CompactionSettings
-from natter.synadia.settings import SynadiaSettings
 from natter.tools.settings import ToolSettings
 from natter.tools.workspace.settings import WorkspaceSettings
+
+_PREFIX = "NATTER_"
+_SEQUENCES = (inspect.ListType, inspect.VarTupleType)
+
+
+class SessionSettings(Section, frozen=True):
+    idle_timeout_s: Seconds = 3600
+    cache_bytes: Count = 128 << 20
+    retention_days: Annotated[float, Meta(gt=0, le=36500)] | None = None
+
+
+class HttpSettings(Section, frozen=True):
+    listen: str = "127.0.0.1:9464"
+
+    def __post_init__(self) -> None:
+        _, colon, port = self.listen.rpartition(":")
+        if not (colon and port.isdecimal() and int(port) < 65536):
+            raise ValueError("`listen` must be host:port")
+
+    @property
+    def address(self) -> tuple[str, int]:
+        host, _, port = self.listen.rpartition(":")
+        return host.strip("[]"), int(port)
+
+
+class LogSettings(Section, frozen=True):
+    level: Literal["debug", "info", "warning", "error"] = "info"
+    format: Literal["auto", "json", "console"] = "auto"
 
 
 class Config(Section, frozen=True):
@@ -62,3 +92,76 @@ def _read_toml(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{path} is not valid TOML: {error}") from None
+
+
+def apply_environment(tables: dict[str, Any], environment: Mapping[str, str], schema: type) -> None:
+    """A further `__` goes one level deeper: `NATTER_MCP__0__SUBJECT`, `NATTER_MODELS__FAST__MODEL`."""
+    names = [name for name in environment if name.startswith(_PREFIX) and "__" in name[len(_PREFIX) :]]
+    # Numbers in their natural order, since a list grows one entry at a time.
+    for name in sorted(names, key=lambda name: [step.zfill(4) for step in name.split("__")]):
+        steps = name[len(_PREFIX) :].lower().split("__")
+        if well_formed(environment[name]) != environment[name]:
+            raise ConfigError(f"{'.'.join(steps)}: the value is not UTF-8 (from {name})")
+        try:
+            _put(tables, inspect.type_info(schema), steps, environment[name])
+        except LookupError:
+            raise ConfigError(f"{'.'.join(steps)}: unknown key (from {name})") from None
+
+
+def _put(container: Any, kind: inspect.Type, steps: list[str], text: str) -> None:
+    key, child = _step(container, kind, steps[0])
+    if len(steps) == 1:
+        container[key] = _value(text, child)
+        return
+    child = next((one for one in _options(child) if not isinstance(one, inspect.NoneType)), child)
+    if isinstance(container, dict):
+        container.setdefault(key, [] if isinstance(child, _SEQUENCES) else {})
+    _put(container[key], child, steps[1:], text)
+
+
+def _step(container: Any, kind: inspect.Type, step: str) -> tuple[Any, inspect.Type]:
+    if isinstance(container, dict) and isinstance(kind, inspect.StructType):
+        return step, {field.encode_name: field.type for field in kind.fields}[step]
+    if isinstance(container, dict) and isinstance(kind, inspect.DictType | inspect.AnyType):
+        known = {key.lower().replace("-", "_"): key for key in container}
+        return known.get(step, step), kind.value_type if isinstance(kind, inspect.DictType) else kind
+    if isinstance(container, list) and isinstance(kind, _SEQUENCES):
+        return _index(container, step), kind.item_type
+    raise LookupError
+
+
+def _index(entries: list[Any], step: str) -> int:
+    """An entry goes by its number or its name. The next number, or a new name, adds one."""
+    if step.isdecimal():
+        if int(step) == len(entries):
+            entries.append({})
+        return range(len(entries))[int(step)]
+    for index, entry in enumerate(entries):
+        if isinstance(entry, dict) and str(entry.get("name")).lower().replace("-", "_") == step:
+            return index
+    entries.append({"name": step})
+    return len(entries) - 1
+
+
+def _value(text: str, kind: inspect.Type) -> Any:
+    """Text stays text where the key takes text. The rest is TOML or JSON, and a list may be comma-separated."""
+    options, stripped = _options(kind), text.strip()
+    takes_list = any(isinstance(one, _SEQUENCES) for one in options)
+    takes_text = any(isinstance(one, inspect.StrType | inspect.LiteralType) for one in options)
+    if not stripped and any(isinstance(one, inspect.NoneType) for one in options):
+        return None
+    if takes_text and not (takes_list and stripped.startswith("[")):
+        return text
+    if takes_list and not stripped.startswith("["):
+        return [item.strip() for item in text.split(",") if item.strip()]
+    if stripped.lower() in ("true", "false"):
+        return stripped.lower() == "true"
+    with contextlib.suppress(ValueError):
+        return tomllib.loads(f"value = {stripped}")["value"]
+    with contextlib.suppress(ValueError):
+        return json.loads(stripped)
+    return text
+
+
+def _options(kind: inspect.Type) -> tuple[inspect.Type, ...]:
+    return kind.types if isinstance(kind, inspect.UnionType) else (kind,)

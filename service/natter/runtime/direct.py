@@ -11,18 +11,18 @@ from collections.abc import Mapping
 from nats.aio.msg import Msg
 
 from natter.agent.errors import AgentError, BusError, NotSent, UnreadableSession
-from natter.agent.stamps import new_id
-from natter.bus.delivery import DirectDelivery, InputBudget
+from natter.agent.text import new_id
+from natter.bus.inbox import DirectDelivery, InputBudget
 from natter.bus.journal import JetStreamJournal
-from natter.bus.router import trace_headers
 from natter.bus.storage import STORAGE_FULL
-from natter.bus.store import JetStreamStore
-from natter.bus.subjects import check_native, from_token, partition_of, to_token
-from natter.bus.wire import REPLY_TO_HEADER, Body
 from natter.client.requests import check_permission
-from natter.conversation.inputs import Abort, Approve, Delete
+from natter.cluster.router import trace_headers
+from natter.protocol.inputs import Abort, Approve, Delete
+from natter.protocol.parser import REPLY_TO_HEADER, Body
+from natter.protocol.subjects import check_native, from_token, partition_of, to_token
+from natter.runtime.actors import Actors
 from natter.runtime.replica import Replica
-from natter.runtime.sessions import Sessions
+from natter.runtime.store import JetStreamStore
 from natter.session.session import Session
 
 _COMMAND_BYTES = 64 << 10
@@ -38,7 +38,7 @@ def may_go_direct(body: Body, data: bytes) -> bool:
 class Direct:
     """Every replica hears each direct command, and the one that serves the sender's partition takes it."""
 
-    def __init__(self, replica: Replica, sessions: Sessions) -> None:
+    def __init__(self, replica: Replica, sessions: Actors) -> None:
         self._replica, self._sessions = replica, sessions
         self._budget = InputBudget(_HELD_BYTES)  # of their own, since the other is full just when they are needed
 

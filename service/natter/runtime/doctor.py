@@ -10,33 +10,30 @@ import nats.errors
 from msgspec import Struct
 from msgspec.structs import replace
 
-from natter.agent.answer import attach_hooks
 from natter.agent.callbacks import within
-from natter.agent.errors import AgentError, ConfigError, NatterError, NoResponders, Overdue
+from natter.agent.errors import AgentError, ConfigError, NatterError, NoResponders, TimedOut
 from natter.agent.hooks import HookChain, RunInfo
+from natter.agent.loop import attach_hooks
 from natter.agent.messages import Text, UserMessage
 from natter.agent.model import DEFAULT_MODEL, ModelRequest
-from natter.agent.stamps import new_id
-from natter.agent.text import describe, well_formed
+from natter.agent.text import describe, new_id, well_formed
 from natter.agent.tool import Tool
 from natter.bus.account import check_server
-from natter.bus.advice import advice_on
-from natter.bus.connection import Connection
+from natter.bus.connection import Connection, advice_on
 from natter.bus.jetstream import JetStream
 from natter.bus.settings import NatsSettings, connect_options, without_login
 from natter.bus.storage import STORAGE_FULL, account_usage, is_reserve_spent, read_usage
 from natter.bus.streams import duplicate_warning, plan_streams
-from natter.bus.subjects import Names
 from natter.llm.models import build_models
 from natter.llm.schemas import is_simple
 from natter.llm.settings import ModelSettings
 from natter.llm.tool_selection import left_out_of
 from natter.mcp.client import McpServer
 from natter.mcp.settings import McpSettings
+from natter.protocol.subjects import Names
 from natter.runtime.config import Config
-from natter.runtime.service import Service
-from natter.runtime.toolbox import build_catalogue, build_hooks
-from natter.runtime.tracing import load_tracing
+from natter.runtime.observability.tracing import load_tracing
+from natter.runtime.service import Service, build_catalogue, build_hooks
 
 CONFIGURATION = "configuration"
 FIX_THE_KEY = "correct that key in the file, or in its NATTER_<SECTION>__<KEY> variable"
@@ -121,7 +118,7 @@ def _check_resources(config: Config) -> list[Finding]:
     """A skipped file is no failure, since `serve` runs without it."""
     if not (config.resources.skills or config.resources.templates):
         return []
-    from natter.resources.shelf import read_folders
+    from natter.resources.library import read_folders
 
     found = read_folders(config.resources)
     return [
@@ -150,7 +147,7 @@ def _alarm(seconds: int) -> Iterator[None]:
     """Bounds the import of users' modules, which may need the main thread."""
 
     def ring(*_: object) -> None:
-        raise Overdue(f"still loading after {seconds} s")
+        raise TimedOut(f"still loading after {seconds} s")
 
     previous = signal.signal(signal.SIGALRM, ring)
     signal.alarm(seconds)
@@ -168,7 +165,7 @@ async def _bounded(about: str, check: Coroutine[Any, Any, str], timeout_s: float
         return Finding(about, str(reason), skipped=True)
     except _Failed as failure:
         return Finding(about, str(failure), failure.advice)
-    except Overdue as error:
+    except TimedOut as error:
         return Finding(about, str(error), "check that it is up and within reach; if it is only slow, raise --timeout")
     except Exception as error:
         return Finding(about, describe(error), "check its section of the configuration")

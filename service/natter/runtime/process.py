@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 
 from natter.runtime.config import Config
-from natter.runtime.logs import configure_logging
+from natter.runtime.observability.logs import configure_logging
 from natter.runtime.service import Service
 
 

@@ -5,15 +5,14 @@ from dataclasses import dataclass
 from natter.bus.files import Files
 from natter.bus.jetstream import JetStream
 from natter.bus.outbox import Outbox
-from natter.bus.ownership import Ownership
 from natter.bus.storage import Storage
 from natter.bus.streams import Inbox
-from natter.bus.subjects import Names
-from natter.bus.wire import Reader
+from natter.cluster.admission import Admission
+from natter.cluster.ownership import Ownership
 from natter.conversation.setup import Setup
-from natter.runtime.admission import Admission
-from natter.runtime.metrics import Metrics
-from natter.runtime.telemetry import Telemetry
+from natter.protocol.parser import Parser
+from natter.protocol.subjects import Names
+from natter.runtime.observability.metrics import Metrics, Telemetry
 from natter.session.images import ImageLimits
 
 
@@ -23,7 +22,7 @@ class Replica:
     names: Names
     inbox: Inbox
     outbox: Outbox
-    reader: Reader
+    reader: Parser
     files: Files
     ownership: Ownership
     admission: Admission

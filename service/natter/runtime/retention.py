@@ -15,13 +15,13 @@ from natter.tools.catalogue import erase_files
 
 log = structlog.get_logger()
 
-_LONGEST_REST_S = 3600
+_LONGEST_INTERVAL_S = 3600
 _LOOK_EVERY_S = 10
 
 
 async def keep_sweeping(replica: Replica, retention_days: float) -> None:
     keep = datetime.timedelta(days=retention_days)
-    rest_s = min(max(keep.total_seconds() / 10, 0.1), _LONGEST_REST_S)
+    interval_s = min(max(keep.total_seconds() / 10, 0.1), _LONGEST_INTERVAL_S)
     is_mine = functools.partial(replica.ownership.owns, 0)
 
     async def erase_workspace(sender_id: str) -> None:
@@ -36,17 +36,17 @@ async def keep_sweeping(replica: Replica, retention_days: float) -> None:
     def new_sweep() -> Sweep:
         return Sweep(replica.js, replica.names, replica.inbox, keep, is_mine, erase_workspace)
 
-    await repeat_sweep(new_sweep, is_mine, rest_s)
+    await repeat_sweep(new_sweep, is_mine, interval_s)
 
 
-async def repeat_sweep(new_sweep: Callable[[], Sweep], is_mine: Callable[[], bool], rest_s: float) -> None:
+async def repeat_sweep(new_sweep: Callable[[], Sweep], is_mine: Callable[[], bool], interval_s: float) -> None:
     while True:
         # Soon after the start, or replicas that never last an hour would never sweep.
-        await asyncio.sleep(min(rest_s, _LOOK_EVERY_S))
+        await asyncio.sleep(min(interval_s, _LOOK_EVERY_S))
         if not is_mine():
             continue
         try:
             await new_sweep().run()
         except (NatterError, OSError) as error:
             log.warning("sweep_broke_off", error=str(error))
-        await asyncio.sleep(rest_s)
+        await asyncio.sleep(interval_s)

@@ -4,47 +4,56 @@ import asyncio
 import contextlib
 import re
 import socket
+import sys
 import time
 from collections.abc import Coroutine, Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import nats.errors
 import structlog
 
+from natter.agent.callbacks import import_object
 from natter.agent.errors import BusError, NatterError
-from natter.agent.stamps import new_id
+from natter.agent.events import ResourcesUpdate
+from natter.agent.hooks import HookChain
+from natter.agent.text import describe, new_id
 from natter.agent.tool import Tool
-from natter.bus.delivery import InputBudget
+from natter.bus.connection import Connection
 from natter.bus.files import Files
-from natter.bus.fit import fits_with_room
+from natter.bus.inbox import InputBudget
 from natter.bus.jetstream import JetStream
 from natter.bus.outbox import Outbox
-from natter.bus.ownership import Ownership
 from natter.bus.settings import connect_options
 from natter.bus.storage import STORAGE_FULL, Storage
 from natter.bus.streams import Inbox, ensure_streams, read_inbox, watch_streams
-from natter.bus.subjects import Names
-from natter.bus.wire import Reader
+from natter.cluster.admission import Admission
+from natter.cluster.ownership import Ownership
 from natter.conversation.setup import Setup
 from natter.llm.models import build_models
-from natter.resources.loading import load_shelf
-from natter.runtime.admission import Admission
+from natter.mcp.client import McpServer
+from natter.protocol.parser import Parser
+from natter.protocol.responses import fits_with_room
+from natter.protocol.subjects import Names
+from natter.resources.settings import load_resources
+from natter.runtime.actors import Actors
 from natter.runtime.api import Api
 from natter.runtime.config import Config
 from natter.runtime.direct import Direct
-from natter.runtime.gauges import export_gauges, watch_backlog, watch_loop_lag
-from natter.runtime.http import start_http
-from natter.runtime.metrics import MeteredModel, Metrics
-from natter.runtime.reloading import reload_on_request
+from natter.runtime.observability.gauges import export_gauges, watch_backlog, watch_loop_lag
+from natter.runtime.observability.http import start_http
+from natter.runtime.observability.metrics import MeteredModel, Metrics
+from natter.runtime.observability.tracing import load_tracing
 from natter.runtime.replica import Replica
 from natter.runtime.retention import keep_sweeping
-from natter.runtime.sessions import Sessions
-from natter.runtime.toolbox import build_catalogue, build_hooks
-from natter.runtime.tracing import load_tracing
 from natter.session.images import ImageLimits
+from natter.tools.catalogue import Catalogue
+from natter.tools.loading import load_tools
+from natter.tools.workspace.settings import load_workspace
 from natter.version import __version__
 
 if TYPE_CHECKING:
+    from natter.resources.library import ResourceLibrary
     from natter.runtime.synadia import Synadia
 
 log = structlog.get_logger()
@@ -60,7 +69,7 @@ class Service:
         tracing = self._tracing = load_tracing(config)
         self.config, self.metrics, self.connection = config, Metrics(), tracing.connection()
         self.catalogue = build_catalogue(config, self.connection, tools)
-        self._shelf = load_shelf(config.resources, self.catalogue, config.tools.max_result_chars)
+        self._resources = load_resources(config.resources, self.catalogue, config.tools.max_result_chars)
         self.setup = Setup(
             build_models(
                 config.llm,
@@ -76,14 +85,14 @@ class Service:
             config.tools,
             config.budget,
             config.compaction,
-            resources=self._shelf,
+            resources=self._resources,
             can_show=lambda arguments: fits_with_room(arguments, self.connection.max_payload),
             tools_may_come=lambda: bool(self.catalogue.problems),
             watch_run=tracing.watch_run,
             messages_per_minute=config.limits.messages_per_minute,
             replica=_replica_name(),
         )
-        self.sessions: Sessions | None = None
+        self.sessions: Actors | None = None
         self.http_port = 0
         self._js, self._names = JetStream(self.connection), Names(config.nats.prefix)
         self._connect_options = connect_options(config.nats)
@@ -142,7 +151,7 @@ class Service:
             names,
             inbox,
             Outbox(js, names, config.agent.name, self.storage),
-            Reader(config.limits, config.agent, config.nats.reply_subjects),
+            Parser(config.limits, config.agent, config.nats.reply_subjects),
             Files(js, names, config.nats.file_servers, config.limits.file_bytes),
             self.ownership,
             Admission(config.limits.session_loads, config.limits.running_bytes),
@@ -163,7 +172,7 @@ class Service:
                 await asyncio.sleep(0.5)
 
     async def _serve(self, replica: Replica, stack: contextlib.AsyncExitStack) -> None:
-        sessions = self.sessions = Sessions(replica, self.config.session)
+        sessions = self.sessions = Actors(replica, self.config.session)
         api = Api(replica, self.config.nats.reply_subjects, Direct(replica, sessions))
         stack.callback(sessions.close)
         stack.callback(api.close)
@@ -171,9 +180,9 @@ class Service:
         await api.start()
         synadia = await self._start_synadia(replica, api, stack) if self.config.synadia.enabled else None
         await self.ownership.membership.beat()
-        self._spawn(self.ownership.membership.keep_beating())
+        self._spawn(self.ownership.membership.send_heartbeats())
         self._spawn(self._reconcile(replica, sessions))
-        self._spawn(reload_on_request(self._reload_wanted, self._shelf, sessions))
+        self._spawn(reload_on_request(self._reload_wanted, self._resources, sessions))
         self._spawn(watch_backlog(replica, sessions))
         self._spawn(sessions.keep_room())
         self._spawn(watch_streams(self._js, self.config.nats))
@@ -192,11 +201,11 @@ class Service:
         synadia = Synadia(self.config, replica, api)
         stack.callback(synadia.gateway.close)
         await synadia.gateway.start(self.config.agent.name)
-        self._spawn(synadia.gateway.keep_beating())
+        self._spawn(synadia.gateway.send_heartbeats())
         self._spawn(synadia.keep_sweeping())
         return synadia
 
-    async def _reconcile(self, replica: Replica, sessions: Sessions) -> None:
+    async def _reconcile(self, replica: Replica, sessions: Actors) -> None:
         checked_at = time.monotonic()
         while True:
             self._check_open()
@@ -215,13 +224,13 @@ class Service:
             sessions.drop_idle()
             await self.ownership.settle()
 
-    async def _drain(self, sessions: Sessions, api: Api, synadia: "Synadia | None") -> None:
+    async def _drain(self, sessions: Actors, api: Api, synadia: "Synadia | None") -> None:
         log.info("draining")
         seconds, started = self.config.agent.drain_timeout_s, time.monotonic()
-        courtesies = [self.ownership.start_leaving(), api.stop(), *([synadia.gateway.stop()] if synadia else [])]
-        await asyncio.gather(*map(_briefly, courtesies), sessions.drain(seconds))
+        steps = [self.ownership.start_leaving(), api.stop(), *([synadia.gateway.stop()] if synadia else [])]
+        await asyncio.gather(*map(_briefly, steps), sessions.drain(seconds))
         if synadia:
-            await synadia.see_off(started + seconds)
+            await synadia.drain(started + seconds)
         await self._cancel_tasks()
         await _briefly(self.ownership.leave())
         log.info("stopped")
@@ -259,3 +268,41 @@ async def _briefly(work: Coroutine[Any, Any, None]) -> None:
 def _replica_name() -> str:
     """New for each process, and fit for a consumer's name."""
     return f"{re.sub(r'[^A-Za-z0-9]+', '-', socket.gethostname())[-40:]}-{new_id()[:8]}"
+
+
+def build_catalogue(config: Config, connection: Connection, tools: Iterable[Tool] = ()) -> Catalogue:
+    if config.tools.python:
+        _import_from_working_directory()
+    servers = [McpServer(connection, settings) for settings in config.mcp]
+    workspace = load_workspace(config.workspace, config.tools.max_result_chars)
+    return Catalogue(config.tools, [*load_tools(config.tools), *tools], servers, workspace=workspace)
+
+
+def build_hooks(config: Config, hooks: Iterable[object] = ()) -> HookChain:
+    if config.agent.hooks:
+        _import_from_working_directory()
+    named = [import_object(path, "agent.hooks") for path in config.agent.hooks]
+    return HookChain([*named, *hooks], config.agent.hook_timeout_s)
+
+
+def _import_from_working_directory() -> None:
+    """Last on the path, so that a file there cannot shadow an installed package."""
+    if (folder := str(Path.cwd())) not in sys.path:
+        sys.path.append(folder)
+
+
+async def reload_on_request(wanted: asyncio.Event, shelf: "ResourceLibrary | None", sessions: Actors) -> None:
+    while await wanted.wait():
+        wanted.clear()
+        if not shelf:
+            log.info("nothing_to_reload")
+            continue
+        try:
+            await shelf.reload()
+        except Exception as error:
+            log.error("resources_not_reloaded", error=describe(error))
+            continue
+        skills, templates = list(shelf.skills), list(shelf.templates)
+        for actor in list(sessions.actors.values()):
+            actor.tell(ResourcesUpdate(skills, templates))
+            await asyncio.sleep(0)

@@ -4,14 +4,13 @@ import datetime
 import functools
 import time
 
-from natter.runtime.api import Api
+from natter.gateways.synadia.gateway import Gateway
+from natter.gateways.synadia.one_offs import OneOffSweep
+from natter.gateways.synadia.relay import Backend
+from natter.runtime.api import Api, state_view
 from natter.runtime.config import Config
 from natter.runtime.replica import Replica
 from natter.runtime.retention import repeat_sweep
-from natter.runtime.views import state_view
-from natter.synadia.gateway import Gateway
-from natter.synadia.one_offs import OneOffSweep
-from natter.synadia.relay import Backend
 from natter.tools.catalogue import erase_files
 
 _LAST_CHUNKS_S = 0.5
@@ -31,10 +30,10 @@ class Synadia:
     async def keep_sweeping(self) -> None:
         await repeat_sweep(self._new_sweep, self._is_sweeper, self._config.synadia.timeout_s)
 
-    async def see_off(self, deadline: float) -> None:
+    async def drain(self, deadline: float) -> None:
         """For when this replica's sessions have stopped. Waiting helps only if another replica carries them on."""
         others = self._replica.ownership.members.serving - {self._replica.setup.replica}
-        await self.gateway.see_off(max(deadline - time.monotonic() if others else 0, _LAST_CHUNKS_S))
+        await self.gateway.drain(max(deadline - time.monotonic() if others else 0, _LAST_CHUNKS_S))
 
     def _is_sweeper(self) -> bool:
         return self._replica.ownership.owns(0)

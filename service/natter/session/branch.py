@@ -1,5 +1,6 @@
-"""The context and settings at a leaf: a fold over the path that leads to it."""
+"""The context and settings at a leaf, and their size in tokens: a fold over the path that leads to it."""
 
+import functools
 from collections.abc import Iterable
 from typing import Self
 
@@ -7,9 +8,9 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from natter.agent.messages import AssistantMessage, CustomMessage, Image, Message, Text, ToolMessage
+from natter.agent.messages import AssistantMessage, CustomMessage, Image, Message, Text, ToolCall, ToolMessage
 from natter.agent.model import ThinkingLevel
-from natter.agent.tool import LIST_TOOLS
+from natter.agent.tool import LIST_TOOLS, Tool
 from natter.session.entries import (
     WITHHELD,
     ActiveToolsChange,
@@ -24,7 +25,6 @@ from natter.session.entries import (
     Withheld,
 )
 from natter.session.images import stored_size
-from natter.session.tokens import message_tokens
 
 _COMPACTION_INTRO = "The conversation so far was shortened to this summary. Carry on from it."
 _BRANCH_INTRO = "The conversation went down another path and came back. This is what happened there."
@@ -32,6 +32,8 @@ _RESULT_WITHHELD = Text("[The call finished, but the model's provider refused it
 _IMAGE_WITHHELD = Text("[An image was here. The model's provider refused it.]")
 _SLACK_TOKENS = 250  # a short request is mostly the provider's framing, and says little about the text
 _MAX_SCALE = 3.0
+_PER_MESSAGE = 4
+_PER_IMAGE = 1000
 
 
 class Branch(Struct):
@@ -175,3 +177,27 @@ def _without_images(message: Message) -> Message:
     if not any(isinstance(part, Image) for part in message.content):
         return message
     return replace(message, content=[_IMAGE_WITHHELD if isinstance(part, Image) else part for part in message.content])
+
+
+def text_tokens(text: str) -> int:
+    # Other scripts take far more tokens a character than English does.
+    return (len(text) + 3) // 4 if text.isascii() else (len(text.encode()) + 2) // 3
+
+
+def message_tokens(message: Message) -> int:
+    tokens = _PER_MESSAGE
+    for part in message.content:
+        if isinstance(part, Image):
+            tokens += _PER_IMAGE
+        elif isinstance(part, ToolCall):
+            tokens += 2 * _PER_MESSAGE + (len(part.name) + len(msgspec.json.encode(part.arguments))) // 3
+        else:
+            tokens += text_tokens(part.text)
+    return tokens
+
+
+@functools.lru_cache(maxsize=32)
+def fixed_tokens(system_prompt: str, tools: tuple[Tool, ...]) -> int:
+    """The part of a request that no compaction can shrink."""
+    described = [(tool.name, tool.description, tool.parameters) for tool in tools]
+    return text_tokens(system_prompt) + len(msgspec.json.encode(described)) // 4 + 12 * len(tools)

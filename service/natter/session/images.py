@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from natter.agent.events import MessageEnd
+from natter.agent.events import MessageEnd, Reply
 from natter.agent.messages import (
     AssistantMessage,
     Content,
@@ -22,11 +22,9 @@ from natter.agent.messages import (
     ToolMessage,
     UserMessage,
 )
-from natter.agent.reply import Reply
 from natter.session.entries import CustomMessageEntry, MessageEntry
-from natter.session.journal import Journal
-from natter.session.memory_limits import ByteSemaphore
-from natter.session.notes import CallFinished, Replied
+from natter.session.journal import CallFinished, Journal, Replied
+from natter.session.semaphores import ByteSemaphore
 
 T = TypeVar("T")
 

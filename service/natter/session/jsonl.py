@@ -2,25 +2,28 @@
 
 import asyncio
 import contextlib
+import glob
 import hashlib
 import itertools
 import os
 import re
-from collections.abc import AsyncGenerator, Callable, Sequence
+import sys
+import tempfile
+import time
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 from natter.agent.errors import AgentError, Fenced, StorageError, UnreadableSession
-from natter.session import files
-from natter.session.journal import Journal
-from natter.session.lines import decode_lines, encode_lines, session_id_in, whole_length
-from natter.session.notes import Deleted, Header, Item
+from natter.session.journal import Deleted, Header, Item, Journal
 from natter.session.store import Store, checked_id
+from natter.session.transfer import decode_lines, encode_lines, session_id_in, whole_length
 
 T = TypeVar("T")
 
 _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)\Z)[a-z0-9][a-z0-9_-]{0,63}")  # those are devices on Windows
 _MARK_BYTES = 512
+_LOCK_WAIT_S = 30
 
 
 class JsonlJournal(Journal):
@@ -59,7 +62,7 @@ class JsonlJournal(Journal):
 
     def _find_end(self) -> None:
         self.position, self._mark = 0, None
-        with contextlib.suppress(FileNotFoundError), files.locked(self._path, writing=False) as file:
+        with contextlib.suppress(FileNotFoundError), locked(self._path, writing=False) as file:
             data = file.read()
             self.position, self._mark = whole_length(data) if data.strip() else 0, _mark_of(file)
 
@@ -76,7 +79,7 @@ class JsonlJournal(Journal):
             return
         try:
             if self._mark is None:
-                files.create_whole(self._path, data)
+                create_whole(self._path, data)
                 self.position, self._mark = len(data), (len(data), data[:_MARK_BYTES], data[-_MARK_BYTES:])
             else:
                 self._extend(data)
@@ -84,18 +87,18 @@ class JsonlJournal(Journal):
             raise Fenced("another writer has made or deleted this session") from None
 
     def _extend(self, data: bytes) -> None:
-        with files.locked(self._path, writing=True) as file:
+        with locked(self._path, writing=True) as file:
             self._check_unchanged(file)
             file.seek(max(0, self.position - 1))
             unended = self.position and file.read(1) != b"\n"
             file.truncate(self.position)
             file.seek(self.position)
             file.write(b"\n" + data if unended else data)
-            files.sync(file)
+            sync(file)
             self.position, self._mark = file.tell(), _mark_of(file)
 
     def _remove(self) -> None:
-        files.remove(self._path)
+        remove(self._path)
         self.position, self._mark = 0, None
 
     def _check_unchanged(self, file: BinaryIO) -> None:
@@ -153,3 +156,61 @@ async def _on_disk(path: Path, work: Callable[[], T]) -> T:
         raise StorageError(f"{path}: {error.strerror or error}") from None
     except UnreadableSession as error:
         raise UnreadableSession(f"{path}: {error}") from None
+
+
+@contextlib.contextmanager
+def locked(path: Path, *, writing: bool) -> Iterator[BinaryIO]:
+    with path.open("r+b") if writing else path.open("rb") as file:
+        deadline = time.monotonic() + _LOCK_WAIT_S
+        while not _try_lock(file, writing):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"another process has kept the file locked for {_LOCK_WAIT_S} s")
+            time.sleep(0.002)
+        yield file
+
+
+def sync(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def create_whole(path: Path, data: bytes) -> None:
+    """The file appears complete and readable only by its owner, or not at all. Raises `FileExistsError`."""
+    if not path.parent.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+    handle, draft = tempfile.mkstemp(prefix=f".{path.name}.", suffix=".draft", dir=path.parent)
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.write(data)
+            sync(file)
+        os.link(draft, path)  # a rename would replace what is there
+    finally:
+        Path(draft).unlink(missing_ok=True)
+    _sync_folder(path.parent)
+
+
+def remove(path: Path) -> None:
+    """Also removes the drafts that a crash in `create_whole` left."""
+    for each in (path, *path.parent.glob(f".{glob.escape(path.name)}.*.draft")):
+        each.unlink(missing_ok=True)
+    _sync_folder(path.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # not every system can
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
+
+
+def _try_lock(file: BinaryIO, writing: bool) -> bool:
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(file, (fcntl.LOCK_EX if writing else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+    return True

@@ -7,15 +7,13 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from natter.agent.errors import UnreadableSession
-from natter.agent.history import last_prompts, open_calls, since_last_prompt
-from natter.agent.messages import CustomMessage, Message
-from natter.agent.reply import Reply
-from natter.agent.stamps import new_id, timestamp
+from natter.agent.events import Reply
+from natter.agent.messages import CustomMessage, Message, last_prompts, open_calls, since_last_prompt
+from natter.agent.text import new_id, timestamp
 from natter.session.branch import Branch
 from natter.session.entries import FORMAT_VERSION, CustomMessageEntry, Entry, Leaf, MessageEntry
 from natter.session.images import ImageLimits, by_reference, read_images, references_in, stored_size
-from natter.session.journal import Journal
-from natter.session.notes import Deleted, Header, Item, Replied
+from natter.session.journal import Deleted, Header, Item, Journal, Replied
 from natter.session.state import State
 from natter.session.tree import Tree, read_recent, read_tree
 

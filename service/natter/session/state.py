@@ -5,7 +5,7 @@ from msgspec import Struct, field
 from natter.agent.messages import AssistantMessage, ToolMessage, Usage
 from natter.session.branch import Branch
 from natter.session.entries import BranchSummary, Compaction, Entry, Leaf, MessageEntry, SessionInfo
-from natter.session.notes import (
+from natter.session.journal import (
     ApprovalAsked,
     ApprovalDecided,
     Attempted,

@@ -1,23 +1,23 @@
-"""A place that keeps sessions, and what can be done with them whole."""
+"""A place that keeps sessions, what can be done with them whole, and the store in memory."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
 from natter.agent.errors import AgentError, Fenced
-from natter.agent.stamps import timestamp
-from natter.agent.text import plain, well_formed
-from natter.session.entries import FORMAT_VERSION, Entry
-from natter.session.fork import forked_entries
-from natter.session.journal import Journal
-from natter.session.notes import Header
+from natter.agent.messages import UserMessage
+from natter.agent.text import new_id, plain, timestamp, well_formed
+from natter.session.branch import message_in
+from natter.session.entries import FORMAT_VERSION, Entry, Label, MessageEntry, SessionInfo
+from natter.session.journal import Deleted, Header, Item, Journal
 from natter.session.session import Session
 from natter.session.transfer import export_tree, import_tree
 from natter.session.tree import Tree, read_tree
 
 _MAX_ID_BYTES = 256
+_Sessions = dict[str, list[Sequence[Item]]]
 
 
 class Store(ABC):
@@ -86,3 +86,75 @@ def checked_id(session_id: str) -> str:
     if not is_text or not 1 <= len(session_id.encode()) <= _MAX_ID_BYTES:
         raise AgentError("invalid_message", f"a session ID is text of 1 to {_MAX_ID_BYTES} bytes in UTF-8")
     return session_id
+
+
+def forked_entries(source: Tree, at: str | None, before: str | None) -> list[Entry]:
+    if at is not None and before is not None:
+        raise AgentError("invalid_message", "a fork is made `at` an entry or `before` one, not both")
+    if at is not None:
+        return _branch(source, source.get(at).id)
+    if before is None:
+        return source.copied_entries()
+    if not isinstance(message_in(entry := source.get(before)), UserMessage):
+        raise AgentError("invalid_message", f"the entry {before!r} is not a user message")
+    return _branch(source, entry.parent_id)
+
+
+def _branch(source: Tree, leaf_id: str | None) -> list[Entry]:
+    """Labels and the name are written anew, since their latest entries may lie on any branch."""
+    fork = Tree()
+    for entry in source.path(leaf_id):
+        if not isinstance(entry, Label | SessionInfo):
+            fork.apply(replace(entry, parent_id=fork.leaf_id))
+    for result in source.missing_results(leaf_id):
+        fork.apply(MessageEntry(new_id(), fork.leaf_id, timestamp(), result))
+    for target_id, label in source.labels.items():
+        if target_id in fork.entries:
+            fork.apply(Label(new_id(), fork.leaf_id, timestamp(), target_id, label))
+    if source.name:
+        fork.apply(SessionInfo(new_id(), fork.leaf_id, timestamp(), source.name))
+    return list(fork.entries.values())
+
+
+class MemoryJournal(Journal):
+    def __init__(self, sessions: _Sessions, session_id: str) -> None:
+        self._sessions, self._id = sessions, session_id
+        self._batches: list[Sequence[Item]] = []
+
+    async def open(self) -> None:
+        self._batches = self._sessions.get(self._id, [])
+        self.position = len(self._batches)
+
+    async def read(self, after: int = 0) -> AsyncGenerator[tuple[int, Sequence[Item]]]:
+        for index in range(after, self.position):
+            yield index + 1, self._batches[index]
+
+    async def append(self, items: Sequence[Item]) -> None:
+        if not self.position:
+            self._batches = self._sessions.setdefault(self._id, [])
+        if self._sessions.get(self._id) is not self._batches or self.position != len(self._batches):
+            raise Fenced("another writer has changed this session")
+        self._batches.append(items)
+        self.position += 1
+
+    async def erase(self, marker: Deleted) -> None:
+        await self.append([marker])
+        self._batches[:-1] = [()] * (self.position - 1)
+
+
+class MemoryStore(Store):
+    def __init__(self) -> None:
+        self._sessions: _Sessions = {}
+
+    def journal(self, session_id: str) -> Journal:
+        return MemoryJournal(self._sessions, checked_id(session_id))
+
+    async def list(self) -> list[str]:
+        return sorted(
+            session_id
+            for session_id, batches in self._sessions.items()
+            if any(isinstance(item, Header) for batch in batches for item in batch)
+        )
+
+    async def delete(self, session_id: str) -> None:
+        self._sessions.pop(checked_id(session_id), None)

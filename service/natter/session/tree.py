@@ -4,14 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterable
 
 from natter.agent.errors import AgentError
-from natter.agent.history import open_calls
-from natter.agent.messages import AssistantMessage, Text, ToolCall, ToolMessage
-from natter.agent.stamps import new_id, timestamp
-from natter.agent.text import cut
+from natter.agent.messages import AssistantMessage, Text, ToolCall, ToolMessage, open_calls
+from natter.agent.text import cut, new_id, timestamp
 from natter.session.entries import Entry, Label, Leaf, MessageEntry, SessionInfo
 from natter.session.images import by_reference
-from natter.session.journal import Journal
-from natter.session.notes import CallFinished, CallStarted, Deleted, Header, Item, Joined, Replied
+from natter.session.journal import CallFinished, CallStarted, Deleted, Header, Item, Joined, Journal, Replied
 
 _FIRST_STRETCH = 16
 _NOT_STARTED = Text("The conversation was copied before this call had started, and it was not run here.")

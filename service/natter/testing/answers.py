@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from natter.agent.stamps import new_id
+from natter.agent.text import new_id
 
 
 @dataclass(frozen=True)

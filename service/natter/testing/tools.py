@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from msgspec import Struct
 
-from natter.agent.stamps import new_id
+from natter.agent.text import new_id
 from natter.agent.tool import Progress, Tool, ToolContext
 from natter.bus.connection import Connection
 from natter.mcp import wire

@@ -5,7 +5,7 @@ import contextlib
 
 from natter.agent.errors import ToolError
 from natter.agent.messages import Text
-from natter.agent.stamps import new_id
+from natter.agent.text import new_id
 from natter.agent.tool import ToolContext, ToolResult
 from natter.tools.workspace.folder import Folder
 from natter.tools.workspace.folders import Folders

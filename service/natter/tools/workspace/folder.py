@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from natter.agent.errors import ToolError
-from natter.agent.stamps import new_id
+from natter.agent.text import new_id
 
 _MAX_LINKS = 40
 _MAX_DEPTH = 64

@@ -1,10 +1,13 @@
-"""The `[workspace]` section."""
+"""The `[workspace]` section. The tools themselves are imported only if it is used."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from msgspec import Meta
 
 from natter.agent.settings import Count, Name, Seconds, Section
+
+if TYPE_CHECKING:
+    from natter.tools.workspace.workspace import Workspace
 
 
 class WorkspaceSettings(Section, frozen=True, kw_only=True):
@@ -15,3 +18,11 @@ class WorkspaceSettings(Section, frozen=True, kw_only=True):
     bash_timeout_s: Seconds = 120
     max_commands: Count = 8
     allow_unsandboxed: bool = False
+
+
+def load_workspace(settings: WorkspaceSettings, max_result_chars: int) -> "Workspace | None":
+    if settings.root is None:
+        return None
+    from natter.tools.workspace.workspace import Workspace
+
+    return Workspace(settings.root, settings, max_result_chars)

@@ -1,0 +1,1 @@
+"""How replicas share the work: membership, ownership of partitions, routing and admission. Internal."""

@@ -1,0 +1,97 @@
+"""Input that waits for the run under way. It is not journaled: until it is answered, the inbox keeps it."""
+
+import itertools
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from natter.agent.errors import AgentError
+from natter.agent.messages import Image
+from natter.conversation.settings import AgentSettings
+from natter.conversation.writer import SessionWriter
+from natter.protocol.inputs import Input, Prompt
+
+_FETCHED_BYTES = 8 << 20
+
+
+class InputQueue:
+    """Steering and follow-ups in one line, in order of arrival. Only steering may overtake."""
+
+    def __init__(self, settings: AgentSettings) -> None:
+        self._settings = settings
+        self.inputs: list[Input] = []
+
+    def __contains__(self, input_id: str) -> bool:
+        return any(one.id == input_id for one in self.inputs)
+
+    def add(self, new: Input) -> None:
+        steers = self._steers(new)
+        limit = self._settings.max_steering if steers else self._settings.max_follow_ups
+        if sum(self._steers(one) == steers for one in self.inputs) >= limit:
+            raise AgentError("busy", f"{limit} {'steering messages' if steers else 'follow-ups'} are already waiting")
+        self.inputs.append(new)
+
+    def steering(self) -> list[Input]:
+        """The messages that may join the run. None overtakes a command, which may change where it belongs."""
+        return [one for one in itertools.takewhile(_is_prompt, self.inputs) if self._steers(one)]
+
+    async def take_steering(self, writer: SessionWriter) -> list[Input]:
+        return await self._take_fetched(self._next_steering, writer) if self.inputs else []
+
+    async def take_next(self, writer: SessionWriter) -> list[Input]:
+        """A command, or the messages that start the next run."""
+        return await self._take_fetched(self._next, writer)
+
+    async def _take_fetched(self, choose: Callable[[], list[Input]], writer: SessionWriter) -> list[Input]:
+        """Messages stay in line while they are fetched, where an abort finds them. A step takes only so many bytes."""
+        room = _FETCHED_BYTES
+        while True:
+            chosen = choose()
+            ready = list(itertools.takewhile(_is_here, chosen))
+            if len(ready) == len(chosen) or (ready and room <= 0):
+                return self._take(ready)
+            room -= await self._fetch(chosen[len(ready)], writer)
+
+    async def _fetch(self, one: Input, writer: SessionWriter) -> int:
+        try:
+            prompt = await writer.host.fetch(one)
+        except AgentError as error:
+            if one in self.inputs:
+                self.inputs.remove(one)
+                writer.refuse(one, error)
+                await writer.save()
+            return 0
+        self.inputs = [replace(one, body=prompt) if other is one else other for other in self.inputs]
+        assert prompt.message
+        return sum(len(part.url if isinstance(part, Image) else part.text) for part in prompt.message.content)
+
+    def _next_steering(self) -> list[Input]:
+        return self.steering()[: None if self._settings.steering == "all" else 1]
+
+    def _next(self) -> list[Input]:
+        if len(self.inputs) <= 1 or not _is_prompt(self.inputs[0]):
+            return self.inputs[:1]
+        steers = self._steers(self.inputs[0])
+        drain = self._settings.steering if steers else self._settings.follow_ups
+        alike = itertools.takewhile(lambda one: _is_prompt(one) and self._steers(one) == steers, self.inputs)
+        return list(alike)[: None if drain == "all" else 1]
+
+    def take_all(self) -> list[Input]:
+        taken, self.inputs = self.inputs, []
+        return taken
+
+    def _take(self, taken: list[Input]) -> list[Input]:
+        ids = {one.id for one in taken}
+        self.inputs = [one for one in self.inputs if one.id not in ids]
+        return taken
+
+    def _steers(self, one: Input) -> bool:
+        return isinstance(one.body, Prompt) and (one.body.mode or self._settings.default_mode) == "steer"
+
+
+def _is_here(one: Input) -> bool:
+    return not isinstance(one.body, Prompt) or one.body.message is not None
+
+
+def _is_prompt(one: Input) -> bool:
+    return isinstance(one.body, Prompt)

@@ -1,0 +1,125 @@
+"""Keeps the outside from hearing of anything that is not stored yet."""
+
+import asyncio
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from natter.agent.errors import AgentError, StorageError
+from natter.agent.events import Event, Failure, Reply
+from natter.agent.hooks import HookChain
+from natter.agent.messages import Usage
+from natter.agent.run import Ending
+from natter.agent.text import new_id, timestamp
+from natter.conversation.audit import CommandAudit
+from natter.conversation.setup import Host
+from natter.protocol.inputs import Input, refusal_id
+from natter.session.images import references_in
+from natter.session.journal import Joined, Replied
+from natter.session.session import Session
+
+_NO_USAGE = Usage()
+
+
+class SessionWriter:
+    """Events and replies wait, in order, until what was staged before them is committed."""
+
+    def __init__(self, session: Session, host: Host, hooks: HookChain) -> None:
+        self.session, self.host, self._hooks = session, host, hooks
+        self._held: collections.deque[Event | Reply | Callable[[], None]] = collections.deque()
+        self.commands = CommandAudit()
+        self._saving = asyncio.Lock()
+        self._failure: StorageError | None = None
+
+    def emit(self, event: Event) -> None:
+        event.sender_id, event.timestamp = self.session.id, timestamp()
+        if self._held or self.session.is_dirty:
+            self._held.append(event)
+        else:
+            self._send(event)
+
+    def once_stored(self, report: Callable[[], None]) -> None:
+        """Calls it when what has been staged is committed."""
+        self._held.append(report)
+
+    def answer(self, inputs: Sequence[Joined], ending: Ending, usage: Usage = _NO_USAGE) -> None:
+        kind: Literal["command", "answer"] = "command" if all(one.is_command for one in inputs) else "answer"
+        reply = Reply(
+            id=new_id(),
+            kind=kind,
+            sender_id=self.session.id,
+            in_reply_to=[one.input_id for one in inputs],
+            status=ending.status,
+            role="assistant",
+            content=ending.content,
+            stop_reason=ending.stop_reason,
+            usage=usage,
+            timestamp=timestamp(),
+            error=ending.error,
+            metadata={one.input_id: one.metadata for one in inputs if one.metadata is not None} or None,
+            result=ending.result,
+            entry_id=self.session.state.branch.entry_id_of(ending.source) if ending.source else None,
+            run_id=inputs[0].run_id or None,
+        )
+        self._stage(reply, max(one.arrived for one in inputs))
+
+    def refuse(self, refused: Input, error: AgentError) -> None:
+        """Stored, because the same input might not be refused when it is redelivered."""
+        self._stage(refusal(self.session.id, refused.id, refused.key, error, refused.metadata), refused.arrived)
+
+    def resend(self, reply: Reply) -> None:
+        self._held.append(reply)
+
+    async def save(self) -> None:
+        if not (self._held or self.session.is_dirty or self._failure):
+            return
+        async with self._saving:
+            if self._failure:
+                raise self._failure
+            try:
+                await self._flush()
+            except StorageError as error:
+                self._failure = error
+                raise
+
+    async def _flush(self) -> None:
+        # What is held during the commit may describe later items, and waits for the next one.
+        ready = len(self._held)
+        if self.session.is_dirty:
+            await self.session.commit()
+        while self._held and (ready > 0 or not self.session.is_dirty):
+            item, ready = self._held[0], ready - 1
+            if self.session.image_limits and references_in(item):
+                [item] = await self.session.read_images([item])
+            if isinstance(item, Reply):
+                self.commands.replied(item)
+                await self.host.on_reply(item)
+            elif callable(item):
+                item()
+            else:
+                self._send(item)
+            self._held.popleft()
+
+    def _stage(self, reply: Reply, arrived: int) -> None:
+        self.session.stage(Replied(reply, arrived))
+        self._held.append(reply)
+
+    def _send(self, event: Event) -> None:
+        self.host.on_event(event)
+        self._hooks.publish(event)
+
+
+def refusal(sender_id: str, input_id: str, key: str, error: AgentError, metadata: dict[str, Any] | None) -> Reply:
+    return Reply(
+        id=refusal_id(key),
+        kind="refusal",
+        sender_id=sender_id,
+        in_reply_to=[input_id],
+        status="error",
+        role="assistant",
+        content=[],
+        usage=_NO_USAGE,
+        timestamp=timestamp(),
+        error=Failure(error.code, error.message),
+        metadata=None if metadata is None else {input_id: metadata},
+    )

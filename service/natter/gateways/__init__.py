@@ -1,0 +1,1 @@
+"""Other protocols in front of natter's own. Internal."""

@@ -1,0 +1,216 @@
+"""Reads the body of an input: plain text, natter's JSON, or an envelope."""
+
+import codecs
+import contextlib
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+import msgspec
+from msgspec import Struct
+
+from natter.agent.errors import AgentError
+from natter.agent.messages import Image, Text
+from natter.agent.text import cut, nested_deeper_than, parse_json, plain
+from natter.conversation.settings import AgentSettings
+from natter.protocol import envelopes
+from natter.protocol.envelopes import Envelope, Link
+from natter.protocol.inputs import Command, CommandName, Limits, Mode, Open, Reset
+from natter.protocol.subjects import is_allowed, to_token
+
+REPLY_TO_HEADER = "Natter-Reply-To"
+RELAYED_HEADER = "Natter-Relayed"
+"""On the control subject: this is the sender's own input, and has none of an operator's rights."""
+
+_MAX_ID_CHARS = 256
+_MAX_METADATA_BYTES = 16 << 10
+_MAX_PARTS = 100
+_COMMANDS = get_args(CommandName)
+_IMAGE_URL = re.compile(r"https?://\S+\Z|data:image/[\w.+-]+;base64,[A-Za-z0-9+/]", re.IGNORECASE)
+
+
+class File(Struct, frozen=True, tag="object"):
+    name: str
+
+
+class _Url(Struct, frozen=True):
+    url: str
+
+
+class _ImageUrl(Struct, frozen=True, tag="image_url"):
+    image_url: _Url | str
+
+
+class _Message(Struct, frozen=True):
+    content: str | list[Text | _ImageUrl | File] | None = None
+    text: str | None = None
+    mode: Mode | None = None
+    role: str | None = None
+
+
+Part = Text | Image | File | Link
+
+
+@dataclass(slots=True)
+class Body:
+    """Filled in as far as the input can be read, so that even a refusal names its ID and reaches its `reply_to`."""
+
+    id: str | None = None
+    metadata: dict[str, Any] | None = None
+    reply_to: list[str] = field(default_factory=list)
+    envelope: Envelope | None = None
+    command: Command | Open | None = None
+    parts: list[Part] = field(default_factory=list)
+    mode: Mode | None = None
+    error: AgentError | None = None
+
+
+class Parser:
+    def __init__(self, limits: Limits, agent: AgentSettings, reply_subjects: list[str]) -> None:
+        self._limits, self._agent, self._reply_subjects = limits, agent, reply_subjects
+        self._reset_phrases = {phrase.strip().casefold() for phrase in agent.reset_phrases}
+
+    def read(self, data: bytes, sender_id: str, *, from_operator: bool = False, reply_to: str | None = None) -> Body:
+        body = Body()
+        try:
+            try:
+                self._read(body, data, sender_id)
+            finally:
+                self._add_reply_to(body, reply_to)
+            self._check_channel(body, from_operator)
+        except AgentError as error:
+            body.error = error
+        except ValueError as error:
+            body.error = AgentError("invalid_message", cut(str(error), 500))
+        return body
+
+    def _read(self, body: Body, data: bytes, sender_id: str) -> None:
+        text = _text(data)
+        fields = self._read_addressing(body, text, sender_id) if text.startswith("{") else {"content": text}
+        if len(data) > self._limits.message_bytes:
+            raise AgentError(
+                "too_large", f"the message has {len(data)} bytes; the limit is {self._limits.message_bytes}"
+            )
+        if body.envelope:
+            fields, body.parts, body.command = body.envelope.contents()
+        kind = fields.get("type")
+        if kind in _COMMANDS:
+            body.command = msgspec.convert(fields, Command)
+        elif kind not in (None, "message", "text"):
+            raise ValueError(f"unknown `type` {cut(str(kind), 50)!r}; the commands are: {', '.join(_COMMANDS)}")
+        elif not body.command:
+            self._read_message(body, fields, sender_id)
+
+    def _read_addressing(self, body: Body, text: str, sender_id: str) -> dict[str, Any]:
+        try:
+            fields: dict[str, Any] = parse_json(text.encode())
+        except msgspec.DecodeError:
+            # Python writes NaN, and people write raw line breaks. The refusal should still find its way back.
+            with contextlib.suppress(ValueError, RecursionError):
+                lenient = json.loads(text, strict=False)
+                self._read_return_address(body, {key: plain(lenient.get(key)) for key in ("id", "reply_to")})
+            raise
+        body.envelope = envelopes.detect(fields)
+        address = body.envelope.address() if body.envelope else fields
+        self._read_return_address(body, address)
+        depth = self._limits.json_depth
+        if text.count("{") + text.count("[") > depth and nested_deeper_than(fields, depth):
+            raise AgentError("too_large", f"the JSON is nested more than {depth} levels deep")
+        body.metadata = _metadata(address.get("metadata"))
+        if _name(address.get("sender_id"), "sender_id") not in (None, sender_id):
+            raise ValueError("`sender_id` differs from the sender that the subject names")
+        return fields
+
+    def _read_return_address(self, body: Body, address: dict[str, Any]) -> None:
+        body.id = _name(address.get("id"), "id")
+        if body.id is not None and not 1 <= len(body.id) <= _MAX_ID_CHARS:
+            body.id = None
+            raise ValueError(f"`id` has 1 to {_MAX_ID_CHARS} characters")
+        self._add_reply_to(body, address.get("reply_to"))
+
+    def _add_reply_to(self, body: Body, subject: object) -> None:
+        if subject is None or subject == "" or subject in body.reply_to:
+            return
+        if not isinstance(subject, str) or not is_allowed(subject, self._reply_subjects):
+            raise ValueError(f"`reply_to` must be a subject that matches {' or '.join(self._reply_subjects)}")
+        body.reply_to.append(subject)
+
+    def _read_message(self, body: Body, fields: dict[str, Any], sender_id: str) -> None:
+        given = (*message_parts(fields), *body.parts)
+        parts = [part for part in given if not isinstance(part, Text) or part.text.strip()]
+        if any(isinstance(part, File) and not part.name.startswith(f"{to_token(sender_id)}/") for part in parts):
+            raise ValueError(f"an object's name must start with {to_token(sender_id)}/")
+        if not parts:
+            raise ValueError("`content` is missing or empty")
+        if len(parts) > _MAX_PARTS:
+            raise AgentError("too_large", f"`content` has more than {_MAX_PARTS} parts")
+        body.parts, body.mode = parts, fields.get("mode")
+        if self._reset_phrases and len(parts) == 1 and isinstance(parts[0], Text):
+            body.command = Reset() if parts[0].text.strip().casefold() in self._reset_phrases else None
+
+    def _check_channel(self, body: Body, from_operator: bool) -> None:
+        if body.command is None:
+            if from_operator:
+                raise ValueError("the control subject takes only commands")
+        elif not from_operator and not isinstance(body.command, Open):
+            name = body.command.__struct_config__.tag
+            if name not in self._agent.chat_commands:
+                raise ValueError(f"only an operator may send `{name}`")
+
+
+def message_parts(fields: dict[str, Any]) -> list[Part]:
+    message = msgspec.convert(fields, _Message)
+    if message.role and message.role.lower() != "user":
+        raise ValueError(f'`role` must be "user", not {cut(message.role, 50)!r}')
+    content = message.text if message.content is None else message.content
+    return [Text(content)] if isinstance(content, str) else [_part(part) for part in content or ()]
+
+
+def sender_in(data: bytes) -> str:
+    """The sender that a body names, for subjects that name none. Raises `ValueError` with the reason."""
+    text = _text(data)
+    if not text.startswith("{"):
+        raise ValueError("the body is not a JSON object, so it names no sender")
+    fields = parse_json(text.encode())
+    envelope = envelopes.detect(fields)
+    sender_id = _name((envelope.address() if envelope else fields).get("sender_id"), "sender_id")
+    if sender_id is None:
+        raise ValueError("`sender_id` is missing")
+    if "\ufffd" in sender_id and not re.search(r"\ufffd|\\ufffd", text, re.IGNORECASE):
+        raise ValueError("`sender_id` holds a lone surrogate")  # mended, two IDs would become one
+    return sender_id
+
+
+def _text(data: bytes) -> str:
+    try:
+        return data.lstrip().removeprefix(codecs.BOM_UTF8).decode().lstrip()
+    except UnicodeDecodeError:
+        raise ValueError("the body is not UTF-8") from None
+
+
+def _name(value: object, field_name: str) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    if type(value) is not int:
+        raise ValueError(f"`{field_name}` must be a string or an integer")
+    return str(value)
+
+
+def _metadata(value: object) -> dict[str, Any] | None:
+    if value is None:
+        return None
+    if not isinstance(value, dict):
+        raise ValueError("`metadata` must be an object")
+    if len(msgspec.json.encode(value)) > _MAX_METADATA_BYTES:
+        raise AgentError("too_large", f"`metadata` has more than {_MAX_METADATA_BYTES} bytes")
+    return value
+
+
+def _part(part: Text | _ImageUrl | File) -> Part:
+    if isinstance(part, _ImageUrl):
+        url = part.image_url if isinstance(part.image_url, str) else part.image_url.url
+        if not _IMAGE_URL.match(url):
+            raise ValueError("`image_url` must be an http(s) URL or a base64 `data:image/` URL")
+        return Image(url)
+    return part
