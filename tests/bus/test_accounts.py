@@ -97,9 +97,8 @@ async def test_it_serves_with_every_limit_at_the_least_that_it_needs(tmp_path):
 async def test_one_subscription_too_few_is_named():
     async with hosted(NatsServer(config="max_subscriptions: 18")) as rig:
         assert "max_subscriptions" in await complaints(rig, partitions=1)
-        service = await rig.start(nats={"partitions": 1}, wait=False)
-        await until(lambda: service.connection.client.is_closed)
-        assert "maximum subscriptions" in str(service.connection.client.last_error)
+        with pytest.raises(ConfigError, match="max_subscriptions of 19"):
+            await rig.start(nats={"partitions": 1})
 
 
 @pytest.mark.parametrize("has_run", [False, True])

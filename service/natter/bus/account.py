@@ -1,15 +1,21 @@
 """What the NATS server and the account allow, held against what natter is about to ask of them."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+import nats.errors
 from msgspec import Struct, field
 
 from natter.agent.errors import ConfigError, JetStreamError, NoResponders
+from natter.bus.connection import Connection
 from natter.bus.jetstream import JetStream, Response
+from natter.bus.settings import NatsSettings
 
 _JETSTREAM_OFF = (10039, 10076)
 _MIN_PAYLOAD = 4000
+_OWN_SUBSCRIPTIONS = 17
+"""Besides the connection's inbox: 3 routing partitions, 4 endpoints, 9 for discovery, and direct commands."""
 
 
 class _Limits(Struct):
@@ -105,6 +111,22 @@ async def check_server(js: JetStream) -> Account:
     return account
 
 
+async def check_subscriptions(connection: Connection, settings: NatsSettings, mcp_servers: int) -> None:
+    """Tries as many as a replica holds when it serves alone, since no client can read the limit.
+
+    Over the limit it raises `ConfigError`, and the connection is closed.
+    """
+    client = connection.client
+    count = _OWN_SUBSCRIPTIONS + settings.partitions + len(settings.inbox_subjects) + 2 * mcp_servers
+    with contextlib.suppress(nats.errors.Error):
+        subscriptions = [await client.subscribe(f"{client.new_inbox()}.*") for _ in range(count)]
+        await connection.flush()
+        for subscription in subscriptions:
+            await subscription.unsubscribe()
+    if "maximum subscriptions" in str(client.last_error):
+        raise ConfigError(f"NATS says maximum subscriptions exceeded: natter needs max_subscriptions of {count + 1}")
+
+
 def _jetstream_off() -> ConfigError:
     return ConfigError(
         "JetStream is off: start nats-server with -js, and enable it for this account; "
@@ -132,6 +154,7 @@ def _check_sizes(limits: _Limits, changes: Sequence[StreamChange]) -> None:
 
 def _check_reservations(tier: Tier, changes: Sequence[StreamChange], copies: int) -> None:
     # NATS 2.10 counts -1 for a stream without a limit, and reports the sum as unsigned.
+    # The sum is for one copy of each stream, so on a cluster the server may yet refuse what passes here.
     reserved = tier.reserved_storage if tier.reserved_storage < 1 << 63 else 0
     added, limit = copies * sum(change.added_bytes for change in changes), tier.limits.max_storage
     if added > 0 and 0 <= limit < reserved + added:

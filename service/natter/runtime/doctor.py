@@ -6,7 +6,6 @@ import signal
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
 from typing import Any
 
-import nats.errors
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -18,7 +17,7 @@ from natter.agent.messages import Text, UserMessage
 from natter.agent.model import DEFAULT_MODEL, ModelRequest
 from natter.agent.text import describe, new_id, well_formed
 from natter.agent.tool import Tool
-from natter.bus.account import check_server
+from natter.bus.account import check_server, check_subscriptions
 from natter.bus.connection import Connection, advice_on
 from natter.bus.jetstream import JetStream
 from natter.bus.settings import NatsSettings, connect_options, without_login
@@ -41,8 +40,6 @@ FIX_THE_KEY = "correct that key in the file, or in its NATTER_<SECTION>__<KEY> v
 _IMPORT_S = 30
 _PROBE_TOKENS = 16
 _FEW_TOOLS = 64
-_OWN_SUBSCRIPTIONS = 17
-"""Besides the connection's inbox: 3 routing partitions, 4 endpoints, 9 for discovery, and direct commands."""
 _SHORT_DESCRIPTION = 1024
 _NEEDS_NATS = "not checked without NATS"
 _ADVICE_BY_STATUS = {
@@ -184,7 +181,10 @@ async def _connected(config: Config, url: str, timeout_s: float) -> AsyncIterato
         await _try_once(connection, url, options, timeout_s)
         await connection.flush()
         if connection.is_connected and not connection.last_error:
-            await _try_subscriptions(connection, config)
+            try:
+                await check_subscriptions(connection, config.nats, len(config.mcp))
+            except ConfigError as error:
+                connection.last_error = error
         refusal = describe(connection.last_error) if connection.last_error else "TimeoutError"
         if connection.is_connected and "permissions violation" not in refusal:
             version = connection.client.connected_server_version
@@ -205,19 +205,6 @@ async def _try_once(connection: Connection, url: str, options: dict[str, Any], t
     finally:
         attempt.cancel()
         await asyncio.gather(attempt, return_exceptions=True)
-
-
-async def _try_subscriptions(connection: Connection, config: Config) -> None:
-    """Holds as many as a replica that serves alone, since no client can read `max_subscriptions`."""
-    count = _OWN_SUBSCRIPTIONS + config.nats.partitions + len(config.nats.inbox_subjects) + 2 * len(config.mcp)
-    client = connection.client
-    with contextlib.suppress(nats.errors.Error):  # over the limit, the connection closes
-        subscriptions = [await client.subscribe(f"{client.new_inbox()}.*") for _ in range(count)]
-        await connection.flush()
-        for subscription in subscriptions:
-            await subscription.unsubscribe()
-    if client.is_closed:
-        connection.last_error = client.last_error
 
 
 async def _check_streams(config: Config, connection: Connection | None) -> str:

@@ -19,6 +19,7 @@ from natter.agent.events import ResourcesUpdate
 from natter.agent.hooks import HookChain
 from natter.agent.text import describe, new_id
 from natter.agent.tool import Tool
+from natter.bus.account import check_subscriptions
 from natter.bus.connection import Connection
 from natter.bus.files import Files
 from natter.bus.inbox import InputBudget
@@ -143,6 +144,7 @@ class Service:
         log.info("starting", version=__version__, replica=self.setup.replica, prefix=self._names.prefix)
         await self.connection.connect(self.config.nats.urls, **self._connect_options)
         inbox = await self._wait_for_streams()
+        await check_subscriptions(self.connection, self.config.nats, len(self.config.mcp))
         await self.storage.look()
         await self.catalogue.start()
         config, js, names = self.config, self._js, self._names
