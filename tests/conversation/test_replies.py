@@ -79,6 +79,14 @@ async def test_a_run_that_a_tool_or_a_hook_ends_keeps_the_models_answer(new_agen
     assert (reply.text, reply.stop_reason) == ("Goodbye.", ending)
 
 
+async def test_a_run_that_is_stopped_after_a_failed_call_does_not_claim_its_success(new_agent, scripted):
+    scripted.script = [call("look", {}, text="I have paid it.")]
+
+    reply = await new_agent(tools=[look], hooks=[types.SimpleNamespace(after_turn=lambda *_: True)]).prompt("Pay.")
+
+    assert (reply.text, reply.stop_reason, reply.entry_id) == ("", "stopped", None)
+
+
 async def test_an_answer_of_an_earlier_run_is_never_passed_off_as_this_one(new_agent, scripted):
     scripted.script = ["Barbera.", *[NOTHING] * 3]
     agent = new_agent()

@@ -84,10 +84,10 @@ async def _ending(run: Run, *, ask_again: bool) -> Ending | None:
     if results and all(result.terminate for result in results):
         content = [part for result in results for part in result.content]
         if all(isinstance(part, Text) and not part.text.strip() for part in content):
-            return _answer(_last_written(run) or message, "terminate")
+            return _cut_short(run, "terminate")
         return Ending(content=content, stop_reason="terminate", source=results[-1])
     if results:
-        return _answer(_last_written(run) or message, "stopped") if stopped else None
+        return _cut_short(run, "stopped") if stopped else None
     if not message.is_empty:
         return _answer(message, message.stop_reason)
     if message.stop_reason == "content_filter":
@@ -102,6 +102,12 @@ def _earlier_answer(run: Run) -> Ending:
     if message := _last_written(run):
         return _answer(message, "end_turn")
     raise ModelUnavailable("the model ended its turn without an answer")
+
+
+def _cut_short(run: Run, stop_reason: str) -> Ending:
+    """For a run that a tool or a hook has ended with no text of its own."""
+    message = _last_written(run)
+    return _answer(message, stop_reason) if message else Ending(stop_reason=stop_reason)
 
 
 def _last_written(run: Run) -> AssistantMessage | None:
