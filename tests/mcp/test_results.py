@@ -180,3 +180,12 @@ values = st.recursive(
 def test_any_json_gives_content_that_a_provider_accepts(result):
     content = read_result(result).content
     assert content and all(isinstance(part, Image) or part.text.strip() for part in content)
+
+
+@pytest.mark.parametrize("written", [str, json.dumps, lambda lines: lines.replace("\n", "\r\n")])
+def test_a_file_whose_base64_is_broken_into_lines_is_left_out_whole(written):
+    lines = base64.encodebytes(b"%PDF-" + bytes(295)).decode().strip()
+
+    said = text_of(read_result({"content": [text(written(lines))]}).content)
+
+    assert said.strip('"') == "[300 bytes of base64 data, not shown as text]"

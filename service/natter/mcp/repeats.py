@@ -15,6 +15,12 @@ _MAX_DEPTH = 32
 _MIN_UNDECLARED = 4096  # anything shorter may be a token or a cursor that the model has to pass on
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{24,}+={0,2}")
 _SIGNATURES = ("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR", "JVBERi0")  # PNG, JPEG, GIF, WebP or WAV, PDF
+_LINE_BREAK = re.compile(r"\r?\n|(?:\\r)?\\n")  # also as JSON writes it
+# As MIME and the `base64` command break a file. With no sign of a file, such lines may be a list of tokens.
+_IN_LINES = re.compile(
+    rf"(?:(?<=;base64,)|(?<![A-Za-z0-9+/])(?={'|'.join(_SIGNATURES)}))"
+    rf"(?:[A-Za-z0-9+/]{{60,76}}+(?:{_LINE_BREAK.pattern}))++[A-Za-z0-9+/]*+={{0,2}}"
+)
 _MIXED = (re.compile("[a-z]"), re.compile("[A-Z]"), re.compile("[0-9]"))
 
 
@@ -112,6 +118,7 @@ def without_base64(text: str, declared: Collection[str] = ()) -> str:
             return run
         return f"[{len(run.rstrip('=')) * 3 // 4} bytes of base64 data, not shown as text]"
 
+    text = _IN_LINES.sub(lambda found: _LINE_BREAK.sub("", found[0]), text)
     return _BASE64.sub(replace, text)
 
 
