@@ -124,14 +124,18 @@ async def test_an_approved_reservations_answer_outlasts_a_killed_replica_and_the
 
 
 async def test_an_approval_shows_the_arguments_that_will_run(page, rig):
-    @tool(prepare=lambda _: {"value": "wine", "euros": 500})
-    def pay(value: str, euros: int) -> None:
+    @tool(prepare=lambda _: {"value": "wine\u202e", "account": 2**53 + 1})
+    def pay(value: str, account: int) -> None:
         """Pays."""
 
     await rig.start([pay], tools={"approval": ["pay"]})
     await open_chat(page, rig.url)
     await write(page, "call pay water")
-    await expect(page.locator(".approval dd")).to_have_text(['"wine"', "500"])
+    shown = [r'"wine\u202e"', str(2**53 + 1)]
+    await expect(page.locator(".approval dd")).to_have_text(shown)
+
+    await open_chat(page, rig.url)
+    await expect(page.locator(".approval dd")).to_have_text(shown)
 
 
 async def test_an_approval_waits_through_a_reload_and_works_by_keyboard_and_markup_stays_text(page, rig):

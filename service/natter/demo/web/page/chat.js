@@ -189,7 +189,8 @@ export class Chat {
   }
 
   async #request(kind, body) {
-    return (await this.#nats.request(this.#subject(kind), JSON.stringify(body), { timeout: 5000 })).json();
+    const answer = await this.#nats.request(this.#subject(kind), JSON.stringify(body), { timeout: 5000 });
+    return JSON.parse(answer.string(), exactly);
   }
 
   #setStatus(status, reason = "") {
@@ -205,9 +206,14 @@ export class Chat {
   }
 }
 
+/** Keeps the digits of an integer that a Number would round, such as an account's ID in a call to approve. */
+function exactly(_, value, context) {
+  return context && Number.isInteger(value) && !Number.isSafeInteger(value) ? JSON.rawJSON(context.source) : value;
+}
+
 function parse(text) {
   try {
-    return JSON.parse(text);
+    return JSON.parse(text, exactly);
   } catch {
     return null;
   }

@@ -52,11 +52,18 @@ function callRow({ transcript, unanswered }, { id, name, arguments: args }) {
   const decided = () => [...unanswered.values()].some((input) => input.call_id === id);
   // The request's arguments are those that run. The model's may have been changed by the tool's `prepare`.
   const request = transcript.approvals.get(id);
-  if (request && !decided()) return { ...call, kind: "approval", args: JSON.stringify(request.arguments) };
+  if (request && !decided()) return { ...call, kind: "approval", args: JSON.stringify(fieldsOf(request.arguments)) };
   const result = [...transcript.entries.values()].find(({ message }) => message.call_id === id)?.message;
   if (!result) return { ...call, kind: "call", state: "running", label: transcript.progress.get(id), text: "" };
   const text = result.content.map((part) => part.text ?? "[image]").join("\n");
   return { ...call, kind: "call", state: result.is_error ? "failed" : "done", text };
+}
+
+/** Names and values as text. Marks that would reorder what is read are spelt out. */
+function fieldsOf(args) {
+  const spelt = (mark) => `\\u${mark.charCodeAt(0).toString(16).padStart(4, "0")}`;
+  const shown = (text) => text.replace(/\p{Bidi_Control}/gu, spelt);
+  return Object.entries(args).map(([field, value]) => [shown(field), shown(JSON.stringify(value))]);
 }
 
 function inputRows(chat, inputs, role) {
@@ -92,10 +99,7 @@ const NODES = {
   },
   approval({ key, name, args }, send) {
     const decide = (approved) => () => send({ type: "approve", call_id: key, approved });
-    const fields = Object.entries(JSON.parse(args)).flatMap(([field, value]) => [
-      element("dt", "", field),
-      element("dd", "", JSON.stringify(value)),
-    ]);
+    const fields = JSON.parse(args).flatMap(([field, value]) => [element("dt", "", field), element("dd", "", value)]);
     const buttons = element("div", "", button("Deny", "", decide(false)), button("Allow", "primary", decide(true)));
     return element("section", "approval", element("h2", "", `Allow ${name}?`), element("dl", "", ...fields), buttons);
   },
