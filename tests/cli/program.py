@@ -49,7 +49,7 @@ class Program:
 
 
 @contextlib.asynccontextmanager
-async def natter(*arguments, terminal=False, **variables):
+async def natter(*arguments, terminal=False, cwd=None, **variables):
     """In a process group of its own, and with nothing that names a real model."""
     inherited = {k: v for k, v in os.environ.items() if k != "OPENAI_API_KEY" and not k.startswith("NATTER_")}
     program = Program()
@@ -60,6 +60,7 @@ async def natter(*arguments, terminal=False, **variables):
         stdout=theirs,
         stderr=asyncio.subprocess.STDOUT,
         env=inherited | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"} | variables,
+        cwd=cwd,
         start_new_session=True,
     )
     if terminal:

@@ -320,3 +320,12 @@ async def test_only_the_pages_own_origin_may_open_the_websocket(page, rig):
         assert "default-src 'none'" in licences.headers["Content-Security-Policy"]
     async with aiohttp.request("GET", f"{rig.site.url}/..%2Fserver.py") as outside:
         assert outside.status == 404
+
+
+async def test_with_an_agents_name_the_page_does_not_speak_of_wine(page):
+    site = Site()
+    async with serve_page(site, agent=MARKUP):
+        await page.goto(site.url)
+        await expect(page.get_by_role("heading", level=1)).to_have_text(MARKUP)
+        await expect(page.get_by_label("Message")).to_have_attribute("placeholder", "Write a message")
+        assert "wine" not in await page.content()

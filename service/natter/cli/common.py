@@ -4,7 +4,7 @@ import contextlib
 import getpass
 import os
 import re
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -19,20 +19,34 @@ if TYPE_CHECKING:
 ConfigFile = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="The TOML configuration.")]
 NatsUrl = Annotated[str | None, typer.Option("--nats", metavar="URL", help="Overrides nats.url.")]
 Prefix = Annotated[str | None, typer.Option("--prefix", help="Overrides nats.prefix.")]
+BaseUrl = Annotated[str | None, typer.Option("--base-url", metavar="URL", help="An OpenAI-compatible endpoint.")]
+ModelName = Annotated[str | None, typer.Option("--model", metavar="NAME", help="The model's name there.")]
+Web = Annotated[bool, typer.Option("--web", help="Chat in a browser instead of the terminal.")]
 # Control characters but for tab and line feed, marks that reorder text, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def command_config(
-    path: Path | None, nats: str | None = None, prefix: str | None = None, *, warnings: bool = False
+    path: Path | None,
+    nats: str | None = None,
+    prefix: str | None = None,
+    *,
+    warnings: bool = False,
+    overrides: Mapping[str, str] | None = None,
 ) -> "Config":
     """The configuration for a command other than `serve`. Only trouble is logged, and not among its output."""
     from natter.runtime.config import LogSettings, load_config
     from natter.runtime.observability.logs import configure_logging
 
     configure_logging(LogSettings(level="warning" if warnings else "error"))
-    flags = {"NATTER_NATS__URL": nats, "NATTER_NATS__PREFIX": prefix}
+    flags = {"NATTER_NATS__URL": nats, "NATTER_NATS__PREFIX": prefix, **(overrides or {})}
     return load_config(path, {**os.environ, **{name: value for name, value in flags.items() if value is not None}})
+
+
+def model_overrides(base_url: str | None, model: str | None) -> dict[str, str]:
+    """`--base-url` and `--model` as the variables that override `[llm]`."""
+    flags = {"NATTER_LLM__BASE_URL": base_url, "NATTER_LLM__MODEL": model}
+    return {name: value for name, value in flags.items() if value}
 
 
 @contextlib.asynccontextmanager

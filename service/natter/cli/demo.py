@@ -10,7 +10,18 @@ import typer
 
 from natter.agent.errors import ConfigError
 from natter.cli.chat import converse, exit_after, login_name
-from natter.cli.common import ConfigFile, NatsUrl, Prefix, command_config, connected, one_line
+from natter.cli.common import (
+    BaseUrl,
+    ConfigFile,
+    ModelName,
+    NatsUrl,
+    Prefix,
+    Web,
+    command_config,
+    connected,
+    model_overrides,
+    one_line,
+)
 from natter.cli.signals import run_until_signalled
 
 if TYPE_CHECKING:
@@ -28,19 +39,14 @@ _SCRIPTED = (
 
 
 @demo.callback(invoke_without_command=True)
-def _demo(
-    context: typer.Context,
-    base_url: Annotated[str | None, typer.Option(metavar="URL", help="An OpenAI-compatible endpoint.")] = None,
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="The model's name there.")] = None,
-    web: Annotated[bool, typer.Option("--web", help="Chat in a browser instead of the terminal.")] = False,
-) -> None:
+def _demo(context: typer.Context, base_url: BaseUrl = None, model: ModelName = None, web: Web = False) -> None:
     """Chat with a wine shop, on a private nats-server."""
     if context.invoked_subcommand is None:
         command_config(None)
         if web:
-            run_until_signalled(_run_web(base_url, model))
+            run_until_signalled(_run_web(model_overrides(base_url, model)))
         else:
-            exit_after(_run(base_url, model))
+            exit_after(_run(model_overrides(base_url, model)))
 
 
 @demo.command()
@@ -88,30 +94,30 @@ def model(listen: Annotated[str, typer.Option(metavar="HOST:PORT")] = "127.0.0.1
     run_until_signalled(_serve_model(*address))
 
 
-async def _run(base_url: str | None, model: str | None) -> bool:
+async def _run(overrides: dict[str, str]) -> bool:
     from natter.bus.settings import NatsSettings
     from natter.demo.stack import run_stack
 
-    async with run_stack(base_url, model) as stack:
+    async with run_stack(overrides) as stack:
         _introduce(stack)
         print(f"Try: {_SCRIPT[0]}\n", flush=True)
         return await converse(NatsSettings(url=stack.nats_url), login_name(), _SCRIPT)
 
 
-async def _run_web(base_url: str | None, model: str | None) -> None:
+async def _run_web(overrides: dict[str, str]) -> None:
+    from natter.demo.replica import offer_crashes
     from natter.demo.stack import run_stack
-    from natter.demo.web.crash import offer_crashes
     from natter.demo.web.server import Site, serve_page
 
     site = Site()
-    async with serve_page(site), run_stack(base_url, model, nats_config=site.nats_config, pace_s=_WEB_PACE_S) as stack:
+    async with serve_page(site), run_stack(overrides, nats_config=site.nats_config, pace_s=_WEB_PACE_S) as stack:
         _introduce(stack)
         print(f"\nOpen {site.url} in a browser. Ctrl-C ends the demo.\n")
         await offer_crashes(stack.replica)
 
 
 def _introduce(stack: "Stack") -> None:
-    print(f"A wine shop with a made-up catalogue. NATS is at {stack.nats_url}; the log is {stack.log}.")
+    print(f"A wine shop with a made-up catalogue. NATS is at {stack.nats_url}; the log is {stack.replica.log}.")
     print(f"The model is {one_line(stack.model)}." if stack.model else _SCRIPTED)
 
 

@@ -12,6 +12,7 @@ from natter.cli.chat import chat
 from natter.cli.common import one_line
 from natter.cli.dead import dead
 from natter.cli.demo import demo
+from natter.cli.dev import dev, init
 from natter.cli.doctor import doctor
 from natter.cli.serve import serve
 from natter.cli.sessions import sessions
@@ -21,6 +22,8 @@ from natter.cli.watch import watch
 from natter.version import __version__
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, no_args_is_help=True, rich_markup_mode=None)
+app.command()(init)
+app.command()(dev)
 app.command()(serve)
 app.command()(chat)
 app.command()(watch)

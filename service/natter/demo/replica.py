@@ -1,25 +1,33 @@
-"""The demo's `natter serve` process."""
+"""The `natter serve` process that `natter demo` and `natter dev` run."""
 
 import asyncio
 import contextlib
+import os
+import signal
 import subprocess
 import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NoReturn
 
 import httpx
 
-from natter.agent.errors import ConfigError
+from natter.agent.errors import ConfigError, NatterError
+from natter.testing.nats_server import free_port
 
 _START_TIMEOUT_S = 60
+_STOP_TIMEOUT_S = 10
+_POLL_S = 0.05
 
 
 class Replica:
     """`start` and `kill` may alternate."""
 
-    def __init__(self, config: Path, listen: str, log: Path, environment: Mapping[str, str]) -> None:
-        self._config, self._listen, self._log, self._environment = config, listen, log, environment
+    def __init__(self, config: Path, log: Path, environment: Mapping[str, str], cwd: Path | None = None) -> None:
+        self.log, self._config, self._cwd = log, config, cwd
+        self._listen = f"127.0.0.1:{free_port()}"
+        self._environment = {**environment, "NATTER_HTTP__LISTEN": self._listen}
         self._process: subprocess.Popen[bytes] | None = None
 
     @property
@@ -29,10 +37,11 @@ class Replica:
 
     async def start(self) -> None:
         """Returns once it takes work."""
-        with self._log.open("ab") as output:
+        with self.log.open("ab") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "natter", "serve", "--config", str(self._config)],
-                cwd=self._config.parent,
+                # With -P, as under the `natter` command, a file in the working directory shadows no module.
+                [sys.executable, "-P", "-m", "natter", "serve", "--config", str(self._config)],
+                cwd=self._cwd,
                 env=self._environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -42,10 +51,23 @@ class Replica:
         await self._wait_until_ready()
 
     def kill(self) -> None:
-        """There is nothing to drain for: the data goes with the demo's folder."""
         if self._process:
             self._process.kill()
             self._process.wait()
+
+    def stop(self) -> None:
+        """Lets it hand its partitions back, so that the next start need not wait for their leases to expire."""
+        if self._process:
+            self._process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_STOP_TIMEOUT_S)
+        self.kill()
+
+    async def watch(self) -> NoReturn:
+        """Raises when the process ends."""
+        while self.pid:
+            await asyncio.sleep(_POLL_S)
+        raise NatterError(f"the service has ended; its log is {self.log}")
 
     async def _wait_until_ready(self) -> None:
         deadline = time.monotonic() + _START_TIMEOUT_S
@@ -54,6 +76,29 @@ class Replica:
                 with contextlib.suppress(httpx.TransportError):
                     if (await http.get(f"http://{self._listen}/readyz")).is_success:
                         return
-                await asyncio.sleep(0.05)
-        last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2].removeprefix("natter: ")
+                await asyncio.sleep(_POLL_S)
+        last_words = self.log.read_text(errors="replace").strip().rpartition("\n")[2].removeprefix("natter: ")
         raise ConfigError(f"the service did not start: {last_words or 'it is not ready in time'}")
+
+
+async def offer_crashes(replica: Replica) -> NoReturn:
+    """SIGUSR1 starts the next replica. As the demo's own child, it has the same settings and key, and ends with it."""
+    wanted = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, wanted.set)
+    start_again = f"Start it again:\n  kill -USR1 {os.getpid()}"
+    while True:
+        if pid := replica.pid:
+            print(f"The replica is process {pid}. While an answer streams, kill it from another terminal:")
+            print(f"  kill -9 {pid}\n{start_again}", flush=True)
+        while replica.pid and not wanted.is_set():
+            await asyncio.sleep(_POLL_S)
+        replica.kill()
+        print(f"\nThe replica is gone, and NATS keeps the conversation. {start_again}", flush=True)
+        await wanted.wait()
+        print("\nStarting a replica.", flush=True)
+        try:
+            await replica.start()
+        except ConfigError as error:
+            replica.kill()
+            print(error)
+        wanted.clear()

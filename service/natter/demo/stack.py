@@ -13,7 +13,6 @@ from natter.demo.model import scripted_model
 from natter.demo.replica import Replica
 from natter.demo.shop import SUBJECT, open_shop
 from natter.testing import NatsServer, ToolServer
-from natter.testing.nats_server import free_port
 
 _OPENAI_MODEL = "gpt-6-luna"
 _HERE = Path(__file__).parent
@@ -25,7 +24,6 @@ class Stack:
 
     nats_url: str
     model: str | None
-    log: Path
     replica: Replica
 
 
@@ -45,10 +43,12 @@ def real_model(environment: Mapping[str, str]) -> str | None:
 
 @contextlib.asynccontextmanager
 async def run_stack(
-    base_url: str | None = None, model: str | None = None, *, nats_config: str = "", pace_s: float | None = None
+    overrides: Mapping[str, str], *, nats_config: str = "", pace_s: float | None = None
 ) -> AsyncIterator[Stack]:
     """The children are in sessions of their own, so that Ctrl-C is the chat's alone. All end with the block."""
-    environment = _service_environment(base_url, model)
+    elsewhere = ("NATTER_NATS__", "NATTER_HTTP__")  # these would move the service off the demo's own NATS and port
+    environment = {key: value for key, value in os.environ.items() if value and not key.startswith(elsewhere)}
+    environment.update(overrides)
     model = real_model(environment)
     async with contextlib.AsyncExitStack() as parts:
         folder = Path(parts.enter_context(tempfile.TemporaryDirectory(prefix="natter-demo-")))
@@ -58,27 +58,16 @@ async def run_stack(
         llm = {"model": model or "scripted"}
         if not model:
             llm["base_url"] = (await parts.enter_async_context(scripted_model(pace_s=pace_s))).url
-        listen, log = f"127.0.0.1:{free_port()}", folder / "service.log"
-        (folder / "natter.toml").write_text(_configuration(nats.url, listen, llm), "utf-8")
-        replica = Replica(folder / "natter.toml", listen, log, environment)
+        (folder / "natter.toml").write_text(_configuration(nats.url, llm), "utf-8")
+        replica = Replica(folder / "natter.toml", folder / "service.log", environment, cwd=folder)
         parts.callback(replica.kill)
         await replica.start()
-        yield Stack(nats.url, model, log, replica)
+        yield Stack(nats.url, model, replica)
 
 
-def _service_environment(base_url: str | None, model: str | None) -> dict[str, str]:
-    """Without the variables that would move the service off the demo's own NATS and port."""
-    elsewhere = ("NATTER_NATS__", "NATTER_HTTP__")
-    flags = {
-        key: value for key, value in {"NATTER_LLM__BASE_URL": base_url, "NATTER_LLM__MODEL": model}.items() if value
-    }
-    return {key: value for key, value in os.environ.items() if value and not key.startswith(elsewhere)} | flags
-
-
-def _configuration(nats_url: str, listen: str, llm: Mapping[str, str]) -> str:
+def _configuration(nats_url: str, llm: Mapping[str, str]) -> str:
     sections: dict[str, Mapping[str, object]] = {
         "[nats]": {"url": nats_url},
-        "[http]": {"listen": listen},
         "[llm]": llm,
         "[agent]": {"system_prompt": (_HERE / "prompt.md").read_text("utf-8")},
         "[resources]": {"skills": [str(_HERE / "skills")]},

@@ -1,6 +1,8 @@
 """A private nats-server on loopback."""
 
+import contextlib
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -8,39 +10,51 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self
 
+from natter.agent.errors import ConfigError
 from natter.testing.nats_binary import debian_nats_server, installed_nats_server
 from natter.testing.nats_container import docker_runs, start_container
 
 
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port: int = probe.getsockname()[1]
-        return port
+def free_port(wanted: int = 0) -> int:
+    """Any free port on loopback, or the wanted one if it is free."""
+    try:
+        with socket.create_server(("127.0.0.1", wanted)) as probe:
+            return int(probe.getsockname()[1])
+    except OSError as error:
+        raise ConfigError(f"cannot listen on port {wanted}: {os.strerror(error.errno or 0)}") from None
 
 
 class NatsServer:
     """A server with JetStream in a temporary folder. `config` is added to its configuration file.
 
     `kill` and `start` may alternate: the port and the stored data stay until `close`.
+    With a `folder`, the data is stored there and outlasts `close`. By default the `port` is any free one.
     Without a `binary` it is the one in `NATS_SERVER` or on PATH, else the official image where Docker runs
     (`process` is then None), else Debian's. A `detached` server does not get the terminal's Ctrl-C.
     """
 
     def __init__(
-        self, *, config: str = "", jetstream: bool = True, binary: str | None = None, detached: bool = False
+        self,
+        *,
+        config: str = "",
+        jetstream: bool = True,
+        binary: str | None = None,
+        detached: bool = False,
+        folder: Path | str | None = None,
+        port: int = 0,
     ) -> None:
-        self.port = free_port()
+        self.port = free_port(port)
         self.url = f"nats://127.0.0.1:{self.port}"
-        self.folder = Path(tempfile.mkdtemp(prefix="natter-nats-"))
+        self.folder = Path(folder or tempfile.mkdtemp(prefix="natter-nats-")).absolute()
+        self._lock = _lock(self.folder) if folder else None
         self.process: subprocess.Popen[bytes] | None = None
         self._binary = binary
         self._detached = detached
         self._kill_container: Callable[[], None] | None = None
-        store = f"jetstream {{ store_dir: {json.dumps(str(self.folder))} }}" if jetstream else ""
-        (self.folder / "nats.conf").write_text(f"listen: 127.0.0.1:{self.port}\n{store}\n{config}\n")
+        store = f"jetstream {{ store_dir: {json.dumps(str(self.folder), ensure_ascii=False)} }}" if jetstream else ""
+        (self.folder / "nats.conf").write_text(f"listen: 127.0.0.1:{self.port}\n{store}\n{config}\n", "utf-8")
 
     def start(self) -> None:
         self._binary = self._binary or installed_nats_server()
@@ -59,8 +73,15 @@ class NatsServer:
             self._kill_container = None
 
     def close(self) -> None:
+        if self._lock and self.process:
+            self.process.terminate()  # so that it writes out what it still holds in memory
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(10)
         self.kill()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        if self._lock:
+            self._lock.close()
+        else:
+            shutil.rmtree(self.folder, ignore_errors=True)
 
     def __enter__(self) -> Self:
         try:
@@ -76,8 +97,13 @@ class NatsServer:
     def _start_process(self, binary: str) -> None:
         log = self.folder / "nats.log"
         command = [binary, "-c", str(self.folder / "nats.conf")]
-        with log.open("ab") as output:
-            self.process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=self._detached)
+        with log.open("ab" if self.process else "wb") as output:
+            # The server inherits the lock, which then holds even if this process is killed and the server is not.
+            self.process = subprocess.Popen(
+                command, stdin=self._lock, stdout=output, stderr=output, start_new_session=self._detached
+            )
+        if self._lock:
+            Path(self._lock.name).write_text(f" (process {self.process.pid}, at {self.url})")
         deadline = time.monotonic() + 20
         while self.process.poll() is None and time.monotonic() < deadline:
             try:
@@ -87,3 +113,18 @@ class NatsServer:
                 time.sleep(0.01)
         self.kill()
         raise RuntimeError(f"nats-server did not start: {log.read_text()[-1000:]}")
+
+
+def _lock(folder: Path) -> BinaryIO:
+    """Two servers on one store would damage it. The lock file says which server has it."""
+    import fcntl  # not on Windows
+
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = (folder / "lock").open("ab")
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        lock.close()
+        raise ConfigError(f"{folder} is in use by another nats-server{Path(lock.name).read_text()}") from None
+    lock.truncate(0)
+    return lock

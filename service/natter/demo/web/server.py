@@ -38,8 +38,10 @@ class Site:
 
 
 @contextlib.asynccontextmanager
-async def serve_page(site: Site, prefix: str = "natter") -> AsyncIterator[None]:
-    files, headers = _files(site, prefix), _headers(site)
+async def serve_page(site: Site, prefix: str = "natter", agent: str | None = None) -> AsyncIterator[None]:
+    """With the name of an `agent`, the page shows that in place of the wine shop's words."""
+    config = {"servers": site.websocket_url, "prefix": prefix, "agent": agent}
+    files, headers = _files() | {"/config.js": f"export default {json.dumps(config)};\n"}, _headers(site)
 
     async def get(request: web.Request) -> web.Response:
         path = "/index.html" if request.path == "/" else request.path
@@ -61,11 +63,10 @@ async def serve_page(site: Site, prefix: str = "natter") -> AsyncIterator[None]:
         await runner.cleanup()
 
 
-def _files(site: Site, prefix: str) -> dict[str, str]:
+def _files() -> dict[str, str]:
     """By URL path. They are read once, so that no request names a file on disk."""
     paths = [path for path in _PAGE.rglob("*") if path.suffix in (*_TYPES, ".txt")]
-    files = {f"/{path.relative_to(_PAGE).as_posix()}": path.read_text("utf-8") for path in paths}
-    return files | {"/config.js": f"export default {json.dumps({'servers': site.websocket_url, 'prefix': prefix})};\n"}
+    return {f"/{path.relative_to(_PAGE).as_posix()}": path.read_text("utf-8") for path in paths}
 
 
 def _headers(site: Site) -> dict[str, str]:

@@ -1,7 +1,7 @@
 // Connects the page's controls to a chat.
 
 import { Chat } from "./chat.js";
-import config from "./config.js"; // made by the server: {servers, prefix}
+import config from "./config.js"; // made by the server: {servers, prefix, agent}
 import { shrink } from "./photo.js";
 import { draw } from "./view.js";
 
@@ -15,6 +15,13 @@ const STATUS = {
 };
 
 const $ = (id) => document.getElementById(id);
+
+// The page is the wine shop's, unless the server names another agent.
+const invitation = config.agent ? "Write a message" : "Ask about wine";
+if (config.agent) {
+  document.title = document.querySelector("h1").textContent = config.agent;
+  $("welcome").replaceChildren(Object.assign(document.createElement("h2"), { textContent: "Say something to begin." }));
+}
 
 // The demo trusts the browser. A real site takes the sender and its NATS credentials from its own login.
 localStorage.sender ??= `web-${crypto.randomUUID().slice(0, 8)}`;
@@ -31,7 +38,7 @@ function render() {
   $("welcome").hidden = !chat.transcript.loaded || $("log").hasChildNodes();
   $("stop").hidden = !chat.busy;
   const asking = chat.transcript.approvals.size > 0;
-  $("text").placeholder = asking ? "Or ask for something else" : chat.busy ? "Steer the answer" : "Ask about wine";
+  $("text").placeholder = asking ? "Or ask for something else" : chat.busy ? "Steer the answer" : invitation;
 }
 
 function send(input) {
