@@ -16,7 +16,8 @@ from natter.llm.responses.request import prefers_responses
 from natter.llm.settings import ModelSettings, Prices, base_url_of, dialect_of
 from tests.llm.wire import ask, error, tool
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+MANUAL = (DOCS / "models.md").read_text()
 
 
 @pytest.fixture
@@ -113,7 +114,8 @@ def test_models_over_http_do_not_load_the_nats_client():
 
 def test_the_manual_lists_every_key():
     keys = {*ModelSettings.__struct_fields__, *(f"prices.{key}" for key in Prices.__struct_fields__)} - {"prices"}
-    assert {key for key in keys if f"`llm.{key}`" not in MANUAL} == set()
+    reference = (DOCS / "configuration.md").read_text()
+    assert {key for key in keys if f"`llm.{key}`" not in reference} == set()
 
 
 CHAT = "/v1/chat/completions"
