@@ -1,7 +1,9 @@
 import asyncio
+import gc
 import shutil
 import ssl
 import subprocess
+import tracemalloc
 
 import pytest
 from aiohttp import web
@@ -11,7 +13,7 @@ from natter.agent.messages import Text, text_of
 from natter.llm import provider
 from natter.llm.http import SharedTimer
 from natter.testing import say
-from tests.llm.wire import OK, RawServer, ask, error
+from tests.llm.wire import OK, RawServer, ask, error, user
 
 
 @pytest.mark.parametrize(
@@ -80,6 +82,34 @@ async def test_a_connection_is_used_again(server, connect):
     for _ in range(3):
         await model.complete(ask())
     assert len({seen.peer for seen in server.seen}) == 1
+
+
+async def test_a_cookie_is_never_sent_back_and_a_redirect_is_not_followed(server, connect):
+    server.answers = [error(503, "later", **{"Set-Cookie": "who=ann"}), error(307, "", Location="/elsewhere")]
+    with pytest.raises(ModelRejected, match="a redirect"):
+        await connect(server, base_url=server.url.replace("127.0.0.1", "localhost")).complete(ask())
+    assert [seen.headers.get("Cookie") for seen in server.seen] == [None, None]
+
+
+async def test_a_key_in_the_query_stays_out_of_httpxs_log(server, connect, caplog):
+    with caplog.at_level("INFO", "httpx"):
+        await connect(server, query={"key": "hunter2"}).complete(ask())
+    assert "hunter2" in server.seen[0].url and "chat/completions" in caplog.text and "hunter2" not in caplog.text
+
+
+async def test_a_requests_body_is_freed_without_the_garbage_collector(server, connect):
+    model = connect(server)
+    await model.complete(ask())
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(10):
+            await model.complete(ask(user("x" * 500_000)))
+        held = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/llm/api.py")])
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert sum(trace.size for trace in held.traces) < 1_500_000
 
 
 async def test_calls_do_not_queue_for_a_connection(server, connect):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gzip
+import re
 import ssl
 import types
 
@@ -12,8 +13,6 @@ import trustme
 
 from natter.agent.errors import ModelRejected, ModelUnavailable
 from natter.agent.messages import Text
-from natter.llm.http import trust_and_proxy
-from natter.llm.transport import PostTransport
 from tests.llm.wire import OK, RawServer, ask, user
 
 ANSWER = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(OK), OK)
@@ -37,7 +36,7 @@ async def listening(converse):
 
 async def read_request(reader):
     head = await reader.readuntil(b"\r\n\r\n")
-    await reader.readexactly(int(head.partition(b"Content-Length: ")[2].split()[0]))
+    await reader.readexactly(int(head.lower().partition(b"content-length: ")[2].split()[0]))
 
 
 def answering(response):
@@ -118,7 +117,7 @@ async def test_https_goes_through_a_tunnel_whose_login_the_model_never_sees(conn
         await model.aclose()
     [head] = asked
     assert head.startswith(b"CONNECT model.localhost:443 ")
-    assert b"Proxy-Authorization: Basic YW5uOnBAc3M=" in head
+    assert re.search(rb"(?i:Proxy-Authorization): Basic YW5uOnBAc3M=", head)
     assert [(seen.url, seen.headers.get("Proxy-Authorization")) for seen in server.seen] == [
         ("/v1/chat/completions", None)
     ] * 2
@@ -136,12 +135,9 @@ async def test_a_tunnel_that_is_refused_says_so_without_the_password(connect, mo
     assert "hunter2" not in str(failure.value)
 
 
-async def test_a_header_with_a_line_break_is_never_sent(server):
-    url = httpx.URL(server.url)
-    request = httpx.Request("POST", url, headers={"X-A": "1\r\nX-B: 2"}, stream=httpx.ByteStream(b"{}"))
-    async with PostTransport(url, *trust_and_proxy(url)) as transport:
-        with pytest.raises(httpx.LocalProtocolError, match="line break"):
-            await transport.handle_async_request(request)
+async def test_a_header_with_a_line_break_is_never_sent(server, connect):
+    with pytest.raises(ModelRejected, match="one line"):
+        await connect(server).complete(ask(headers={"X-A": "1\r\nX-B: 2"}))
     assert not server.seen
 
 
@@ -158,3 +154,21 @@ async def test_a_whole_answer_counts_if_the_connection_breaks_before_it_is_read(
     async with listening(leave_out_the_last_chunk) as server:
         answer = await connect(server, attempts=1).complete(ask(on_response=lambda *_: hung_up.wait()))
     assert answer.content == [Text("ok")]
+
+
+async def test_many_streams_are_answered_by_a_server_that_always_breaks_off_at_the_end(connect):
+    everyone = asyncio.Barrier(40)
+
+    async def leave_out_the_last_chunk(reader, writer):
+        await read_request(reader)
+        writer.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
+        if server.connections <= everyone.parties:
+            await everyone.wait()
+        for piece in (b" ", b" ", b" ", OK):
+            await asyncio.sleep(0.002)
+            writer.write(b"%x\r\n%s\r\n" % (len(piece), piece))
+
+    async with listening(leave_out_the_last_chunk) as server:
+        model = connect(server, attempts=4)
+        answers = await asyncio.gather(*(model.complete(ask()) for _ in range(40)))
+    assert all(answer.content == [Text("ok")] for answer in answers)

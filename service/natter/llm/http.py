@@ -1,15 +1,18 @@
 """Carries one attempt to a model over HTTP, with its timeouts and the environment's proxy and certificates."""
 
 import asyncio
+import contextlib
 import ipaddress
 import os
 import re
 import ssl
 import urllib.request
-from collections.abc import AsyncIterable, Mapping
-from typing import cast
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Mapping
+from typing import Any, Self, cast
 
+import aiohttp
 import httpx
+from httpx_aiohttp import AiohttpTransport
 
 from natter.agent.errors import ConfigError, ContextOverflow, ModelRejected, ModelUnavailable
 from natter.agent.messages import Image
@@ -20,11 +23,17 @@ from natter.llm.api import Api, encode
 from natter.llm.reader import AnswerReader
 from natter.llm.retry import FailedAttempt, from_response
 from natter.llm.settings import ModelSettings, base_url_of
-from natter.llm.transport import BROKEN, PostTransport
 from natter.version import __version__
 
+# The transport passes on those of aiohttp's errors for which httpx has no name.
+_BROKEN = (httpx.RequestError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+_CLOSED = httpx.ByteStream(b"")
+_CONNECT_S = 15
+_KEEP_ALIVE_S = 30
 _MAX_ERROR_BYTES = 64 << 10
 _MANY_STREAMS = 32
+_PACKETS_AHEAD = 256
+_READ_AT_ONCE_S = 60
 _SHORT_HISTORY_BYTES = 512
 _SMALL_PACKET = 4096  # after a larger one, more is likely to be waiting already
 
@@ -37,30 +46,26 @@ _CA_FILE_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 
 
 class AttemptTimeout:
-    """Cancels its block when a limit is passed, and raises the matching failure in place of the cancellation."""
-
-    __slots__ = (
-        "_began", "_cancelling", "_failure", "_heard", "_loop", "_reader", "_seen", "_settings", "_task", "_timer",
-        "_wrote",
-    )  # fmt: skip
+    """An attempt's three time limits, on one timer that packets never touch. Raises the failure that matches."""
 
     def __init__(self, settings: ModelSettings, reader: AnswerReader) -> None:
-        task = asyncio.current_task()
-        assert task
-        self._settings, self._reader, self._task, self._loop = settings, reader, task, task.get_loop()
-        self._cancelling = task.cancelling()
+        self._settings, self._reader, self._loop = settings, reader, asyncio.get_running_loop()
+        self._timeout = asyncio.timeout(None)
         self._failure: Exception | None = None
         self._began = self._heard = self._wrote = self._loop.time()
         self._seen = reader.size, reader.finish_reason
 
-    def __enter__(self) -> "AttemptTimeout":
+    async def __aenter__(self) -> Self:
+        await self._timeout.__aenter__()
         self._schedule()
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    async def __aexit__(self, *raised: Any) -> None:
         self._timer.cancel()
-        if self._failure and self._task.uncancel() <= self._cancelling and kind is asyncio.CancelledError:
-            raise self._failure from None
+        try:
+            await self._timeout.__aexit__(*raised)
+        except TimeoutError as error:
+            raise self._failure or error from None
 
     def heard(self) -> None:
         """Notes a packet, which may be no more than a keep-alive."""
@@ -76,7 +81,7 @@ class AttemptTimeout:
             silent_s = now - self._heard
         self._failure = self._overdue(now - self._began, silent_s)
         if self._failure:
-            self._task.cancel()
+            self._timeout.reschedule(now)
         else:
             self._schedule()
 
@@ -99,6 +104,8 @@ class AttemptTimeout:
 
 
 class SharedTimer:
+    """Lets many streams sleep until the next beat on one timer."""
+
     def __init__(self) -> None:
         self._at = 0.0
         self._sleepers: list[asyncio.Future[None]] = []
@@ -118,8 +125,35 @@ def _wake(sleepers: list[asyncio.Future[None]]) -> None:
     sleepers.clear()
 
 
+class _NoCookies(httpx.Cookies):
+    def extract_cookies(self, response: httpx.Response) -> None:
+        pass
+
+
+class _Client(httpx.AsyncClient):
+    """All senders share it, so it keeps no cookies."""
+
+    cookies: Any = _NoCookies()
+
+    def __init__(self, trust: ssl.SSLContext, proxy: httpx.Proxy | None) -> None:
+        # No limit on connections, nor on the wait for a response: the caller has both.
+        limits = httpx.Limits(max_connections=None, keepalive_expiry=_KEEP_ALIVE_S)
+        transport = _Transport(verify=trust, proxy=proxy, limits=limits)
+        super().__init__(transport=transport, timeout=httpx.Timeout(None, connect=_CONNECT_S))
+
+
+class _Transport(AiohttpTransport):
+    """httpx logs the URL of each request that is answered, and a query may hold a key."""
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        response = await super().handle_async_request(request)
+        if request.url.query:
+            request.url = request.url.copy_with(query=None)
+        return response
+
+
 class HttpChannel:
-    """Talks to the transport directly: httpx's client layer would add cookies, auth flows and redirects, at a cost."""
+    """POSTs to the one URL of an API, and feeds the response to a reader."""
 
     def __init__(self, api: Api, section: str) -> None:
         self._settings = settings = api.settings
@@ -141,63 +175,121 @@ class HttpChannel:
         self._headers.update(settings.headers)
         self._signed = "", self._headers
         self._open_streams, self._timer = 0, SharedTimer()
-        self._transport = PostTransport(self._url, *trust_and_proxy(self._url))
+        self._read_at_once_until = 0.0
+        self._trust, self._proxy = trust_and_proxy(self._url)
+        self._client: httpx.AsyncClient | None = None
 
     async def send(self, body: bytes, key: str, request: ModelRequest, reader: AnswerReader) -> None:
         headers = self._headers_for(key, request.headers)
         sent = httpx.Request("POST", self._url, headers=headers, stream=httpx.ByteStream(body))
+        sent.headers["Content-Length"] = str(len(body))
         try:
-            with AttemptTimeout(self._settings, reader) as timeout:
+            async with AttemptTimeout(self._settings, reader) as timeout:
                 await self._exchange(sent, request, reader, timeout)
-        except (FailedAttempt, ModelUnavailable, *BROKEN) as error:
+        except (FailedAttempt, ModelUnavailable, *_BROKEN) as error:
             if reader.done or (reader.finish_reason and not isinstance(error, ModelUnavailable)):
                 return  # The answer is whole; at most its usage is lost.
             if isinstance(error, FailedAttempt | ModelUnavailable):
                 raise
-            raise FailedAttempt(f"the connection to the model failed: {describe(error)}") from None
+            raise FailedAttempt(f"the connection to the model failed: {_cause(error)}") from None
 
     async def aclose(self) -> None:
-        await self._transport.aclose()
+        client, self._client = self._client, None
+        if client:
+            await client.aclose()
 
     async def _exchange(
         self, sent: httpx.Request, request: ModelRequest, reader: AnswerReader, timeout: AttemptTimeout
     ) -> None:
-        response = await self._transport.handle_async_request(sent)
-        stream = cast(httpx.AsyncByteStream, response.stream)
+        self._client = self._client or _Client(self._trust, self._proxy)
+        response = await self._client.send(sent, stream=True)
         self._open_streams += 1
         try:
+            # httpx's decoding costs something on each packet, and compression was not asked for.
+            is_compressed = "content-encoding" in response.headers
+            stream = response.aiter_bytes() if is_compressed else cast(httpx.AsyncByteStream, response.stream)
             if request.on_response:
-                await request.on_response(response.status_code, response.headers)
-            if response.status_code >= 300:
-                failure = from_response(response.status_code, response.headers, await _error_body(stream))
-                if response.status_code == 413 and isinstance(failure, ContextOverflow) and not _can_shrink(request):
-                    raise ModelRejected(failure.message, blames_content=True)
-                raise failure
-            await self._read(stream, reader, timeout)
+                hook = request.on_response(response.status_code, response.headers)
+                async with contextlib.aclosing(_packets_after(hook, stream)) as packets:
+                    await self._read(response, packets, request, reader, timeout)
+            else:
+                await self._read(response, stream, request, reader, timeout)
         finally:
             self._open_streams -= 1
-            await stream.aclose()
+            await response.aclose()
+            # The two refer to each other, which would keep the request's body until the garbage collector runs.
+            response.stream = _CLOSED
 
-    async def _read(self, stream: AsyncIterable[bytes], reader: AnswerReader, timeout: AttemptTimeout) -> None:
+    async def _read(
+        self,
+        response: httpx.Response,
+        stream: AsyncIterable[bytes],
+        request: ModelRequest,
+        reader: AnswerReader,
+        timeout: AttemptTimeout,
+    ) -> None:
         """Reads on past the last event, which is what lets the connection be used again.
 
         Among many streams, a fast one is read once a beat: its deltas are joined until then anyway,
         and waking up for each small packet is most of what it costs.
         """
+        if response.status_code >= 300:
+            failure = from_response(response.status_code, response.headers, await _error_body(stream))
+            if response.status_code == 413 and isinstance(failure, ContextOverflow) and not _can_shrink(request):
+                raise ModelRejected(failure.message, blames_content=True)
+            raise failure
         loop, asked_at = asyncio.get_running_loop(), 0.0
-        async for packet in stream:
-            timeout.heard()
-            reader.feed(packet)
-            if self._open_streams >= _MANY_STREAMS and len(packet) < _SMALL_PACKET and not reader.finish_reason:
-                if loop.time() - asked_at < BEAT_S:
-                    await self._timer.wait(loop)
-                asked_at = loop.time()
+        try:
+            async for packet in stream:
+                timeout.heard()
+                reader.feed(packet)
+                if self._open_streams >= _MANY_STREAMS and len(packet) < _SMALL_PACKET and not reader.finish_reason:
+                    if self._read_at_once_until < loop.time() < asked_at + BEAT_S:
+                        await self._timer.wait(loop)
+                    asked_at = loop.time()
+        except _BROKEN:
+            # aiohttp drops what is unread when a connection breaks, and some servers end every answer that way.
+            self._read_at_once_until = loop.time() + _READ_AT_ONCE_S
+            raise
 
     def _headers_for(self, key: str, extra: Mapping[str, str] | None) -> httpx.Headers:
         if key != self._signed[0]:
             value = f"Bearer {key}" if self._key_header.lower() == "authorization" else key
             self._signed = key, _merged(self._headers, {self._key_header: value}) if key else self._headers
         return _merged(self._signed[1], extra) if extra else self._signed[1]
+
+
+async def _packets_after(hook: Awaitable[None], stream: AsyncIterable[bytes]) -> AsyncGenerator[bytes, None]:
+    """Reads ahead while the hook runs, as aiohttp drops what is unread when a connection breaks."""
+    packets: asyncio.Queue[bytes | Exception | None] = asyncio.Queue(_PACKETS_AHEAD)
+
+    async def read_ahead() -> None:
+        try:
+            async for packet in stream:
+                await packets.put(packet)
+            await packets.put(None)
+        except Exception as error:
+            await packets.put(error)
+
+    reading = asyncio.create_task(read_ahead())
+    try:
+        await hook
+        while (packet := await packets.get()) is not None:
+            if isinstance(packet, Exception):
+                raise packet
+            yield packet
+    finally:
+        reading.cancel()
+
+
+def _cause(error: Exception) -> str:
+    """aiohttp's own words would quote the whole URL, or the address of a Python object."""
+    match error.__cause__ or error:
+        case aiohttp.ClientConnectorError() as cause:
+            return f"cannot connect to {cause.host}:{cause.port}: {cause.os_error}"
+        case aiohttp.ConnectionTimeoutError():
+            return f"no connection within {_CONNECT_S} s"
+    return re.sub(r", url=.*", "", describe(error))
 
 
 def _endpoint(api: Api) -> httpx.URL:
