@@ -35,6 +35,20 @@ def test_python_examples_run(code, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+def test_the_tutorial_ends_with_passing_tests(tmp_path):
+    found = BLOCK.finditer((ROOT / "docs/tutorial.md").read_text())
+    tool, tools_section, test = (block["text"] for block in found if block["language"] != "sh")
+    subprocess.run([sys.executable, "-m", "natter", "init"], cwd=tmp_path, check=True)
+    tools, config = tmp_path / "tools.py", tmp_path / "natter.toml"
+    tools.write_text(tools.read_text() + tool)
+    config.write_text(config.read_text().partition("[tools]")[0] + tools_section)
+    (tmp_path / "test_delete.py").write_text(test)
+
+    done = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True)
+
+    assert "4 passed" in done.stdout, done.stdout
+
+
 @pytest.mark.parametrize("text", blocks("toml"))
 def test_toml_examples_load(text, tmp_path):
     (tmp_path / "natter.toml").write_text(text)
