@@ -74,6 +74,12 @@ async def test_an_export_that_powershell_saved_as_utf_16_is_imported(files):
     assert await files.export_jsonl(await files.import_jsonl(data)) == FIXTURE.read_bytes()
 
 
+async def test_an_import_that_is_cut_off_inside_a_character_says_so(files):
+    data = FIXTURE.read_bytes()
+    with pytest.raises(StorageError, match="line 7 is cut off"):
+        await files.import_jsonl(data[: data.index("€".encode()) + 1])
+
+
 @pytest.mark.parametrize(
     ("data", "problem"),
     [

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta, Struct, structs
 
 from natter.agent.errors import ConfigError
+from natter.agent.text import decode_text
 
 S = TypeVar("S", bound="Section")
 
@@ -72,7 +73,7 @@ def _problem(value: Any, kind: Any) -> str:
 def read_secret(file: str, key: str) -> str:
     """`key` is the setting that names the file. The name is not quoted, as it may be the secret put there in error."""
     try:
-        secret = Path(file).expanduser().read_text("utf-8-sig", "replace").strip()
+        secret = re.sub(r"\r\n?", "\n", decode_text(Path(file).expanduser().read_bytes(), "replace")).strip()
     except (OSError, ValueError, RuntimeError) as error:
         raise ConfigError(f"{key}: cannot read the file: {getattr(error, 'strerror', 'not a path')}") from None
     if not secret:

@@ -7,6 +7,7 @@ import time
 from typing import Any, TypeVar
 
 import msgspec
+import webencodings
 
 T = TypeVar("T")
 
@@ -36,6 +37,24 @@ def decode_json(data: bytes, decoder: msgspec.json.Decoder[T]) -> T:
 def parse_json(data: bytes) -> Any:
     """`decode_json` for JSON of any shape."""
     return decode_json(data, _ANY)
+
+
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    """A file's text: UTF-8, or what its BOM says. Unless errors are replaced, a `ValueError` names the bad line."""
+    try:
+        text: str = webencodings.decode(data, "utf-8", errors)[0]
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        raise ValueError(f"line {line} is not {error.encoding.upper()}; save the file as UTF-8") from None
+    if errors != "replace" and "\0" in text:  # as in UTF-16 without a BOM
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"line {line} holds NUL characters; save the file as UTF-8")
+    return text
+
+
+def encoding_of(data: bytes) -> str:
+    """The name of the encoding that `decode_text` takes the data to be in."""
+    return str(webencodings.decode(data[:3], "utf-8", "replace")[1].name)
 
 
 def well_formed(text: str) -> str:

@@ -101,7 +101,8 @@ async def _run(path: Path, config: "Config", overrides: dict[str, str], sender: 
             url = parts.enter_context(server).url
         except (OSError, RuntimeError) as error:
             raise ConfigError(f"cannot run NATS in {folder}: {getattr(error, 'strerror', error)}") from None
-        replica = Replica(path, folder / "service.log", {**os.environ, **overrides, "NATTER_NATS__URL": url})
+        environment = {**os.environ, **overrides, "NATTER_NATS__URL": url}
+        replica = Replica([f"--config={path}"], folder / "service.log", environment)
         replica.log.write_bytes(b"")
         parts.callback(replica.stop)
         await replica.start()

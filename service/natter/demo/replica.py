@@ -24,8 +24,8 @@ _POLL_S = 0.05
 class Replica:
     """`start` and `kill` may alternate."""
 
-    def __init__(self, config: Path, log: Path, environment: Mapping[str, str], cwd: Path | None = None) -> None:
-        self.log, self._config, self._cwd = log, config, cwd
+    def __init__(self, flags: list[str], log: Path, environment: Mapping[str, str], cwd: Path | None = None) -> None:
+        self.log, self._flags, self._cwd = log, flags, cwd
         self._listen = f"127.0.0.1:{free_port()}"
         self._environment = {**environment, "NATTER_HTTP__LISTEN": self._listen}
         self._process: subprocess.Popen[bytes] | None = None
@@ -40,7 +40,7 @@ class Replica:
         with self.log.open("ab") as output:
             self._process = subprocess.Popen(
                 # With -P, as under the `natter` command, a file in the working directory shadows no module.
-                [sys.executable, "-P", "-m", "natter", "serve", "--config", str(self._config)],
+                [sys.executable, "-P", "-m", "natter", "serve", *self._flags],
                 cwd=self._cwd,
                 env=self._environment,
                 stdin=subprocess.DEVNULL,

@@ -55,26 +55,18 @@ async def run_stack(
         nats = parts.enter_context(NatsServer(config=nats_config, detached=True))
         shop = await parts.enter_async_context(open_shop(folder / "shop.db"))
         await parts.enter_async_context(ToolServer(nats.url, SUBJECT, shop.tools))
-        llm = {"model": model or "scripted"}
+        settings = {
+            "NATTER_NATS__URL": nats.url,
+            "NATTER_LLM__MODEL": model or "scripted",
+            "NATTER_AGENT__SYSTEM_PROMPT": (_HERE / "prompt.md").read_text("utf-8"),
+            "NATTER_RESOURCES__SKILLS": json.dumps([str(_HERE / "skills")]),
+            "NATTER_TOOLS__APPROVAL": "reserve",
+            "NATTER_MCP__0__NAME": "cellar",
+            "NATTER_MCP__0__SUBJECT": SUBJECT,
+        }
         if not model:
-            llm["base_url"] = (await parts.enter_async_context(scripted_model(pace_s=pace_s))).url
-        (folder / "natter.toml").write_text(_configuration(nats.url, llm), "utf-8")
-        replica = Replica(folder / "natter.toml", folder / "service.log", environment, cwd=folder)
+            settings["NATTER_LLM__BASE_URL"] = (await parts.enter_async_context(scripted_model(pace_s=pace_s))).url
+        replica = Replica([], folder / "service.log", settings | environment, cwd=folder)
         parts.callback(replica.kill)
         await replica.start()
         yield Stack(nats.url, model, replica)
-
-
-def _configuration(nats_url: str, llm: Mapping[str, str]) -> str:
-    sections: dict[str, Mapping[str, object]] = {
-        "[nats]": {"url": nats_url},
-        "[llm]": llm,
-        "[agent]": {"system_prompt": (_HERE / "prompt.md").read_text("utf-8")},
-        "[resources]": {"skills": [str(_HERE / "skills")]},
-        "[tools]": {"approval": ["reserve"]},
-        "[[mcp]]": {"name": "cellar", "subject": SUBJECT},
-    }
-    lines = []
-    for title, keys in sections.items():
-        lines += [title, *[f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in keys.items()], ""]
-    return "\n".join(lines)

@@ -1,6 +1,5 @@
 """Reads a Markdown file with optional YAML front matter, however an editor saved it."""
 
-import codecs
 import re
 import textwrap
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from natter.agent.text import well_formed
+from natter.agent.text import decode_text, well_formed
 from natter.tools.workspace.folder import read_file
 
 _MAX_BYTES = 1 << 20
@@ -66,15 +65,9 @@ def read_document(path: Path) -> Document:
 
 def read_text(path: Path) -> str:
     try:
-        data = read_file(path, _MAX_BYTES)
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8")
+        text = decode_text(read_file(path, _MAX_BYTES))
     except OSError as error:
         raise ValueError(error.strerror) from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not UTF-8; save the file as UTF-8") from None
-    if "\0" in text:
-        raise ValueError("it holds NUL characters; save the file as UTF-8")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 

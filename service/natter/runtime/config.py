@@ -1,9 +1,9 @@
 """The whole configuration: a TOML file, overridden by `NATTER_<SECTION>__<KEY>` variables."""
 
-import codecs
 import contextlib
 import json
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +13,7 @@ from msgspec import Meta, field, inspect
 
 from natter.agent.errors import ConfigError
 from natter.agent.settings import Count, Name, Seconds, Section, to_section
-from natter.agent.text import well_formed
+from natter.agent.text import decode_text, well_formed
 from natter.bus.settings import NatsSettings
 from natter.conversation.settings import AgentSettings, Budget
 from natter.gateways.synadia.settings import SynadiaSettings
@@ -82,16 +82,17 @@ def load_config(path: Path | str | None = None, environment: Mapping[str, str] |
 
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        data = path.read_bytes()
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return tomllib.loads(data.decode("utf-16" if utf16 else "utf-8-sig"))
+        return tomllib.loads(text := decode_text(path.read_bytes()))
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+        # The line may hold a secret and is not quoted, so what an editor does not show is named.
+        place = re.search(r"line (\d+), column (\d+)", str(error))
+        found = re.split(r"\r?\n", text)[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+        unseen = "" if found.isprintable() or found == "\t" else f"; the invisible character {found!r} is there"
+        raise ConfigError(f"{path} is not valid TOML: {error}{unseen}") from None
+    except ValueError as error:
+        raise ConfigError(f"{path}: {error}") from None
 
 
 def apply_environment(tables: dict[str, Any], environment: Mapping[str, str], schema: type) -> None:

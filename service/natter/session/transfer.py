@@ -1,6 +1,5 @@
 """A session as JSONL: a header line, then an item a line. An export leaves out the notes of its runs."""
 
-import codecs
 import re
 from collections.abc import Iterable, Iterator
 
@@ -9,7 +8,7 @@ from msgspec import Struct
 
 from natter.agent.errors import UnreadableSession
 from natter.agent.messages import AssistantMessage, ToolMessage
-from natter.agent.text import cut, decode_json
+from natter.agent.text import cut, decode_json, decode_text
 from natter.session.branch import message_in
 from natter.session.entries import (
     FORMAT_VERSION,
@@ -52,7 +51,11 @@ def decode_lines(data: bytes) -> Iterator[tuple[int, int, Item]]:
     end, has_header = 0, False
     for number, line in enumerate(data.split(b"\n"), 1):
         end = min(end + len(line) + 1, len(data))
-        if line := _bare(line):
+        try:
+            line = _bare(line)
+        except UnicodeDecodeError:
+            raise UnreadableSession(f"line {number} is not UTF-8; save the file as UTF-8") from None
+        if line:
             if not has_header:
                 _check_header(line, number)
             item = _decode(line, number)
@@ -75,12 +78,13 @@ def whole_length(data: bytes) -> int:
 
 def session_id_in(line: bytes) -> str | None:
     """None unless the line is a header, of whatever version."""
-    header = _any_header(_bare(line))
+    header = _any_header(_bare(line, "replace"))
     return header.id if header else None
 
 
-def _bare(line: bytes) -> bytes:
-    return line.removeprefix(codecs.BOM_UTF8).strip()
+def _bare(line: bytes, errors: str = "strict") -> bytes:
+    """A stored file is appended to by offset, so unlike an import it can only be UTF-8."""
+    return line.decode("utf-8-sig", errors).encode().strip()
 
 
 def _any_header(line: bytes) -> _AnyHeader | None:
@@ -102,10 +106,7 @@ def _check_header(line: bytes, number: int) -> None:
 
 def _decode(line: bytes, number: int) -> Item:
     try:
-        line.decode()
         item: Item = decode_json(line, _ITEM)
-    except UnicodeDecodeError:
-        raise UnreadableSession(f"line {number} is not UTF-8; save the file as UTF-8") from None
     except msgspec.DecodeError as error:
         raise UnreadableSession(f"line {number} is damaged: {cut(str(error), 300)}") from None
     return item
@@ -118,7 +119,10 @@ def export_tree(tree: Tree) -> bytes:
 
 def import_tree(data: bytes) -> Tree:
     """Raises `UnreadableSession`, naming the line, for anything that would make a provider refuse the history."""
-    data = _as_utf8(data)
+    try:  # bad bytes are kept for now, since a file that is cut off may end inside a character
+        data = decode_text(data, "surrogateescape").encode(errors="surrogateescape")
+    except ValueError as error:
+        raise UnreadableSession(str(error)) from None
     if whole_length(data) < len(data.rstrip()):
         last = data.count(b"\n") + 1
         raise UnreadableSession(f"line {last} is cut off, so the file is incomplete; remove it to import the rest")
@@ -135,16 +139,6 @@ def import_tree(data: bytes) -> Tree:
         elif not isinstance(item, Deleted):
             checked.tree.apply(item)
     return Tree([numbered[0][1], *checked.tree.copied_entries()])
-
-
-def _as_utf8(data: bytes) -> bytes:
-    """PowerShell writes what is redirected to a file in UTF-16."""
-    if not data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data
-    try:
-        return data.decode("utf-16").encode()
-    except UnicodeDecodeError:
-        raise UnreadableSession("the file starts as UTF-16, but is cut off or damaged") from None
 
 
 class _CheckedTree:

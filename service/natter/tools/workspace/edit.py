@@ -5,8 +5,9 @@ import difflib
 import re
 
 from natter.agent.errors import ToolError
+from natter.agent.text import encoding_of
 from natter.tools.workspace.matching import find_passage
-from natter.tools.workspace.pages import MAX_LINES, is_binary, is_utf16, line_start
+from natter.tools.workspace.pages import MAX_LINES, is_binary, line_start
 
 _CONTEXT_LINES = 3
 _CONVERT = "convert the file to UTF-8 first, for example with iconv"
@@ -16,7 +17,7 @@ _HUNK = re.compile(r"^@@ -(\d+)(,\d+)? \+(\d+)(,\d+)? @@")
 
 def replace_once(data: bytes, old_text: str, new_text: str, path: str) -> tuple[bytes, str]:
     """The new content and a unified diff. LF and CRLF match each other, and the new lines end like the old."""
-    if is_binary(data) or is_utf16(data):
+    if is_binary(data) or encoding_of(data) != "utf-8":
         raise ToolError(f"The file is not UTF-8 text. If it is text, {_CONVERT}.")
     text, old_text, new_text = _with_lf(data), old_text.replace("\r\n", "\n"), new_text.replace("\r\n", "\n")
     if old_text == new_text:

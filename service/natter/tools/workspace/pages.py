@@ -1,12 +1,12 @@
 """Cuts files and output down to what one result may hold."""
 
-import codecs
 from typing import Annotated
 
 from msgspec import Meta
 
 from natter.agent.errors import ToolError
 from natter.agent.messages import Image, image_type
+from natter.agent.text import decode_text
 from natter.agent.tool import ToolResult
 
 Offset = Annotated[int, Meta(ge=1), "The line to start at"]
@@ -27,12 +27,9 @@ def show(data: bytes, max_bytes: int, offset: int = 1, skip: int = 0, limit: int
     """A file as an image, or as a page of text."""
     if media_type := image_type(data):
         return ToolResult([Image.from_bytes(data, media_type)])
-    if is_utf16(data):
-        data = data.decode("utf-16", "replace").encode()
-    if is_binary(data):
+    if is_binary(text := decode_text(data, "replace").encode()):
         raise ToolError(f"The file ({len(data)} bytes) is neither text nor a PNG, JPEG, GIF or WebP image.")
-    data = data.removeprefix(codecs.BOM_UTF8)
-    return ToolResult.text(_page(data, max_bytes, offset, skip, min(limit, MAX_LINES)) if data else "(empty file)")
+    return ToolResult.text(_page(text, max_bytes, offset, skip, min(limit, MAX_LINES)) if text else "(empty file)")
 
 
 def tail(data: bytes, max_bytes: int) -> bytes:
@@ -42,11 +39,6 @@ def tail(data: bytes, max_bytes: int) -> bytes:
         start = data.find(b"\n", start - 1, -1) + 1 or _character_start(data, start + 3)
     end = data[start:]
     return end[line_start(end, count_lines(end) - MAX_LINES) :]
-
-
-def is_utf16(data: bytes) -> bool:
-    """Whether the data starts with that byte order mark."""
-    return data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
 
 
 def is_binary(data: bytes) -> bool:
