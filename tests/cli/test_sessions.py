@@ -12,7 +12,7 @@ from natter.agent.errors import BusError, StorageError
 from natter.cli import sessions as commands
 from natter.runtime.config import load_config
 from natter.runtime.store import JetStreamStore
-from natter.tools.workspace.folders import folder_name
+from natter.tools.workspace.folder import folder_name
 from tests.cli.program import HOSTILE
 from tests.rig import until
 from tests.session.support import FIXTURE, say

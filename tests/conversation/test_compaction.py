@@ -22,7 +22,7 @@ from natter.llm.fallback import WithFallbacks
 from natter.llm.function import FunctionModel
 from natter.session.compaction import SYSTEM_PROMPT
 from natter.testing import ScriptedModel, call, fail, say
-from natter.testing.objections import count_tokens
+from natter.testing.model import count_tokens
 from tests.rig import text_of, until
 from tests.session.talk import Talk, is_summary, sent, words
 

@@ -10,7 +10,7 @@ from natter.agent.messages import text_of
 from natter.agent.tool import ToolContext
 from natter.mcp import wire
 from natter.testing.nats_server import free_port
-from natter.tools.direct import call_directly
+from natter.tools.python import call_directly
 
 SECRET = "hunter2-hunter2"
 

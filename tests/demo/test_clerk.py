@@ -2,8 +2,8 @@ import msgspec
 import pytest
 from hypothesis import given, strategies
 
-from natter.demo import clerk
 from natter.demo.cellar import catalogue
+from natter.demo.model import choose_call, explain
 
 OFFER = msgspec.json.encode([wine for wine in catalogue() if wine.id in (3, 5, 6)]).decode()
 
@@ -22,7 +22,7 @@ OFFER = msgspec.json.encode([wine for wine in catalogue() if wine.id in (3, 5, 6
     ],
 )
 def test_a_wish_becomes_a_search(wish, arguments):
-    assert clerk.choose_call(wish, [OFFER]) == ("search_wines", arguments)
+    assert choose_call(wish, [OFFER]) == ("search_wines", arguments)
 
 
 @pytest.mark.parametrize(
@@ -37,11 +37,11 @@ def test_a_wish_becomes_a_search(wish, arguments):
 )
 def test_an_order_means_the_named_wine_or_one_of_the_latest_offer(wish, wine_id, bottles):
     results = ["denied", "[]", OFFER]
-    assert clerk.choose_call(wish, results) == ("reserve", {"wine_id": wine_id, "bottles": bottles})
+    assert choose_call(wish, results) == ("reserve", {"wine_id": wine_id, "bottles": bottles})
 
 
 def test_small_talk_calls_nothing():
-    assert clerk.choose_call("Hello there", []) is None
+    assert choose_call("Hello there", []) is None
 
 
 @given(
@@ -50,6 +50,6 @@ def test_small_talk_calls_nothing():
 def test_any_text_gets_an_answer(words):
     text = " ".join(words)
     for results in ([], [OFFER], [text]):
-        chosen = clerk.choose_call(text, results)
+        chosen = choose_call(text, results)
         assert chosen is None or chosen[0] in ("search_wines", "reserve", "loadSkill")
-    assert clerk.explain(text)
+    assert explain(text)

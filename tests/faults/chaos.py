@@ -17,7 +17,7 @@ from datetime import datetime
 from pathlib import Path
 
 from natter.bus.jetstream import with_retries
-from natter.cli.signals import run_until_signalled
+from natter.cli.common import run_until_signalled
 from natter.protocol.subjects import to_token
 from natter.runtime.config import LogSettings
 from natter.runtime.observability.logs import configure_logging

@@ -4,8 +4,7 @@ import contextlib
 import pytest
 
 from natter.mcp.bridge import Bridge
-from natter.mcp.client import McpServer
-from natter.mcp.settings import McpSettings
+from natter.mcp.client import McpServer, McpSettings
 from natter.tools.catalogue import Catalogue
 from natter.tools.settings import ToolSettings
 from tests.rig import until

@@ -11,8 +11,7 @@ from structlog.testing import capture_logs
 from natter.agent.errors import Fenced, NatterError, NoAnswer
 from natter.agent.messages import text_of
 from natter.mcp import client
-from natter.mcp.client import McpServer
-from natter.mcp.settings import McpSettings
+from natter.mcp.client import McpServer, McpSettings
 from tests.rig import until
 from tests.tools.support import by_name, context, run, says
 
@@ -193,7 +192,7 @@ async def test_numbers_that_json_lacks_are_read_as_their_names(server, envelope)
 
 
 async def test_a_call_that_reached_nobody_says_it_did_not_run(server, connection, monkeypatch):
-    monkeypatch.setattr(client, "_ABSENCE_PAUSES_S", (0.01,))
+    monkeypatch.setattr(client, "_NO_RESPONDER_BACKOFF_S", (0.01,))
     buy = (await server.tools())["buy"]
     assert "did not run" in await says(buy, {"note": "x" * connection.max_payload})
     await server.subscription.unsubscribe()
@@ -213,7 +212,7 @@ async def test_a_repeated_call_does_not_deny_that_its_first_try_may_have_run(ser
             await server.subscription.unsubscribe()
         raise NoAnswer("the connection to NATS was lost")
 
-    monkeypatch.setattr(client, "_ABSENCE_PAUSES_S", ())
+    monkeypatch.setattr(client, "_NO_RESPONDER_BACKOFF_S", ())
     monkeypatch.setattr(connection, "request", lose_the_answer)
     said = await says(tool)
     assert said == "done" if then == "done" else said.endswith("outcome unknown.")
@@ -221,7 +220,7 @@ async def test_a_repeated_call_does_not_deny_that_its_first_try_may_have_run(ser
 
 
 async def test_a_call_waits_for_a_server_that_is_briefly_away(server, connection, prefix, monkeypatch):
-    monkeypatch.setattr(client, "_ABSENCE_PAUSES_S", (0.02,) * 1000)
+    monkeypatch.setattr(client, "_NO_RESPONDER_BACKOFF_S", (0.02,) * 1000)
     buy = (await server.tools())["buy"]
     await server.subscription.unsubscribe()
     received = connection.client.stats["in_msgs"]

@@ -11,8 +11,7 @@ from typer.testing import CliRunner
 from natter.agent.errors import ConfigError
 from natter.agent.tool import ToolContext
 from natter.cli.main import app
-from natter.mcp.client import McpServer
-from natter.mcp.settings import McpSettings
+from natter.mcp.client import McpServer, McpSettings
 from natter.testing import ToolServer
 from tests.mcp.test_bridge import SDK_SERVER
 from tests.rig import until

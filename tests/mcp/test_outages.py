@@ -2,8 +2,7 @@ import asyncio
 
 from natter.agent.tool import ToolContext
 from natter.bus.connection import Connection
-from natter.mcp.client import McpServer
-from natter.mcp.settings import McpSettings
+from natter.mcp.client import McpServer, McpSettings
 from natter.testing import NatsServer, ToolServer
 from natter.tools.catalogue import Catalogue
 from natter.tools.python import tool
@@ -26,7 +25,7 @@ async def test_a_server_that_starts_late_or_restarts_is_found(nats_url, connecti
 
 
 async def test_through_a_nats_restart_only_repeatable_calls_are_sent_again(monkeypatch):
-    monkeypatch.setattr("natter.mcp.client._ABSENCE_PAUSES_S", (0.05,) * 400)
+    monkeypatch.setattr("natter.mcp.client._NO_RESPONDER_BACKOFF_S", (0.05,) * 400)
     finish = asyncio.Event()
 
     async def wait(context: ToolContext):

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from natter.resources.search import Search
-from natter.resources.templates import Template, find_templates, split_arguments
+from natter.resources.templates import Template, find_templates
 from tests.resources.support import open_shelf, put, skill
 
 
@@ -20,7 +20,8 @@ from tests.resources.support import open_shelf, put, skill
     ],
 )
 def test_arguments_split_on_white_space_outside_quotes(text, arguments):
-    assert split_arguments(text) == arguments
+    body = "|".join(f"${number}" for number in range(1, len(arguments) + 1))
+    assert Template("each", "", "", body).fill(text).split("|") == arguments
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from natter.agent.settings import to_section
 from natter.bus.settings import NatsSettings, connect
-from natter.mcp.endpoint import Endpoint
+from natter.mcp.endpoint import McpEndpoint
 from natter.runtime.config import Config
 from natter.runtime.service import Service
 from natter.testing import NatsServer
@@ -81,7 +81,7 @@ class Cellar:
     @contextlib.asynccontextmanager
     async def serving(self, connection, subject):
         async with contextlib.AsyncExitStack() as stack:
-            endpoint = Endpoint(connection, subject, self)
+            endpoint = McpEndpoint(connection, subject, self)
             stack.push_async_callback(endpoint.close)
             await endpoint.start()
             yield self

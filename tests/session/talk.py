@@ -5,7 +5,7 @@ import contextlib
 from natter import Agent, ChatModel, MemoryStore
 from natter.session.compaction import SYSTEM_PROMPT
 from natter.testing import ScriptedModel
-from natter.testing.objections import count_tokens
+from natter.testing.model import count_tokens
 from tests.rig import text_of
 
 

@@ -8,8 +8,7 @@ from mcp_types import _v2026_07_28 as official
 from natter.agent.errors import ToolError
 from natter.agent.messages import Image, Text
 from natter.agent.tool import ToolContext, ToolResult
-from natter.mcp.client import McpServer
-from natter.mcp.settings import McpSettings
+from natter.mcp.client import McpServer, McpSettings
 from natter.testing import ToolServer
 from natter.tools.python import tool
 from tests.rig import until

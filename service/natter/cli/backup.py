@@ -10,8 +10,16 @@ from typing import Annotated, Any
 import typer
 
 from natter.agent.errors import NatterError, NoAnswer
-from natter.cli.common import ConfigFile, NatsUrl, Prefix, audited, command_config, connected, one_line
-from natter.cli.signals import run_until_signalled
+from natter.cli.common import (
+    ConfigFile,
+    NatsUrl,
+    Prefix,
+    audited,
+    command_config,
+    connected,
+    one_line,
+    run_until_signalled,
+)
 
 _REPORT_EVERY_S = 2.0
 

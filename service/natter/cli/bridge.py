@@ -11,8 +11,7 @@ from urllib.parse import urlsplit
 import typer
 
 from natter.agent.errors import ConfigError
-from natter.cli.common import connected
-from natter.cli.signals import run_until_signalled
+from natter.cli.common import connected, run_until_signalled
 
 if TYPE_CHECKING:
     from natter.bus.settings import NatsSettings

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from natter.cli.common import ConfigFile, NatsUrl, Prefix, command_config, connected
-from natter.cli.signals import run_until_signalled
+from natter.cli.common import ConfigFile, NatsUrl, Prefix, command_config, connected, run_until_signalled
 
 if TYPE_CHECKING:
     from natter.bus.settings import NatsSettings

@@ -1,12 +1,14 @@
-"""What the commands share: options, the connection to NATS, audit lines and safe text."""
+"""What the commands share: options, the connection to NATS, signals, audit lines and safe text."""
 
+import asyncio
 import contextlib
 import getpass
 import os
 import re
-from collections.abc import AsyncIterator, Iterator, Mapping
+import signal
+from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import typer
 
@@ -14,7 +16,6 @@ if TYPE_CHECKING:
     from natter.bus.connection import Connection
     from natter.bus.settings import NatsSettings
     from natter.runtime.config import Config
-
 
 ConfigFile = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="The TOML configuration.")]
 NatsUrl = Annotated[str | None, typer.Option("--nats", metavar="URL", help="Overrides nats.url.")]
@@ -24,6 +25,10 @@ ModelName = Annotated[str | None, typer.Option("--model", metavar="NAME", help="
 Web = Annotated[bool, typer.Option("--web", help="Chat in a browser instead of the terminal.")]
 # Control characters but for tab and line feed, marks that reorder text, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+T = TypeVar("T")
+
+_ENDING = [signal.Signals[name] for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 def command_config(
@@ -104,3 +109,30 @@ def json_line(value: object) -> str:
 def escaped(json_text: str) -> str:
     """The same JSON value, spelt without what a terminal would act on."""
     return _UNSAFE.sub(lambda unsafe: f"\\u{ord(unsafe[0]):04x}", json_text)
+
+
+def run_until_signalled(job: Coroutine[Any, Any, T]) -> T | signal.Signals:
+    """The job's result, or the signal that cancelled it. Later signals do not interrupt the clean-up."""
+    received: list[signal.Signals] = []
+
+    async def run() -> T | signal.Signals:
+        task, loop = asyncio.create_task(job), asyncio.get_running_loop()
+
+        def cancel(number: int, _: object) -> None:
+            received.append(signal.Signals(number))
+            if len(received) == 1:
+                loop.call_soon_threadsafe(task.cancel)
+
+        for number in _ENDING:
+            signal.signal(number, cancel)
+        try:
+            return await task
+        except (asyncio.CancelledError, OSError):  # after a hang-up, writing to the terminal fails
+            if not received:
+                raise
+            return received[0]
+        finally:
+            for number in _ENDING:
+                signal.signal(number, signal.SIG_IGN)
+
+    return asyncio.run(run())

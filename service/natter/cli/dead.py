@@ -17,9 +17,9 @@ from natter.cli.common import (
     connected,
     json_line,
     one_line,
+    run_until_signalled,
     shortened,
 )
-from natter.cli.signals import run_until_signalled
 
 if TYPE_CHECKING:
     from natter.bus.settings import NatsSettings

@@ -21,8 +21,8 @@ from natter.cli.common import (
     connected,
     model_overrides,
     one_line,
+    run_until_signalled,
 )
-from natter.cli.signals import run_until_signalled
 
 if TYPE_CHECKING:
     from natter.bus.settings import NatsSettings

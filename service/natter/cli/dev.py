@@ -12,8 +12,7 @@ import typer
 
 from natter.agent.errors import ConfigError
 from natter.cli.chat import converse, exit_after, login_name
-from natter.cli.common import BaseUrl, ModelName, Web, command_config, model_overrides, one_line
-from natter.cli.signals import run_until_signalled
+from natter.cli.common import BaseUrl, ModelName, Web, command_config, model_overrides, one_line, run_until_signalled
 
 if TYPE_CHECKING:
     from natter.runtime.config import Config
@@ -88,7 +87,7 @@ def dev(
 
 async def _run(path: Path, config: "Config", overrides: dict[str, str], sender: str, port: int, web: bool) -> bool:
     from natter.bus.settings import NatsSettings
-    from natter.demo.replica import Replica
+    from natter.demo.replica import ReplicaProcess
     from natter.demo.web.server import Site, serve_page
     from natter.testing import NatsServer
 
@@ -102,7 +101,7 @@ async def _run(path: Path, config: "Config", overrides: dict[str, str], sender: 
         except (OSError, RuntimeError) as error:
             raise ConfigError(f"cannot run NATS in {folder}: {getattr(error, 'strerror', error)}") from None
         environment = {**os.environ, **overrides, "NATTER_NATS__URL": url}
-        replica = Replica([f"--config={path}"], folder / "service.log", environment)
+        replica = ReplicaProcess([f"--config={path}"], folder / "service.log", environment)
         replica.log.write_bytes(b"")
         parts.callback(replica.stop)
         await replica.start()

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from natter.agent.errors import ConfigError
-from natter.cli.common import ConfigFile, NatsUrl, Prefix, command_config, one_line
-from natter.cli.signals import run_until_signalled
+from natter.cli.common import ConfigFile, NatsUrl, Prefix, command_config, one_line, run_until_signalled
 
 if TYPE_CHECKING:
     from natter.runtime.config import Config

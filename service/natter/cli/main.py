@@ -1,4 +1,4 @@
-"""The `natter` command. Each command has its own module, which imports what is heavy inside the function."""
+"""The `natter` command. A command imports what is heavy inside its function, so that `--help` is quick."""
 
 import sys
 from typing import Annotated
@@ -9,17 +9,25 @@ from natter.agent.errors import ConfigError, NatterError
 from natter.cli.backup import backup, restore
 from natter.cli.bridge import mcp_bridge
 from natter.cli.chat import chat
-from natter.cli.common import one_line
+from natter.cli.common import ConfigFile, one_line
 from natter.cli.dead import dead
 from natter.cli.demo import demo
 from natter.cli.dev import dev, init
 from natter.cli.doctor import doctor
-from natter.cli.serve import serve
 from natter.cli.sessions import sessions
 from natter.cli.status import status
 from natter.cli.tools import tools
 from natter.cli.watch import watch
 from natter.version import __version__
+
+
+def serve(config: ConfigFile = None) -> None:
+    """Run one replica."""
+    from natter.runtime import process
+    from natter.runtime.config import load_config
+
+    process.serve(load_config(config))
+
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, no_args_is_help=True, rich_markup_mode=None)
 app.command()(init)

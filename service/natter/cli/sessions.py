@@ -9,8 +9,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from natter.agent.errors import AgentError, ConfigError, NatterError, UnreadableSession
-from natter.cli.common import ConfigFile, NatsUrl, Prefix, audited, command_config, connected, one_line
-from natter.cli.signals import run_until_signalled
+from natter.cli.common import (
+    ConfigFile,
+    NatsUrl,
+    Prefix,
+    audited,
+    command_config,
+    connected,
+    one_line,
+    run_until_signalled,
+)
 
 if TYPE_CHECKING:
     from natter.runtime.config import Config
@@ -231,7 +239,7 @@ async def _load(store: "Store", session_id: str) -> "Session":
 
 async def _erase_workspace(config: "Config", session_id: str) -> None:
     """A running service has done so already."""
-    from natter.tools.workspace.folders import Folders
+    from natter.tools.workspace.folder import Folders
 
     if config.workspace.root and (root := Path(config.workspace.root).expanduser()).exists():
         await Folders(root.resolve(), config.workspace.max_file_bytes).erase(session_id)

@@ -5,8 +5,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from natter.cli.common import ConfigFile, NatsUrl, Prefix, command_config, connected, json_line, one_line
-from natter.cli.signals import run_until_signalled
+from natter.cli.common import (
+    ConfigFile,
+    NatsUrl,
+    Prefix,
+    command_config,
+    connected,
+    json_line,
+    one_line,
+    run_until_signalled,
+)
 
 if TYPE_CHECKING:
     from natter.bus.settings import NatsSettings

@@ -8,8 +8,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from natter.agent.errors import ConfigError, NatterError
-from natter.cli.common import ConfigFile, NatsUrl, command_config, connected, image_note, one_line, printable, shortened
-from natter.cli.signals import run_until_signalled
+from natter.cli.common import (
+    ConfigFile,
+    NatsUrl,
+    command_config,
+    connected,
+    image_note,
+    one_line,
+    printable,
+    run_until_signalled,
+    shortened,
+)
 
 if TYPE_CHECKING:
     from natter.agent.tool import Tool
@@ -87,7 +96,7 @@ async def _call(tool: "Tool", arguments: dict[str, Any], sender: str) -> bool:
     from natter.agent.messages import Text
     from natter.agent.text import new_id
     from natter.agent.tool import ToolContext
-    from natter.tools.direct import call_directly
+    from natter.tools.python import call_directly
 
     result = await call_directly(tool, arguments, ToolContext(sender, new_id(), new_id(), _print_progress))
     for part in result.content:

@@ -6,8 +6,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from natter.agent.errors import ConfigError
-from natter.cli.common import ConfigFile, NatsUrl, Prefix, command_config, connected, json_line, shortened
-from natter.cli.signals import run_until_signalled
+from natter.cli.common import (
+    ConfigFile,
+    NatsUrl,
+    Prefix,
+    command_config,
+    connected,
+    json_line,
+    run_until_signalled,
+    shortened,
+)
 
 if TYPE_CHECKING:
     from natter.bus.settings import NatsSettings

@@ -37,13 +37,13 @@ class Fingerprint(Struct, frozen=True):
         return product >= _SAME_MODEL * math.hypot(*self.probe) * math.hypot(*other.probe)
 
 
-class _Item(Struct):
+class _Embedding(Struct):
     embedding: Vector
     index: int = 0
 
 
 class _Answer(Struct):
-    data: list[_Item]
+    data: list[_Embedding]
 
 
 class Embeddings:

@@ -1,25 +1,64 @@
-"""The clerk's rules behind an OpenAI-compatible endpoint."""
+"""The demo's scripted model: a wine clerk made of keyword rules, behind an OpenAI-compatible endpoint."""
 
 import functools
-from typing import Any
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from natter.demo import clerk
-from natter.testing.answers import Answer, call, say
-from natter.testing.model import ScriptedModel
+from natter.demo.cellar import Reservation, Wine, catalogue
+from natter.testing.model import Answer, ScriptedModel, call, say
+from natter.tools.catalogue import LOAD_SKILL
 
 _PACE_S = 0.015  # a word at a time, slowly enough to see it stream
 
+T = TypeVar("T")
 
-class _Part(Struct):
+_WINES = catalogue()
+_TYPES = {"red": "red", "white": "white", "rose": "rose", "rosé": "rose", "sweet": "sweet"} | dict.fromkeys(
+    ["sparkling", "bubbles", "champagne", "cava"], "sparkling"
+)
+_COUNTRIES = {wine.country.lower(): wine.country for wine in _WINES} | {
+    "italian": "Italy",
+    "french": "France",
+    "spanish": "Spain",
+    "german": "Germany",
+    "greek": "Greece",
+    "hungarian": "Hungary",
+    "argentinian": "Argentina",
+    "australian": "Australia",
+}
+_GRAPES = {wine.grape.lower(): wine.grape for wine in _WINES}
+_FOODS = {name: name for wine in _WINES for food in wine.goes_with.split(", ") for name in (food, food.split()[-1])}
+_PLACES = {"first": 0, "cheapest": 0, "second": 1, "third": 2, "fourth": 3, "fifth": 4, "last": -1}
+_NUMBERS = {"two": 2, "three": 3, "four": 4, "five": 5, "six": 6, "ten": 10, "twelve": 12, "dozen": 12}
+_PRICE = re.compile(r"\b(?:under|below|less than|up to|at most|max)\D{0,3}(\d{1,6})")
+_COUNT = re.compile(r"\b(\d{1,3})\b")
+_ORDER = re.compile(r"\b(reserve|buy|order|take|aside)\b")
+_BROWSE = re.compile(r"\b(wines?|recommend|suggest|have|stock|cheap|anything|something)\b")
+_DESCRIBED = re.compile(r"\bsomething ((?:for|with|to) .*|\w+ and \w+)")
+_SERVING = re.compile(r"\b(serve|serving|temperature|chill|decant|glasses)\b")
+_SERVING_ADVICE = re.compile(r"\A<skill .*^## Serving$(.*?)^(?:##|</skill>)", re.DOTALL | re.MULTILINE)
+_RESULT: msgspec.json.Decoder[list[Wine] | Reservation] = msgspec.json.Decoder(list[Wine] | Reservation)
+
+HELP = (
+    "I am a **scripted** stand-in for a model and know only keywords. Ask for wine by colour, country, grape, food "
+    "or price (*an Italian red under 30*), then reserve some (*reserve two bottles of the first*) or ask *how do I "
+    "serve it?*"
+)
+
+Call = tuple[str, dict[str, object]]
+
+
+class _TextPart(Struct):
     text: str = ""
 
 
-class _Message(Struct):
+class _ChatMessage(Struct):
     role: str
-    content: str | list[_Part] | None = None
+    content: str | list[_TextPart] | None = None
 
     @property
     def text(self) -> str:
@@ -32,10 +71,80 @@ def scripted_model(host: str = "127.0.0.1", port: int = 0, pace_s: float | None 
 
 
 def _answer(pace_s: float, request: dict[str, Any]) -> Answer:
-    *earlier, last = msgspec.convert(request["messages"], list[_Message])
+    *earlier, last = msgspec.convert(request["messages"], list[_ChatMessage])
     if last.role == "tool":
-        return say(clerk.explain(last.text), pace_s=pace_s)
+        return say(explain(last.text), pace_s=pace_s)
     results = (message.text for message in reversed(earlier) if message.role == "tool")
-    if request.get("tools") and (chosen := clerk.choose_call(last.text, results)):
+    if request.get("tools") and (chosen := choose_call(last.text, results)):
         return call(*chosen)
-    return say(clerk.HELP, pace_s=pace_s)
+    return say(HELP, pace_s=pace_s)
+
+
+def choose_call(wish: str, earlier_results: Iterable[str]) -> Call | None:
+    """The tool and its arguments, if the wish has a keyword. `earlier_results` come newest first."""
+    wish = wish.lower()
+    if _ORDER.search(wish) and (wine := _wine_meant(wish, earlier_results)):
+        return "reserve", {"wine_id": wine.id, "bottles": _bottles(wish.replace(_short_name(wine), ""))}
+    if _SERVING.search(wish) and not _first_named(wish, _FOODS):
+        return LOAD_SKILL, {"name": "wine-at-table"}
+    price, described = _PRICE.search(wish), _DESCRIBED.search(wish)
+    filters = {
+        "type": _first_named(wish, _TYPES),
+        "country": _first_named(wish, _COUNTRIES),
+        "grape": _first_named(wish, _GRAPES),
+        "query": _first_named(wish, _FOODS) or (described[1][:200] if described else None),
+        "max_price": int(price[1]) if price else None,
+    }
+    wanted: dict[str, object] = {key: value for key, value in filters.items() if value is not None}
+    return ("search_wines", wanted) if wanted or _BROWSE.search(wish) or _ORDER.search(wish) else None
+
+
+def explain(result: str) -> str:
+    if advice := _SERVING_ADVICE.search(result):
+        return f"This is how we serve wine:\n\n{advice[1].strip()}"
+    match _read(result):
+        case Reservation(id=number, name=name, bottles=bottles, total=total):
+            return f"I have set aside {bottles} x **{name}**, €{total:.2f} in all. Your reservation is number {number}."
+        case []:
+            return "Nothing in stock fits all of that. Try a higher price, or fewer wishes."
+        case [*wines]:
+            return "\n".join(["From our made-up cellar:\n", *[_offer(n, wine) for n, wine in enumerate(wines, 1)]])
+    return f"That did not go through. {result}"
+
+
+def _offer(number: int, wine: Wine) -> str:
+    return f"{number}. **{wine.name}** {wine.vintage}, {wine.country}, €{wine.price:.2f}: for {wine.goes_with}"
+
+
+def _read(result: str) -> list[Wine] | Reservation | None:
+    try:
+        return _RESULT.decode(result)
+    except msgspec.DecodeError:
+        return None
+
+
+def _wine_meant(wish: str, earlier_results: Iterable[str]) -> Wine | None:
+    """The one that is named, or else one of the latest offer."""
+    offer: Sequence[Wine] = next((r for r in map(_read, earlier_results) if r and isinstance(r, list)), [])
+    by_name = {_short_name(wine): wine for wine in _WINES}
+    by_grape = {wine.grape.lower(): wine for wine in [*_WINES, *offer]}
+    if named := _first_named(wish, by_name) or _first_named(wish, by_grape):
+        return named
+    place = _first_named(wish, _PLACES)
+    if place is None and any(_first_named(wish, words) for words in (_TYPES, _COUNTRIES, _FOODS)):
+        return None  # a new wish, to be searched for first
+    return offer[place or 0] if (place or 0) < len(offer) and offer else None
+
+
+def _short_name(wine: Wine) -> str:
+    return " ".join(wine.name.lower().split()[:2])
+
+
+def _bottles(wish: str) -> int:
+    count = _COUNT.search(wish)
+    return int(count[1]) if count else _first_named(wish, _NUMBERS) or 1
+
+
+def _first_named(wish: str, meanings: dict[str, T]) -> T | None:
+    found = re.search(rf"\b({'|'.join(map(re.escape, meanings))})s?\b", wish)
+    return meanings[found[1]] if found else None

@@ -21,7 +21,7 @@ _STOP_TIMEOUT_S = 10
 _POLL_S = 0.05
 
 
-class Replica:
+class ReplicaProcess:
     """`start` and `kill` may alternate."""
 
     def __init__(self, flags: list[str], log: Path, environment: Mapping[str, str], cwd: Path | None = None) -> None:
@@ -77,11 +77,11 @@ class Replica:
                     if (await http.get(f"http://{self._listen}/readyz")).is_success:
                         return
                 await asyncio.sleep(_POLL_S)
-        last_words = self.log.read_text(errors="replace").strip().rpartition("\n")[2].removeprefix("natter: ")
-        raise ConfigError(f"the service did not start: {last_words or 'it is not ready in time'}")
+        last_line = self.log.read_text(errors="replace").strip().rpartition("\n")[2].removeprefix("natter: ")
+        raise ConfigError(f"the service did not start: {last_line or 'it is not ready in time'}")
 
 
-async def offer_crashes(replica: Replica) -> NoReturn:
+async def offer_crashes(replica: ReplicaProcess) -> NoReturn:
     """SIGUSR1 starts the next replica. As the demo's own child, it has the same settings and key, and ends with it."""
     wanted = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, wanted.set)

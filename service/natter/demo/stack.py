@@ -10,7 +10,7 @@ from pathlib import Path
 
 from natter.agent.errors import ConfigError
 from natter.demo.model import scripted_model
-from natter.demo.replica import Replica
+from natter.demo.replica import ReplicaProcess
 from natter.demo.shop import SUBJECT, open_shop
 from natter.testing import NatsServer, ToolServer
 
@@ -24,7 +24,7 @@ class Stack:
 
     nats_url: str
     model: str | None
-    replica: Replica
+    replica: ReplicaProcess
 
 
 def real_model(environment: Mapping[str, str]) -> str | None:
@@ -66,7 +66,7 @@ async def run_stack(
         }
         if not model:
             settings["NATTER_LLM__BASE_URL"] = (await parts.enter_async_context(scripted_model(pace_s=pace_s))).url
-        replica = Replica([], folder / "service.log", settings | environment, cwd=folder)
+        replica = ReplicaProcess([], folder / "service.log", settings | environment, cwd=folder)
         parts.callback(replica.kill)
         await replica.start()
         yield Stack(nats.url, model, replica)

@@ -18,12 +18,10 @@ from natter.agent.text import describe
 from natter.agent.tool import Progress
 from natter.bus.connection import Connection
 from natter.mcp import wire
-from natter.mcp.channel import demands_handshake
 from natter.mcp.client import MAX_PAGES, MAX_TOOLS
-from natter.mcp.endpoint import Endpoint
-from natter.mcp.http import Fate, HttpFailure, SessionLost, first_error, http_failures
-from natter.mcp.transports import Transport, watched
-from natter.mcp.wire import RpcError
+from natter.mcp.endpoint import McpEndpoint
+from natter.mcp.transports import CallOutcome, HttpFailure, SessionLost, Transport, first_error, http_failures, watched
+from natter.mcp.wire import RpcError, demands_handshake
 
 log = structlog.get_logger()
 
@@ -47,9 +45,9 @@ class Bridge:
     def __init__(self, connection: Connection, subject: str, connect: Callable[[], Transport]) -> None:
         self._connect = connect
         self._subject = subject
-        self._endpoint = Endpoint(connection, subject, self)
+        self._endpoint = McpEndpoint(connection, subject, self)
         self._session: ClientSession | None = None
-        self._doubt = asyncio.Event()
+        self._check_wanted = asyncio.Event()
         self._has_worked = False
         self._mode = "auto"
 
@@ -69,7 +67,7 @@ class Bridge:
         try:
             return await _list(await self._live_session())
         except (MCPError, HttpFailure) as error:
-            self._doubt.set()
+            self._check_wanted.set()
             raise RpcError(error.code if isinstance(error, MCPError) else wire.INTERNAL_ERROR, _cause(error)) from None
 
     async def call_tool(
@@ -80,21 +78,23 @@ class Bridge:
             try:
                 return await _call(session, name, arguments, meta, progress)
             except SessionLost:  # the server has restarted, and turned the call away
-                self._doubt.set()
+                self._check_wanted.set()
                 return await _call(await self._live_session(but=session), name, arguments, meta, progress)
         except HttpFailure as failure:
-            self._doubt.set()
-            if failure.answer and failure.fate is Fate.FAILED:
+            self._check_wanted.set()
+            if failure.answer and failure.outcome is CallOutcome.FAILED:
                 return _pass_on(RpcError(failure.answer.code, str(failure), failure.answer.data))
-            log.warning("mcp_call_failed", subject=self._subject, tool_name=name[:100], **_about(failure, quote=False))
-            if failure.fate is Fate.NOT_RUN:
+            log.warning(
+                "mcp_call_failed", subject=self._subject, tool_name=name[:100], **_log_fields(failure, quote=False)
+            )
+            if failure.outcome is CallOutcome.NOT_RUN:
                 how = "turned it away" if failure.status else "cannot be reached"
                 return wire.error_result(f"The call did not run: the tool server {how} ({failure}).")
             return wire.error_result(
                 f"The call has no result ({failure}). It may or may not have taken effect: outcome unknown."
             )
         except MCPError as error:
-            self._doubt.set()
+            self._check_wanted.set()
             if isinstance(error, ConnectionClosedError):
                 return wire.error_result("The connection to the tool server ended during the call: outcome unknown.")
             if error.code == wire.PARSE_ERROR:  # the SDK's word for an answer that it cannot read
@@ -116,7 +116,7 @@ class Bridge:
         while True:
             started = time.monotonic()
             try:
-                await self._serve_either_way()
+                await self._serve_with_fallback()
             except Exception as error:
                 if (task := asyncio.current_task()) and task.cancelling():  # the SDK's clean-up failed
                     return
@@ -124,11 +124,11 @@ class Bridge:
                     raise cause from None
                 if not (self._has_worked or wait_for_server):
                     raise NatterError(f"the MCP server did not start: {_cause(error)}") from None
-                log.warning("mcp_server_down", subject=self._subject, **_about(error))
+                log.warning("mcp_server_down", subject=self._subject, **_log_fields(error))
             pause_s = _FIRST_PAUSE_S if time.monotonic() - started > _LAST_PAUSE_S else min(pause_s * 2, _LAST_PAUSE_S)
             await asyncio.sleep(pause_s)
 
-    async def _serve_either_way(self) -> None:
+    async def _serve_with_fallback(self) -> None:
         """Some older servers exit or hang if the first request is not `initialize`. What worked last is tried first."""
         mode, self._mode = self._mode, "auto"
         try:
@@ -150,7 +150,7 @@ class Bridge:
                 async with asyncio.timeout(_START_S):
                     await stack.enter_async_context(client)
             self._mode = mode
-            self._doubt.clear()
+            self._check_wanted.clear()
             with self._waiting_for("the list of tools", _LIST_S):
                 count = len(await _list(client.session))
             self._session, self._has_worked = client.session, True
@@ -182,8 +182,8 @@ class Bridge:
     async def _watch(self, session: ClientSession) -> None:
         """After any sign of trouble, a list shows whether the server is still there. A slow one is only busy."""
         while True:
-            await self._doubt.wait()
-            self._doubt.clear()
+            await self._check_wanted.wait()
+            self._check_wanted.clear()
             try:
                 await _list(session)
             except (TimeoutError, RequestTimeoutError):
@@ -202,7 +202,7 @@ class Bridge:
                     async for _ in changes:
                         self._endpoint.announce()
             except (SubscriptionLost, ConnectionClosedError):
-                self._doubt.set()
+                self._check_wanted.set()
             except MCPError:
                 return
             await asyncio.sleep(_LAST_PAUSE_S)
@@ -213,7 +213,7 @@ class Bridge:
 
     def _on_end(self) -> None:
         self._session = None
-        self._doubt.set()
+        self._check_wanted.set()
 
 
 async def _list(session: ClientSession) -> list[dict[str, Any]]:
@@ -261,13 +261,13 @@ def _handshake_failures() -> Iterator[None]:
         error = first_error(raised)
         if isinstance(error, TimeoutError):
             raise _NoHandshake(f"no answer in {_START_S} s") from None
-        hung_up = isinstance(error, HttpFailure) and error.fate is Fate.UNKNOWN and not error.status
+        hung_up = isinstance(error, HttpFailure) and error.outcome is CallOutcome.UNKNOWN and not error.status
         if hung_up or isinstance(error, MCPError):
             raise _NoHandshake(_cause(error)) from None
         raise
 
 
-def _about(error: Exception, *, quote: bool = True) -> dict[str, Any]:
+def _log_fields(error: Exception, *, quote: bool = True) -> dict[str, Any]:
     """Fields for the log. What a server says about a call may quote its arguments, and is left out."""
     if not isinstance(failure := first_error(error), HttpFailure):
         return {"error": _cause(error)}

@@ -4,7 +4,7 @@ import asyncio
 import functools
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import structlog
@@ -13,15 +13,14 @@ from msgspec.structs import replace
 
 from natter.agent.errors import BusError, NoAnswer, NoResponders, NotSent, PayloadTooLarge
 from natter.agent.messages import Text
+from natter.agent.settings import Name, Seconds, Section, Subject
 from natter.agent.text import decode_json, parse_json
 from natter.agent.tool import Tool, ToolContext, ToolResult
 from natter.bus.connection import Connection
 from natter.mcp import wire
-from natter.mcp.channel import Channel
 from natter.mcp.repeats import without_base64
 from natter.mcp.results import NEEDS_INPUT, read_result
-from natter.mcp.settings import McpSettings
-from natter.mcp.wire import RpcError, UnreadableAnswer
+from natter.mcp.wire import RpcClient, RpcError, UnreadableAnswer
 from natter.tools.schema import ArgumentSchema
 from natter.tools.source import RemoteTool
 
@@ -33,9 +32,19 @@ _PAGE_S = 10
 _LIST_S = 60
 _MAX_BYTES = 16 << 20
 _NULL, _EMPTY = b"null", b'""'
-_ABSENCE_PAUSES_S = (0.05, 0.1, 0.2, 0.4, 0.5)  # while a server reconnects
+_NO_RESPONDER_BACKOFF_S = (0.05, 0.1, 0.2, 0.4, 0.5)  # while a server reconnects
 _MAX_RESENDS = 3
 _EARLIER_TRY = "\nAn earlier try lost its answer, and may or may not have taken effect: outcome unknown."
+
+
+class McpSettings(Section, frozen=True, kw_only=True):
+    """One `[[mcp]]` entry."""
+
+    name: Name
+    subject: Subject
+    timeout_s: Seconds = 180
+    refresh_s: Seconds = 60
+    envelope: Literal["none", "msghandler"] = "none"
 
 
 class _Page(Struct, rename="camel"):
@@ -67,23 +76,23 @@ DEFINITION = msgspec.json.Decoder(Definition)
 _PAGE = msgspec.json.Decoder(_Page)
 
 
-async def list_definitions(channel: Channel, settings: McpSettings) -> list[bytes]:
+async def list_definitions(rpc: RpcClient, settings: McpSettings) -> list[bytes]:
     """The JSON of each tool, once."""
     try:
         async with asyncio.timeout(_LIST_S):
-            return await _collect(channel, settings)
+            return await _collect(rpc, settings)
     except TimeoutError:
         raise NoAnswer("no answer to tools/list in time") from None
 
 
-async def _collect(channel: Channel, settings: McpSettings) -> list[bytes]:
+async def _collect(rpc: RpcClient, settings: McpSettings) -> list[bytes]:
     definitions: dict[bytes, None] = {}
     ends = {_NULL, _EMPTY} if settings.envelope == "msghandler" else {_NULL}
     cursor, size = None, 0
     for _ in range(MAX_PAGES):
         try:
             async with asyncio.timeout(min(_PAGE_S, settings.timeout_s)):
-                data = await channel.request("tools/list", {"cursor": Raw(cursor)} if cursor else {})
+                data = await rpc.request("tools/list", {"cursor": Raw(cursor)} if cursor else {})
         except RpcError:
             if cursor == _EMPTY:  # so that was this server's way to say "no more"
                 return list(definitions)
@@ -118,19 +127,19 @@ class McpServer:
         self.refresh_s = settings.refresh_s
         self._connection = connection
         self._settings = settings
-        self._channel = Channel(connection, settings)
+        self._rpc = RpcClient(connection, settings.subject, enveloped=settings.envelope == "msghandler")
         self._known: dict[bytes, Tool | None] = {}
         self._changed: Callable[[], None] = lambda: None
 
     async def list_tools(self, changed: Callable[[], None] = lambda: None) -> list[Tool]:
         self._changed = changed
-        await self._channel.listen(lambda: self._changed())
-        known, definitions = self._known, await list_definitions(self._channel, self._settings)
+        await self._rpc.listen(lambda: self._changed())
+        known, definitions = self._known, await list_definitions(self._rpc, self._settings)
         self._known = {data: known[data] if data in known else self._read_tool(data) for data in definitions}
         return list({tool.name: tool for tool in self._known.values() if tool}.values())
 
     async def aclose(self) -> None:
-        await self._channel.aclose()
+        await self._rpc.aclose()
 
     def _read_tool(self, data: bytes) -> Tool | None:
         name = None
@@ -181,8 +190,8 @@ class McpServer:
             return ToolResult.error(self._explain(error))
         except NotSent as error:
             self._changed()  # a server that comes back may have other tools
-            fate = "The call was not sent again" if lost else "The call did not run"
-            return ToolResult.error(f"{fate}. The tool server {self.name} was not reached: {error}.")
+            verdict = "The call was not sent again" if lost else "The call did not run"
+            return ToolResult.error(f"{verdict}. The tool server {self.name} was not reached: {error}.")
         except (BusError, msgspec.DecodeError) as error:
             lost.clear()
             outcome = " It may or may not have taken effect: outcome unknown."
@@ -194,10 +203,10 @@ class McpServer:
         meta = {wire.SENDER_ID: context.sender_id, wire.IDEMPOTENCY_KEY: context.idempotency_key}
         if trace := trace_context.get():
             meta |= {key: trace[key] for key in ("traceparent", "tracestate") if key in trace}
-        pauses = iter(_ABSENCE_PAUSES_S)
+        pauses = iter(_NO_RESPONDER_BACKOFF_S)
         while True:
             try:
-                return await self._channel.request("tools/call", params, meta, call=context, repeatable=repeatable)
+                return await self._rpc.request("tools/call", params, meta, call=context, repeatable=repeatable)
             except NoResponders:
                 if (pause_s := next(pauses, None)) is None:
                     raise

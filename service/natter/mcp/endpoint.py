@@ -32,7 +32,7 @@ _CAPABILITIES = {"tools": {"listChanged": True}}
 _UNCACHED = {"ttlMs": 0, "cacheScope": "private"}
 
 
-class Backend(Protocol):
+class ToolBackend(Protocol):
     """The tools behind an endpoint, in MCP's own JSON shapes. Both methods may raise `RpcError`."""
 
     async def list_tools(self) -> list[dict[str, Any]]: ...
@@ -42,17 +42,19 @@ class Backend(Protocol):
     ) -> dict[str, Any]: ...
 
 
-class _Request(Struct):
+class _RpcRequest(Struct):
     method: str
     id: str | int | None = None
     params: dict[str, Any] | None = None
 
 
-_REQUEST = msgspec.json.Decoder(_Request)
+_REQUEST = msgspec.json.Decoder(_RpcRequest)
 
 
-class Endpoint:
-    def __init__(self, connection: Connection, subject: str, backend: Backend, *, page_size: int | None = None) -> None:
+class McpEndpoint:
+    def __init__(
+        self, connection: Connection, subject: str, backend: ToolBackend, *, page_size: int | None = None
+    ) -> None:
         if not is_publishable(subject):
             raise ValueError(f"{subject!r} is not a NATS subject without wildcards")
         self._connection = connection
@@ -63,7 +65,7 @@ class Endpoint:
         self._cancellations: Subscription | None = None
         self._running: dict[asyncio.Task[None], str | int | None] = {}
         self._closed = False
-        self._cutting_short = False
+        self._aborting = False
 
     async def start(self) -> None:
         """Joins the queue group, unless it has already, and tells clients to list the tools."""
@@ -95,7 +97,7 @@ class Endpoint:
         if self._running and grace_s:
             log.info("mcp_waiting_for_calls", subject=self._subject, count=len(self._running), limit_s=grace_s)
             await asyncio.wait(self._running, timeout=grace_s)
-        self._cutting_short = True
+        self._aborting = True
         for task in self._running:
             task.cancel()
         if self._running:
@@ -105,7 +107,7 @@ class Endpoint:
                 await self._cancellations.unsubscribe()
 
     @property
-    def _room(self) -> int:
+    def _max_result_bytes(self) -> int:
         """The bytes that a result may take."""
         return self._connection.max_payload - _FRAME_BYTES
 
@@ -131,7 +133,7 @@ class Endpoint:
                 if request_id == wanted and wanted is not None:
                     task.cancel()
 
-    async def _serve(self, message: Msg, request: _Request) -> None:
+    async def _serve(self, message: Msg, request: _RpcRequest) -> None:
         outcome: dict[str, Any] | RpcError
         try:
             outcome = await self._dispatch(message, request.method, request.params or {})
@@ -139,10 +141,10 @@ class Endpoint:
             outcome = error
         except Exception as error:
             log.warning("mcp_request_failed", method=request.method[:100], error=type(error).__name__)
-            fate = "outcome unknown: " if request.method == "tools/call" else ""  # the fault may follow the work
-            outcome = RpcError(wire.INTERNAL_ERROR, fate + describe(error))
+            prefix = "outcome unknown: " if request.method == "tools/call" else ""  # the fault may follow the work
+            outcome = RpcError(wire.INTERNAL_ERROR, prefix + describe(error))
         except asyncio.CancelledError:
-            if self._cutting_short:
+            if self._aborting:
                 self._reply(message, request.id, RpcError(wire.INTERNAL_ERROR, "the server stopped: outcome unknown"))
             raise
         if not self._connection.is_connected:  # the caller waits through the outage, and may not ask again
@@ -174,7 +176,7 @@ class Endpoint:
         rest = [tool for tool in tools if tool["name"] > (cursor or "")]
         if not rest:
             return {"tools": []}
-        page = fit_page(rest[: self._page_size], self._room)
+        page = fit_page(rest[: self._page_size], self._max_result_bytes)
         if not page:
             log.warning("tool_left_out", tool_name=rest[0]["name"], error="too large for one NATS message")
         last = (page or rest[:1])[-1]
@@ -190,7 +192,7 @@ class Endpoint:
             result = await self._backend.call_tool(name, arguments, meta, progress)
         finally:
             progress.stop()
-        return result if size_of(result) <= self._room else fit_result(result, self._room)
+        return result if size_of(result) <= self._max_result_bytes else fit_result(result, self._max_result_bytes)
 
     def _reply(self, message: Msg, request_id: str | int | None, outcome: dict[str, Any] | RpcError) -> None:
         body: dict[str, Any]

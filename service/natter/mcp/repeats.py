@@ -24,7 +24,7 @@ _IN_LINES = re.compile(
 _MIXED = (re.compile("[a-z]"), re.compile("[A-Z]"), re.compile("[0-9]"))
 
 
-class Shown:
+class ContentBlocks:
     """A result's content blocks, in every form in which `structuredContent` may repeat them."""
 
     def __init__(self, blocks: list[Any]) -> None:

@@ -9,7 +9,7 @@ from natter.agent.messages import Content, Image, Text, image_type
 from natter.agent.text import plain
 from natter.agent.tool import ToolResult
 from natter.mcp import wire
-from natter.mcp.repeats import Shown, is_encoded_file, payloads, walk, without_base64
+from natter.mcp.repeats import ContentBlocks, is_encoded_file, payloads, walk, without_base64
 
 NEEDS_INPUT = "The tool asked for more input, which cannot be given here, so the call was not completed."
 
@@ -43,7 +43,7 @@ def write_result(result: ToolResult) -> dict[str, Any]:
 def _read_content(blocks: list[Any], structured: Any) -> list[Content]:
     content = [_read_block(block) for block in blocks]
     images = _images_in([structured, [part.text for part in content if isinstance(part, Text)]], but=content)
-    if structured is not None and (rest := Shown(blocks).rest_of(structured)) is not None:
+    if structured is not None and (rest := ContentBlocks(blocks).rest_of(structured)) is not None:
         content.append(Text(_as_text(rest)))
     content += images
     declared = set(payloads([blocks, structured]))

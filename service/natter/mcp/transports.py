@@ -1,19 +1,26 @@
-"""The two ways to reach an ordinary MCP server, through the official SDK."""
+"""The two ways to reach an ordinary MCP server through the official SDK, and what an HTTP failure means for a call."""
 
 import contextlib
+import enum
+import ipaddress
 import os
-from collections.abc import AsyncIterator, Callable
+import ssl
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import anyio
+import httpx2
 import structlog
 from mcp import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import MCPError, SessionNotFoundError
 from mcp.shared.message import SessionMessage
-from mcp_types import CallToolResult, JSONRPCResponse, Tool
+from mcp_types import CallToolResult, JSONRPCError, JSONRPCResponse, Tool
 
-from natter.mcp.http import http_client
+from natter.agent.errors import ConfigError, NatterError
 from natter.mcp.results import read_result, write_result
 from natter.mcp.wire import as_object
 from natter.tools.schema import ArgumentSchema
@@ -31,6 +38,23 @@ _NETWORK_VARIABLES = (
     *("NODE_EXTRA_CA_CERTS", "NODE_USE_ENV_PROXY", "NODE_USE_SYSTEM_CA", "DENO_CERT"),
     *("PIP_CERT", "UV_NATIVE_TLS", "UV_SYSTEM_CERTS"),
 )
+
+_TIMEOUT = httpx2.Timeout(30, read=None)  # a call's deadline is its caller's, who cancels it
+_LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=20)  # the endpoint bounds the calls
+_CA_FILE_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+
+# These turn a request away unread. Not so 302 and 303, which may follow the work, nor 408, 499 and 502 to 504,
+# which gateways also send when they lose a request that they have passed on.
+_REFUSALS = {301, 307, 308, *range(400, 408), *range(410, 418), 421, 422, 425, 426, 428, 429, 431, 451, 501, 505, 511}
+_CARRY_RPC_ERRORS = (400, 404, 422, 500)
+_NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
+_ADVICE = {
+    401: "check the credentials in --header",
+    403: "check what the credentials in --header allow, and that any proxy allows the host",
+    404: "check the path in --url",
+    405: "check that --url is a Streamable HTTP endpoint, and not one for HTTP+SSE",
+    407: "put the proxy's login in HTTPS_PROXY or HTTP_PROXY",
+}
 
 
 def stdio(command: list[str], environment: dict[str, str]) -> Transport:
@@ -65,7 +89,7 @@ async def watched(transport: Transport, on_end: Callable[[], None]) -> AsyncIter
     async def relay() -> None:
         with relayed, contextlib.suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
             async for item in reader:
-                _mend(item)
+                _repair(item)
                 await relayed.send(item)
         on_end()
 
@@ -75,12 +99,12 @@ async def watched(transport: Transport, on_end: Callable[[], None]) -> AsyncIter
         tasks.cancel_scope.cancel()
 
 
-def _mend(item: SessionMessage | Exception) -> None:
+def _repair(item: SessionMessage | Exception) -> None:
     """The SDK refuses a whole page for one tool, or a result for one block, that is off the specification."""
     if isinstance(item, SessionMessage) and isinstance(item.message, JSONRPCResponse):
         result = item.message.result
         if isinstance(result.get("tools"), list):
-            result["tools"] = [tool for tool in map(_mended, result["tools"]) if tool]
+            result["tools"] = [tool for tool in map(_repaired_tool, result["tools"]) if tool]
         elif "content" in result or "structuredContent" in result:
             try:
                 CallToolResult.model_validate(result)
@@ -89,7 +113,7 @@ def _mend(item: SessionMessage | Exception) -> None:
                 result.pop("structuredContent", None)
 
 
-def _mended(listed: Any) -> dict[str, Any] | None:
+def _repaired_tool(listed: Any) -> dict[str, Any] | None:
     tool = as_object(listed)
     tool = {**tool, "inputSchema": {"type": "object", **as_object(tool.get("inputSchema"))}}
     tool.pop("outputSchema", None)  # nothing here checks it, and a result may be cut to fit
@@ -99,3 +123,170 @@ def _mended(listed: Any) -> dict[str, Any] | None:
         log.warning("tool_left_out", tool_name=tool.get("name"), error=str(error).partition("\n")[0])
         return None
     return tool
+
+
+class CallOutcome(enum.Enum):
+    """What became of a request that has no result."""
+
+    NOT_RUN = enum.auto()
+    FAILED = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+class HttpFailure(NatterError):
+    """A request that went wrong in HTTP. The text never quotes the URL's query or a header, which may hold keys."""
+
+    def __init__(
+        self,
+        text: str,
+        outcome: CallOutcome,
+        *,
+        status: int | None = None,
+        answer: MCPError | None = None,
+        advice: str = "",
+    ) -> None:
+        super().__init__(text)
+        self.outcome = outcome
+        self.status = status
+        self.answer = answer
+        self.advice = advice
+
+
+class SessionLost(HttpFailure):
+    """The server no longer knows the session, and has turned the request away."""
+
+
+@dataclass
+class _Post:
+    response: httpx2.Response | None = None
+
+
+# The SDK sends each message in the context of the task that asked, so concurrent calls each see their own.
+_last_post: ContextVar[_Post | None] = ContextVar("last_post", default=None)
+
+
+def http_client(url: str, headers: dict[str, str]) -> httpx2.AsyncClient:
+    """A client with the environment's certificates and, except for loopback, its proxy."""
+    trust, is_remote = _certificates(), not _is_loopback(httpx2.URL(url).host)
+    try:
+        return httpx2.AsyncClient(
+            headers=headers,
+            timeout=_TIMEOUT,
+            limits=_LIMITS,
+            verify=trust,
+            trust_env=is_remote,
+            event_hooks={"request": [_on_request], "response": [_on_response]},
+        )
+    except (ValueError, ImportError, httpx2.InvalidURL):  # their texts may quote the proxy's login
+        raise ConfigError("HTTPS_PROXY, HTTP_PROXY and ALL_PROXY must be http:// or https:// URLs") from None
+
+
+@contextlib.contextmanager
+def http_failures() -> Iterator[None]:
+    """Raises `HttpFailure` in place of the SDK's error, if the last request made within went wrong in HTTP."""
+    token = _last_post.set(post := _Post())
+    try:
+        yield
+    except Exception as raised:
+        error = first_error(raised)
+        if isinstance(error, MCPError) and (failure := _failure(error, post.response)):
+            raise failure from None
+        raise
+    finally:
+        _last_post.reset(token)
+
+
+def first_error(error: BaseException) -> BaseException:
+    """The error itself, out of the groups in which the SDK's tasks wrap it."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
+async def _on_request(request: httpx2.Request) -> None:
+    if request.method == "POST" and (post := _last_post.get()):
+        post.response = None
+
+
+async def _on_response(response: httpx2.Response) -> None:
+    if response.request.method == "POST" and (post := _last_post.get()):
+        post.response = response
+
+
+def _failure(error: MCPError, response: httpx2.Response | None) -> HttpFailure | None:
+    if response is not None and response.status_code != 200:
+        return _status_failure(error, response)
+    if isinstance(cause := error.__cause__, httpx2.HTTPError):
+        # After a response has begun, a failure to connect is only that of an attempt to resume it.
+        outcome = CallOutcome.NOT_RUN if response is None and isinstance(cause, _NEVER_SENT) else CallOutcome.UNKNOWN
+        text, advice = _network_cause(cause)
+        return HttpFailure(text, outcome, advice=advice)
+    if response is None:
+        return None
+    if not response.headers.get("content-type", "").lower().startswith(("application/json", "text/event-stream")):
+        return HttpFailure("HTTP 200, but not with MCP", CallOutcome.UNKNOWN, status=200, advice=_ADVICE[404])
+    return HttpFailure(error.message, CallOutcome.UNKNOWN) if error.message.startswith("SSE stream failed") else None
+
+
+def _status_failure(error: MCPError, response: httpx2.Response) -> HttpFailure:
+    status, answer = response.status_code, error if _holds_rpc_error(response) else None
+    text = f"HTTP {status} {httpx2.codes.get_reason_phrase(status)}".rstrip()
+    advice = _ADVICE.get(status, "")
+    if response.next_request:
+        text += f" to {response.next_request.url.copy_with(userinfo=b'', query=None, fragment=None)}"
+        advice = "if that is the server, give it as --url"
+    if (wait := response.headers.get("retry-after", "")).isdecimal():
+        text += f", retry after {wait[:10]} s"
+    if answer:
+        text += f": {answer.message}"
+    if isinstance(error, SessionNotFoundError) or _is_unknown_session(response):
+        return SessionLost(text, CallOutcome.NOT_RUN, status=status)
+    outcome = CallOutcome.NOT_RUN if status in _REFUSALS else CallOutcome.UNKNOWN
+    if answer and status in _CARRY_RPC_ERRORS:  # the server's own verdict, which may come from within the tool
+        outcome = CallOutcome.FAILED
+    return HttpFailure(text, outcome, status=status, answer=answer, advice=advice)
+
+
+def _is_unknown_session(response: httpx2.Response) -> bool:
+    """The specification asks for 404, but the reference server and its many copies answer 400."""
+    if response.status_code == 400 and "mcp-session-id" in response.request.headers:
+        with contextlib.suppress(httpx2.ResponseNotRead):
+            return b"no valid session id" in response.content.lower()
+    return False
+
+
+def _holds_rpc_error(response: httpx2.Response) -> bool:
+    try:
+        JSONRPCError.model_validate_json(response.content)
+    except (ValueError, httpx2.ResponseNotRead):
+        return False
+    return True
+
+
+def _network_cause(error: httpx2.HTTPError) -> tuple[str, str]:
+    """What happened, and advice."""
+    if isinstance(error, httpx2.ProxyError):
+        return f"the proxy answered {str(error)[:100]}", _ADVICE[407] if str(error).startswith("407") else ""
+    text, cause = type(error).__name__, first_error(error)
+    advice = "check --url, and any proxy in the environment" if isinstance(error, _NEVER_SENT) else ""
+    for _ in range(10):
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            return f"the certificate was refused: {cause.verify_message}", "name a private CA's file in SSL_CERT_FILE"
+        if isinstance(cause, OSError) and cause.errno:
+            return f"{text}: {os.strerror(cause.errno) if isinstance(cause, ConnectionError) else cause}", advice
+        cause = first_error(cause.__cause__ or cause.__context__ or cause)
+    return text, advice
+
+
+def _certificates() -> ssl.SSLContext:
+    variable = next(filter(os.environ.get, _CA_FILE_VARIABLES), None)
+    try:
+        return ssl.create_default_context(cafile=os.environ[variable]) if variable else httpx2.create_ssl_context()
+    except OSError as error:
+        raise ConfigError(f"{variable or 'SSL_CERT_DIR'}: cannot load the certificates: {error.strerror}") from None
+
+
+def _is_loopback(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"

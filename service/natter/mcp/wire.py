@@ -1,14 +1,24 @@
-"""The names and JSON-RPC shapes that both ends of MCP over NATS share."""
+"""JSON-RPC on a NATS subject: the names and shapes that both ends of MCP share, and the client that sends requests."""
 
 import asyncio
+import contextlib
+import itertools
+import re
 import time
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
+import nats.errors
+from msgspec import Raw, Struct
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
 
-from natter.agent.errors import BusError, NatterError
-from natter.agent.text import cut
+from natter.agent.errors import BusError, NatterError, NotSent
+from natter.agent.text import cut, decode_json, new_id
+from natter.agent.tool import Progress, ToolContext
 from natter.bus.connection import Connection
+from natter.protocol import msghandler
 from natter.version import __version__
 
 VERSION = "2026-07-28"
@@ -33,6 +43,23 @@ UNSUPPORTED_VERSION = -32022
 URL_ELICITATION_REQUIRED = -32042
 
 _OUTAGE_S = 30  # both ends wait equally long for NATS to come back
+
+_HANDSHAKE_S = 10
+_MAX_HANDSHAKES = 3  # for one request; each may reach another member of a queue group
+_STATELESS_META = {
+    f"{RESERVED_META}protocolVersion": VERSION,
+    f"{RESERVED_META}clientCapabilities": {},
+    f"{RESERVED_META}clientInfo": IMPLEMENTATION,
+}
+_PURPOSES = {"tools/list": "mcp_tools_list", "tools/call": "mcp_tool_call"}
+_INPUT_REQUESTS = ("elicitation/create", "sampling/createMessage", "roots/list")
+_NOT_INITIALIZED = re.compile(
+    r"^((bad request: )?(mcp )?(server|session|connection|client) (is |has |was )?)?not (yet |been )*initiali[sz]ed"
+    r"|request before (server )?initiali[sz]ation|during session initiali[sz]ation|\binitialize\W+(first|required)",
+    re.IGNORECASE,
+)
+# A string need not end, or a broken one would be scanned again from each quote in it.
+_STRING_OR_NON_FINITE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|(NaN|-?Infinity)')
 
 
 class RpcError(NatterError):
@@ -76,3 +103,194 @@ async def reconnected(connection: Connection) -> bool:
     while not (connection.is_connected or connection.client.is_closed) and time.monotonic() < deadline:
         await asyncio.sleep(0.05)
     return connection.is_connected
+
+
+class _Response(Struct):
+    result: Raw = Raw()
+    error: Any = None
+    method: Any = None
+
+
+class _ProgressParams(Struct, rename="camel"):
+    progress_token: str
+    progress: float | None = None
+    total: float | None = None
+    message: str | None = None
+
+
+class _ProgressNotification(Struct):
+    params: _ProgressParams
+
+
+_RESPONSE = msgspec.json.Decoder(_Response)
+_PROGRESS = msgspec.json.Decoder(_ProgressNotification, strict=False)
+
+
+class RpcClient:
+    """Requests to one server, with progress, cancellation and the handshake of older servers."""
+
+    def __init__(self, connection: Connection, subject: str, *, enveloped: bool) -> None:
+        self._connection = connection
+        self._subject = subject
+        self._enveloped = enveloped
+        # A cancellation reaches every member of the queue group, so IDs are unique among all clients.
+        self._ids = map(f"{new_id()}-{{}}".format, itertools.count())
+        self._meta: dict[str, Any] = _STATELESS_META
+        self._handshakes = 0
+        self._handshaking = asyncio.Lock()
+        self._headers: dict[str, str] = {}
+        self._listeners: dict[str, Progress] = {}
+        self._subscriptions: list[Subscription] = []
+
+    async def listen(self, changed: Callable[[], None]) -> None:
+        """Subscribes, once, to the server's list changes and to the progress of all calls."""
+        if self._subscriptions:
+            return
+
+        async def on_changed(_: Msg) -> None:
+            changed()
+
+        inbox = self._headers[NOTIFY_TO] = self._connection.client.new_inbox()
+        for subject, handler in ((changed_subject(self._subject), on_changed), (inbox, self._on_progress)):
+            self._subscriptions.append(await self._connection.subscribe(subject, handler))
+
+    async def aclose(self) -> None:
+        while self._subscriptions:
+            with contextlib.suppress(nats.errors.Error):
+                await self._subscriptions.pop().unsubscribe()
+
+    async def request(
+        self,
+        method: str,
+        params: dict[str, Any],
+        meta: dict[str, Any] | None = None,
+        *,
+        call: ToolContext | None = None,
+        repeatable: bool = True,
+    ) -> bytes:
+        """The JSON of the result, or `RpcError`, `NotSent` or `NoAnswer`. The caller sets the deadline.
+
+        A request that is not `repeatable` waits through an outage of NATS, as its answer is the only one there is.
+        """
+        retries = _MAX_HANDSHAKES
+        while True:
+            handshakes, request_id = self._handshakes, next(self._ids)
+            full_meta = self._meta | (meta or {})
+            if call:
+                full_meta["progressToken"] = request_id
+                self._listeners[request_id] = call.progress
+            try:
+                return await self._exchange(request_id, method, params | {"_meta": full_meta}, repeatable)
+            except RpcError as error:
+                # Servers word the demand in many ways. Listing does no harm, so there any refusal may be one.
+                demanded = demands_handshake(error) or (method == "tools/list" and "cursor" not in params)
+                if not (retries and demanded and await self._negotiate(handshakes)):
+                    raise
+                retries -= 1
+                if call:
+                    await call.go_ahead()
+            finally:
+                self._listeners.pop(request_id, None)
+
+    async def _exchange(self, request_id: str, method: str, params: dict[str, Any], repeatable: bool) -> bytes:
+        data = msgspec.json.encode({"jsonrpc": "2.0", "id": request_id, "method": method, "params": params})
+        try:
+            answer = await self._connection.request(
+                self._subject,
+                self._wrap(data, method, self._subject),
+                timeout_s=None,
+                headers=self._headers if request_id in self._listeners else None,
+                survive_disconnect=not repeatable,
+            )
+        except asyncio.CancelledError:
+            if method != "initialize":  # which the specification forbids to cancel
+                self._notify(cancel_subject(self._subject), "cancelled", {"requestId": request_id})
+            raise
+        return self._result_of(answer)
+
+    async def _negotiate(self, handshakes: int) -> bool:
+        """Shakes hands, unless that has been done since `handshakes`. Says whether a request may now fare better."""
+        async with self._handshaking:
+            if handshakes != self._handshakes:
+                return True
+            params = {
+                "protocolVersion": HANDSHAKE_VERSIONS[0],
+                "capabilities": {},
+                "clientInfo": IMPLEMENTATION,
+            }
+            try:
+                async with asyncio.timeout(_HANDSHAKE_S):
+                    await self._exchange(next(self._ids), "initialize", params, repeatable=True)
+            except RpcError:
+                if self._meta:
+                    return False
+                self._meta = _STATELESS_META  # the server has been replaced by one without a handshake
+            except (BusError, TimeoutError):
+                return False
+            else:
+                self._notify(self._subject, "initialized", {})
+                self._meta = {}
+            self._handshakes += 1
+            return True
+
+    def _notify(self, subject: str, name: str, params: dict[str, Any]) -> None:
+        # With a reply subject, since simple servers answer everything and fail where there is none.
+        data = self._wrap(notification(name, params), f"notifications/{name}", subject)
+        with contextlib.suppress(NotSent):
+            self._connection.publish(subject, data, reply=self._headers.get(NOTIFY_TO, ""))
+
+    def _wrap(self, data: bytes, method: str, subject: str) -> bytes:
+        if not self._enveloped:
+            return data
+        purpose = _PURPOSES.get(method) or f"mcp_{method.replace('/', '_')}"
+        return msghandler.encode(
+            [msghandler.Payload.of("payload", "dictionary", data)], send_to=subject, purpose=purpose
+        )
+
+    def _unwrap(self, data: bytes) -> bytes:
+        return msghandler.decode(data).first().read() if self._enveloped and b'"payloads"' in data else data
+
+    def _result_of(self, answer: Msg) -> bytes:
+        if answer.headers and (failure := answer.headers.get("Nats-Service-Error")):
+            raise RpcError(None, failure)
+        try:
+            response = _read_response(self._unwrap(answer.data))
+        except (ValueError, msgspec.DecodeError) as error:
+            raise UnreadableAnswer(f"its answer cannot be read: {error}") from None
+        if isinstance(problem := response.error, dict):
+            raise RpcError(problem.get("code"), str(problem.get("message") or "no reason given"), problem.get("data"))
+        if problem:
+            raise RpcError(None, str(problem))
+        if response.method in _INPUT_REQUESTS:  # before 2026-07-28, servers asked with requests of their own
+            raise RpcError(MISSING_CAPABILITY, f"it sent the request {response.method}")
+        if response.method and not response.result:  # such as progress, so the call may well go on
+            raise UnreadableAnswer(f"it sent {str(response.method)[:100]} in place of an answer")
+        if not response.result:
+            raise UnreadableAnswer("its answer has neither a result nor an error")
+        return bytes(response.result)
+
+    async def _on_progress(self, message: Msg) -> None:
+        try:
+            params = decode_json(self._unwrap(message.data), _PROGRESS).params
+        except (ValueError, msgspec.DecodeError):
+            return
+        if progress := self._listeners.get(params.progress_token):
+            progress((params.message or "")[:2000], progress=params.progress, total=params.total)
+
+
+def _read_response(data: bytes) -> _Response:
+    """Python's `json` writes `NaN` and `Infinity` bare. They are read as strings, so as not to lose the rest."""
+    try:
+        return decode_json(data, _RESPONSE)
+    except msgspec.DecodeError:
+        quoted = _STRING_OR_NON_FINITE.sub(lambda found: b'"%s"' % found[1] if found[1] else found[0], data)
+        return decode_json(quoted, _RESPONSE)
+
+
+def demands_handshake(error: RpcError) -> bool:
+    """Whether the request was turned away at the door. A tool's own "database not initialized" must not pass."""
+    if error.code == UNSUPPORTED_VERSION or (error.code == INVALID_PARAMS and error.data == ""):
+        return True  # the second is all that the official Python SDK 1.x says
+    if error.code in (NOT_INITIALIZED, INVALID_REQUEST):
+        return "initiali" in error.message.lower()
+    return error.code != INTERNAL_ERROR and bool(_NOT_INITIALIZED.search(error.message))

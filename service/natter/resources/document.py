@@ -78,7 +78,7 @@ def _fields(front_matter: str) -> dict[str, Any]:
     try:
         fields = _parse(front_matter)
     except ValueError:
-        fields = _parse(_ENTRY.sub(_mend_if_invalid, front_matter))
+        fields = _parse(_ENTRY.sub(_repair_if_invalid, front_matter))
     if not isinstance(fields, dict):
         raise ValueError("the front matter must be `key: value` lines")
     return {_plain_key(key): value for key, value in fields.items()}
@@ -95,7 +95,7 @@ def _quote_prose(entry: re.Match[str]) -> str:
     return _quoted(entry) if key in _PROSE_KEYS and is_bare else entry[0]
 
 
-def _mend_if_invalid(entry: re.Match[str]) -> str:
+def _repair_if_invalid(entry: re.Match[str]) -> str:
     """For text that only starts like YAML, as `"Dry" wines` does, and for `: ` and tabs in other values."""
     try:
         _parse(entry[0])

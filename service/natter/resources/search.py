@@ -55,14 +55,14 @@ class Search:
     def __init__(self) -> None:
         self.diagnostics: list[Diagnostic] = []
         self.left_out: list[Diagnostic] = []
-        self._entries_left = self._glances_left = 0
+        self._entries_left = self._peeks_left = 0
 
     def files(self, root: Path, *, recursive: bool) -> list[Path]:
         """In the order of their names. What is left out is reported if it may be, or hold, a skill or template."""
-        self._entries_left = self._glances_left = _MAX_ENTRIES
+        self._entries_left = self._peeks_left = _MAX_ENTRIES
         files = list(self._walk(root, [], recursive))
         if self._entries_left < 0:
-            self.complain(root, f"only the first {_MAX_ENTRIES} files and folders were searched")
+            self.warn(root, f"only the first {_MAX_ENTRIES} files and folders were searched")
         return files
 
     def load(self, paths: Iterable[Path], read: Callable[[Path], N]) -> dict[str, N]:
@@ -72,14 +72,14 @@ class Search:
             try:
                 item = read(path)
             except ValueError as error:
-                self.complain(path, f"skipped: {error}")
+                self.warn(path, f"skipped: {error}")
                 continue
             first, _ = found.setdefault(item.name, (path, item))
             if os.path.realpath(first) != os.path.realpath(path):
-                self.complain(path, f"skipped: the name {item.name!r} is taken by {first}")
+                self.warn(path, f"skipped: the name {item.name!r} is taken by {first}")
         return {name: found[name][1] for name in sorted(found)}
 
-    def complain(self, path: Path, problem: str) -> None:
+    def warn(self, path: Path, problem: str) -> None:
         """Reports a likely mistake."""
         self.diagnostics.append(Diagnostic(path, problem))
 
@@ -102,14 +102,14 @@ class Search:
                 return
             path = folder / name
             is_folder = os.path.isdir(path)  # noqa: PTH112 (`Path.is_dir` raises where permission is lacking)
-            if self._passes_over(path, is_folder, levels, recursive):
+            if self._skips(path, is_folder, levels, recursive):
                 continue
             if is_folder:
                 yield from self._walk(path, levels, recursive)
             else:
                 yield path
 
-    def _passes_over(self, path: Path, is_folder: bool, levels: list[_Level], recursive: bool) -> bool:
+    def _skips(self, path: Path, is_folder: bool, levels: list[_Level], recursive: bool) -> bool:
         is_hidden = path.name.startswith(".") and (levels[-1].in_skill or path.name not in _DOT_FOLDERS)
         is_surprise = False
         if _is_ignored(path, is_folder, levels):
@@ -126,37 +126,37 @@ class Search:
             return False
         if is_folder:
             wanted = (SKILL_FILE.lower(),) if recursive else (".md",)
-            matters = any(name.lower().endswith(wanted) for name in self._glance(path))
+            matters = any(name.lower().endswith(wanted) for name in self._peek(path))
         else:
             matters = path.name == SKILL_FILE or (len(levels) == 1 and path.suffix.lower() == ".md")
         if matters and is_surprise:
-            self.complain(path, f"skipped: {reason}")
+            self.warn(path, f"skipped: {reason}")
         elif matters:
             self.leave_out(path, reason)
         return True
 
-    def _glance(self, folder: Path) -> Iterator[str]:
+    def _peek(self, folder: Path) -> Iterator[str]:
         """The names under a folder that is left out. This has its own limit, so that a `.venv` costs no skill."""
         folders = deque([str(folder)])
         while folders:
             with contextlib.suppress(OSError), os.scandir(folders.popleft()) as entries:
                 for entry in entries:
-                    if self._glances_left <= 0:
+                    if self._peeks_left <= 0:
                         self.leave_out(folder, "not searched, nor checked for skills or templates: too many files")
                         return
-                    self._glances_left -= 1
+                    self._peeks_left -= 1
                     if entry.is_dir(follow_symlinks=False):
                         folders.append(entry.path)
                     yield entry.name
 
     def _names_in(self, folder: Path, depth: int) -> list[str]:
         if depth > _MAX_DEPTH:
-            self.complain(folder, f"not searched: more than {_MAX_DEPTH} folders deep")
+            self.warn(folder, f"not searched: more than {_MAX_DEPTH} folders deep")
             return []
         try:
             return sorted(path.name for path in folder.iterdir())
         except OSError as error:
-            self.complain(folder, f"not searched: {error.strerror}")
+            self.warn(folder, f"not searched: {error.strerror}")
             return []
 
     def _ignore_rules(self, folder: Path, names: list[str]) -> GitIgnoreSpec:
@@ -165,7 +165,7 @@ class Search:
             try:
                 rules += GitIgnoreSpec.from_lines(read_text(path).split("\n"))
             except ValueError as error:
-                self.complain(path, f"its patterns are not applied: {error}")
+                self.warn(path, f"its patterns are not applied: {error}")
         return rules
 
 

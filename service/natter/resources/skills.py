@@ -83,24 +83,24 @@ def _group(root: Path, files: list[Path], search: Search) -> dict[Path, list[Pat
 
 def _report_stray(path: Path, search: Search) -> None:
     if _MISNAMED.fullmatch(path.name):
-        search.complain(path, f"skipped: a skill's file must be named exactly {SKILL_FILE}")
+        search.warn(path, f"skipped: a skill's file must be named exactly {SKILL_FILE}")
     elif path.suffix.lower() in (".skill", ".zip"):
-        search.complain(path, "skipped: archives are not read; unpack it")
+        search.warn(path, "skipped: archives are not read; unpack it")
     elif not os.path.exists(path):  # noqa: PTH110 (`Path.exists` raises where permission is lacking)
-        search.complain(path, "skipped: it is a broken link, or permission is lacking")
+        search.warn(path, "skipped: it is a broken link, or permission is lacking")
     elif path.suffix.lower() == ".md":
         search.leave_out(path, f"in a subfolder, only a {SKILL_FILE} makes a skill")
 
 
 def _read_skill(path: Path, files: list[Path], search: Search) -> Skill:
     document = read_document(path)
-    if not (description := document.prose("description", partial(search.complain, path))):
+    if not (description := document.prose("description", partial(search.warn, path))):
         raise ValueError("the front matter has no `description`")
     name = lookup_name(document.text("name", 64) or (path.parent.name if path.name == SKILL_FILE else path.stem))
     if " " in name or not name.isprintable() or not 0 < len(name) <= 64:
         raise ValueError(f"the name {name!r} must be one word of up to 64 characters")
     if name != name.lower() or not _CONVENTIONAL_NAME.fullmatch(name):
-        search.complain(path, f"loaded, but the name {name!r} should be lower-case letters, digits and single hyphens")
+        search.warn(path, f"loaded, but the name {name!r} should be lower-case letters, digits and single hyphens")
     listed = not document.flag("disable-model-invocation")
     return Skill(name, description, document.body, listed, path.parent, tuple(_readable(path.parent, files, search)))
 
@@ -109,8 +109,8 @@ def _readable(folder: Path, files: list[Path], search: Search) -> Iterator[str]:
     top = os.path.realpath(folder)
     for path in files:
         if not Path(os.path.realpath(path)).is_relative_to(top):
-            search.complain(path, "skipped: a link leads out of the skill's folder; copy the file into it")
+            search.warn(path, "skipped: a link leads out of the skill's folder; copy the file into it")
         elif not (name := path.relative_to(folder).as_posix()).isprintable():
-            search.complain(path, "skipped: its name has a character that cannot be printed")
+            search.warn(path, "skipped: its name has a character that cannot be printed")
         else:
             yield name

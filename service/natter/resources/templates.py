@@ -9,7 +9,8 @@ from pathlib import Path
 from natter.resources.document import read_document
 from natter.resources.search import Search, lookup_name
 
-# An apostrophe inside a word and the inch mark of 12" open nothing. Phones type the curly quotes.
+# An apostrophe inside a word and the inch mark of 12" open nothing, nor does a quote that is never closed.
+# Phones type the curly quotes.
 _QUOTED = re.compile(r"""(?<!\d)"[^"]*+"|“[^“”]*+”|(?<!\w)'[^']*+'(?!\w)""")
 _ARGUMENT = re.compile(rf"(?:{_QUOTED.pattern}|\S)++")
 # Other quotes, such as those in JSON or code, are part of the argument.
@@ -49,11 +50,6 @@ def find_templates(roots: Iterable[Path], search: Search) -> dict[str, Template]
     return search.load(files, lambda path: _read_template(path, search))
 
 
-def split_arguments(text: str) -> list[str]:
-    """A quote that is never closed is an ordinary character."""
-    return [_unquoted(word) for word in _ARGUMENT.findall(text)]
-
-
 def _unquoted(word: str) -> str:
     grouped = _GROUPED.fullmatch(word)
     return f"{grouped[1] or ''}{grouped[2][1:-1]}{grouped[3]}" if grouped else word
@@ -82,7 +78,7 @@ def _as_typed(text: str, arguments: list[re.Match[str]], taken: range) -> str:
 def _read_template(path: Path, search: Search) -> Template:
     if " " in path.stem or not path.stem.isprintable() or path.stem.startswith("skill:"):
         raise ValueError("a template's file name must be one word, and not start with `skill:`")
-    document, warn = read_document(path), partial(search.complain, path)
+    document, warn = read_document(path), partial(search.warn, path)
     if not document.body:
         raise ValueError("the template has no text")
     description, hint = document.prose("description", warn), document.prose("argument-hint", warn)

@@ -18,7 +18,7 @@ from natter.bus.settings import NatsSettings
 from natter.conversation.settings import AgentSettings, Budget
 from natter.gateways.synadia.settings import SynadiaSettings
 from natter.llm.settings import ModelSettings
-from natter.mcp.settings import McpSettings
+from natter.mcp.client import McpSettings
 from natter.protocol.inputs import Limits
 from natter.resources.settings import ResourceSettings
 from natter.runtime.observability.tracing import TracingSettings

@@ -27,8 +27,7 @@ from natter.llm.models import build_models
 from natter.llm.schemas import is_simple
 from natter.llm.settings import ModelSettings
 from natter.llm.tool_selection import left_out_of
-from natter.mcp.client import McpServer
-from natter.mcp.settings import McpSettings
+from natter.mcp.client import McpServer, McpSettings
 from natter.protocol.subjects import Names
 from natter.runtime.config import Config
 from natter.runtime.observability.tracing import load_tracing

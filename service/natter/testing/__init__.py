@@ -1,7 +1,6 @@
 """Real parts to test an agent against: a nats-server, a scripted model and a tool server."""
 
-from natter.testing.answers import call, fail, say
-from natter.testing.model import ScriptedModel
+from natter.testing.model import ScriptedModel, call, fail, say
 from natter.testing.nats_server import NatsServer
 from natter.testing.tools import ToolServer
 

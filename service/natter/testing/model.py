@@ -1,21 +1,119 @@
-"""An OpenAI-compatible model on loopback that answers from a script."""
+"""An OpenAI-compatible model on loopback that answers from a script, and refuses what real providers refuse."""
 
 import asyncio
+import base64
 import inspect
 import json
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+import re
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from aiohttp import web
 
-from natter.agent.text import describe
-from natter.testing.answers import Answer, Completion, Failure, fail, say
-from natter.testing.objections import count_tokens, objection_to
-
-Script = Iterable[Answer] | Callable[[dict[str, Any]], Answer | Awaitable[Answer]]
+from natter.agent.messages import image_type
+from natter.agent.text import describe, new_id
 
 _EVENT_STREAM = {"Content-Type": "text/event-stream"}
 _SCRIPT_FAULT = 424  # neither retried nor blamed on the sender's message
+
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_IMAGE_TOKENS = 800
+
+
+@dataclass(frozen=True)
+class Completion:
+    """Made by `say` and `call`. Adding two gives one answer with the text and the calls of both."""
+
+    text: str = ""
+    reasoning: str = ""
+    calls: tuple[tuple[str, str], ...] = ()
+    finish_reason: str | None = None
+    pace_s: float = 0
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+
+    def __add__(self, other: "Completion") -> "Completion":
+        return replace(
+            self,
+            text=self.text + other.text,
+            reasoning=self.reasoning + other.reasoning,
+            calls=self.calls + other.calls,
+            finish_reason=other.finish_reason or self.finish_reason,
+            pace_s=max(self.pace_s, other.pace_s),
+        )
+
+    def chunks(self, input_tokens: int) -> Iterator[dict[str, Any]]:
+        for delta in self._deltas():
+            yield {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
+        yield {"choices": [{"index": 0, "delta": {}, "finish_reason": self._finish()}]}
+        yield {"choices": [], "usage": self._usage(input_tokens)}
+
+    def whole(self, input_tokens: int) -> dict[str, Any]:
+        calls = [_tool_call(name, arguments) for name, arguments in self.calls]
+        message = {"role": "assistant", "content": self.text, "reasoning_content": self.reasoning, "tool_calls": calls}
+        choice = {"index": 0, "message": message, "finish_reason": self._finish()}
+        return {"choices": [choice], "usage": self._usage(input_tokens)}
+
+    def _deltas(self) -> Iterator[dict[str, Any]]:
+        yield from ({"reasoning_content": word} for word in _words(self.reasoning))
+        yield from ({"content": word} for word in _words(self.text))
+        for index, (name, arguments) in enumerate(self.calls):
+            yield {"tool_calls": [{"index": index, **_tool_call(name, "")}]}
+            yield from ({"tool_calls": [{"index": index, "function": {"arguments": w}}]} for w in _words(arguments))
+
+    def _finish(self) -> str:
+        return self.finish_reason or ("tool_calls" if self.calls else "stop")
+
+    def _usage(self, input_tokens: int) -> dict[str, int]:
+        written = len(self.text) + len(self.reasoning) + sum(len(name + arguments) for name, arguments in self.calls)
+        prompt = input_tokens if self.input_tokens is None else self.input_tokens
+        completion = (written + 3) // 4 if self.output_tokens is None else self.output_tokens
+        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+
+
+@dataclass(frozen=True)
+class ErrorAnswer:
+    status: int
+    message: str
+    headers: Mapping[str, str] | None = None
+    code: str | None = None
+
+
+Answer = str | bytes | Completion | ErrorAnswer
+Script = Iterable[Answer] | Callable[[dict[str, Any]], Answer | Awaitable[Answer]]
+
+
+def say(
+    text: str,
+    *,
+    reasoning: str = "",
+    pace_s: float = 0,
+    finish_reason: str | None = None,
+    input_tokens: int | None = None,
+    output_tokens: int | None = None,
+) -> Completion:
+    """Text, streamed a word at a time with `pace_s` between the chunks."""
+    return Completion(text, reasoning, (), finish_reason, pace_s, input_tokens, output_tokens)
+
+
+def call(name: str, arguments: Mapping[str, Any] | str | None = None, *, text: str = "", **options: Any) -> Completion:
+    """A tool call; `call(…) + call(…)` makes several. A string of arguments goes out as it is. Options are `say`'s."""
+    encoded = arguments if isinstance(arguments, str) else json.dumps(dict(arguments or {}))
+    return replace(say(text, **options), calls=((name, encoded),))
+
+
+def fail(status: int, message: str = "scripted failure", headers: Mapping[str, str] | None = None) -> ErrorAnswer:
+    """An HTTP error with a body like OpenAI's."""
+    return ErrorAnswer(status, message, headers)
+
+
+def _tool_call(name: str, arguments: str) -> dict[str, Any]:
+    return {"id": f"call_{new_id()}", "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\S+\s*|\s+", text)
 
 
 class ScriptedModel:
@@ -69,8 +167,8 @@ class ScriptedModel:
             request = json.loads(await http.read())
         except ValueError:
             return _error(self._refuse("the body is not JSON"))
-        self._note(self.requests, request)
-        self._note(self.headers, http.headers)
+        self._record(self.requests, request)
+        self._record(self.headers, http.headers)
         try:
             return await _send(http, request, self._refusal(request) or await self._answer(request))
         except asyncio.CancelledError:
@@ -80,17 +178,17 @@ class ScriptedModel:
             self.disconnects += 1
             return web.Response()
 
-    def _refusal(self, request: dict[str, Any]) -> Failure | None:
-        if objection := objection_to(request):
-            return self._refuse(objection)
+    def _refusal(self, request: dict[str, Any]) -> ErrorAnswer | None:
+        if problem := request_error(request):
+            return self._refuse(problem)
         if self.context_window and (tokens := count_tokens(request)) > self.context_window:
             message = f"The maximum context length is {self.context_window} tokens, but the request has {tokens}."
-            return Failure(400, message, code="context_length_exceeded")
+            return ErrorAnswer(400, message, code="context_length_exceeded")
         return None
 
-    def _refuse(self, objection: str) -> Failure:
-        self._note(self.refusals, objection)
-        return fail(400, objection)
+    def _refuse(self, problem: str) -> ErrorAnswer:
+        self._record(self.refusals, problem)
+        return fail(400, problem)
 
     async def _answer(self, request: dict[str, Any]) -> Answer:
         if not callable(self._script):
@@ -101,7 +199,7 @@ class ScriptedModel:
         except Exception as error:
             return fail(_SCRIPT_FAULT, f"the script raised {describe(error)}")
 
-    def _note(self, record: list[Any], item: Any) -> None:
+    def _record(self, record: list[Any], item: Any) -> None:
         record.append(item)
         if len(record) > self._keep:
             del record[0]
@@ -109,7 +207,7 @@ class ScriptedModel:
 
 async def _send(http: web.Request, request: dict[str, Any], answer: Answer) -> web.StreamResponse:
     match say(answer) if isinstance(answer, str) else answer:
-        case Failure() as failure:
+        case ErrorAnswer() as failure:
             return _error(failure)
         case bytes() as body:
             return web.Response(body=body, headers=_EVENT_STREAM)
@@ -134,7 +232,94 @@ async def _stream(http: web.Request, completion: Completion, input_tokens: int) 
     return response
 
 
-def _error(failure: Failure) -> web.Response:
+def _error(failure: ErrorAnswer) -> web.Response:
     kind = "server_error" if failure.status >= 500 else "invalid_request_error"
     error = {"message": failure.message, "type": kind, "code": failure.code}
     return web.json_response({"error": error}, status=failure.status, headers=failure.headers)
+
+
+def request_error(request: Any) -> str | None:
+    """Why a strict provider would answer 400, if it would."""
+    try:
+        return next(_request_errors(request), None)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        return f"malformed request: {error!r}"
+
+
+def count_tokens(request: dict[str, Any]) -> int:
+    """About a token for 4 characters, and a flat rate for an image."""
+    characters = len(json.dumps(request["tools"])) if "tools" in request else 0
+    for message in request["messages"]:
+        characters += sum(len(part["text"]) if "text" in part else 4 * _IMAGE_TOKENS for part in _parts(message))
+        characters += sum(len(json.dumps(call["function"])) for call in message.get("tool_calls", ()))
+    return (characters + 3) // 4
+
+
+def _request_errors(request: dict[str, Any]) -> Iterator[str]:
+    if not request["messages"]:
+        yield "messages is empty"
+    if request.get("tools") == []:
+        yield "tools is an empty array"
+    functions = [tool["function"] for tool in request.get("tools", ())]
+    if len({function["name"] for function in functions}) < len(functions):
+        yield "tool names must be unique"
+    for function in functions:
+        yield from _name_errors(function["name"])
+        yield from _schema_errors(function["parameters"])
+    yield from _pairing_errors(request["messages"])
+    for message in request["messages"]:
+        yield from _message_errors(message)
+
+
+def _name_errors(name: str) -> Iterator[str]:
+    if not _TOOL_NAME.fullmatch(name):
+        yield f"invalid tool name {name!r}"
+
+
+def _schema_errors(schema: Any) -> Iterator[str]:
+    if not isinstance(schema, dict):
+        return
+    if schema.get("type") == "object" and "properties" not in schema:
+        yield "object schema missing properties"
+    if schema.get("type") == "array" and "items" not in schema:
+        yield "array schema missing items"
+    named = [*schema.get("properties", {}).values(), *schema.get("$defs", {}).values()]
+    for child in (*named, *schema.get("anyOf", ()), schema.get("items")):
+        yield from _schema_errors(child)
+
+
+def _pairing_errors(messages: list[dict[str, Any]]) -> Iterator[str]:
+    seen: set[str] = set()
+    unanswered: set[str] = set()
+    for message in [*messages, {"role": "end"}]:
+        if message["role"] == "tool":
+            if message["tool_call_id"] not in unanswered:
+                yield "a tool message does not follow its call"
+            unanswered.discard(message["tool_call_id"])
+        elif unanswered:
+            yield "a tool call is not followed by its result"
+        for call in message.get("tool_calls", ()):
+            if not call["id"] or call["id"] in seen:
+                yield "tool call IDs must be present and unique"
+            seen.add(call["id"])
+            unanswered.add(call["id"])
+
+
+def _message_errors(message: dict[str, Any]) -> Iterator[str]:
+    role, parts = message["role"], _parts(message)
+    if not (parts or message.get("tool_calls")) or any(part.get("text") == "" for part in parts):
+        yield f"empty {role} message"
+    for url in [part["image_url"]["url"] for part in parts if part["type"] != "text"]:
+        if role != "user":
+            yield f"an image in a {role} message"
+        if url.startswith("data:") and not image_type(base64.b64decode(url.partition(",")[2][:24])):
+            yield "invalid image data"
+    for call in message.get("tool_calls", ()):
+        yield from _name_errors(call["function"]["name"])
+        if not isinstance(json.loads(call["function"]["arguments"]), dict):
+            yield "tool call arguments must be a JSON object"
+
+
+def _parts(message: dict[str, Any]) -> list[dict[str, Any]]:
+    content = message.get("content") or []
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content

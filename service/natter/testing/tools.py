@@ -9,10 +9,9 @@ from natter.agent.text import new_id
 from natter.agent.tool import Progress, Tool, ToolContext
 from natter.bus.connection import Connection
 from natter.mcp import wire
-from natter.mcp.endpoint import Endpoint
+from natter.mcp.endpoint import McpEndpoint
 from natter.mcp.results import write_result
-from natter.tools.direct import call_directly
-from natter.tools.python import tools_of
+from natter.tools.python import call_directly, tools_of
 
 _MAX_RECORDED = 1000
 
@@ -51,7 +50,7 @@ class ToolServer:
     async def __aenter__(self) -> Self:
         self._connection = await Connection.open(self._nats_url, **self._nats_options)
         try:
-            self._endpoint = Endpoint(self._connection, self.subject, self._backend, page_size=self._page_size)
+            self._endpoint = McpEndpoint(self._connection, self.subject, self._backend, page_size=self._page_size)
             await self._endpoint.start()
         except BaseException:
             await self._connection.close()

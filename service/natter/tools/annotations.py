@@ -115,7 +115,7 @@ def is_pydantic_field(value: Any) -> bool:
     return _package_of(value) == "pydantic" and hasattr(value, "is_required")
 
 
-class Needs:
+class Requirements:
     """What is in an annotation, down to its classes' fields, that only one library would enforce."""
 
     def __init__(self, annotation: Any) -> None:

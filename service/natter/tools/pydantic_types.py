@@ -8,9 +8,9 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import PydanticUndefined
 
 from natter.agent.text import cut
-from natter.tools.annotations import Needs, description_in, is_pydantic_field, rewritten
+from natter.tools.annotations import Requirements, description_in, is_pydantic_field, rewritten
 
-_MAX_COMPLAINTS = 5
+_MAX_ERRORS = 5
 _META_KEYS = ["gt", "ge", "lt", "le", "multiple_of", "pattern", "min_length", "max_length"]
 _META_KEYS += ["title", "description", "examples"]
 
@@ -25,7 +25,7 @@ class PydanticParameter:
 
     def __init__(self, name: str, annotation: Any, field: Any) -> None:
         annotation = rewritten(annotation, _for_pydantic)
-        if ignored := Needs(annotation).msgspec:
+        if ignored := Requirements(annotation).msgspec:
             raise TypeError(f"it needs pydantic, which cannot enforce {ignored[0]}")
         try:
             self._model = pydantic.create_model("_ToolParameter", value=(annotation, _default(field)))
@@ -49,11 +49,11 @@ class PydanticParameter:
             # As JSON, so that a strict model takes a date as a string.
             return vars(self._model.model_validate_json(msgspec.json.encode(given)))["value"]
         except pydantic.ValidationError as error:
-            complaints = [
+            messages = [
                 f"{one['msg']} - at `{'.'.join(map(str, one['loc'][1:]))}`" if one["loc"][1:] else one["msg"]
-                for one in error.errors()[:_MAX_COMPLAINTS]
+                for one in error.errors()[:_MAX_ERRORS]
             ]
-            raise ValueError(cut("; ".join(complaints), 2000)) from None
+            raise ValueError(cut("; ".join(messages), 2000)) from None
 
 
 def _default(field: Any) -> Any:

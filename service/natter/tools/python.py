@@ -1,11 +1,19 @@
-"""Makes a tool of a typed Python function."""
+"""Makes a tool of a typed Python function, and runs it: on the loop, on a thread or in a process of its own."""
 
+import asyncio
+import contextlib
 import copy
 import dataclasses
 import functools
+import importlib
 import inspect
+import multiprocessing
+import os
+import signal
+import threading
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
+from multiprocessing.connection import Connection
 from types import MethodType
 from typing import Any, TypedDict, Unpack, overload
 
@@ -13,14 +21,17 @@ import msgspec
 
 from natter.agent.callbacks import Callback, underlying
 from natter.agent.errors import ToolError
-from natter.agent.text import plain
+from natter.agent.text import describe, plain
 from natter.agent.tool import Tool, ToolContext, ToolResult
 from natter.tools.returned import drain, drain_async, jsonable, to_result
 from natter.tools.schema import ArgumentSchema
 from natter.tools.signature import Signature, parameters_of
-from natter.tools.worker import Subprocess
 
 _Function = Callable[..., Any]
+
+
+# In its module a decorated function's name stands for the tool, so pickle cannot find the function.
+_FUNCTIONS: dict[tuple[str, str], Callable[..., Any]] = {}
 
 
 class _Options(TypedDict, total=False):
@@ -228,3 +239,67 @@ def _draining(function: _Function) -> _Function:
         return drain(value) if isinstance(value, Iterator) else value
 
     return call
+
+
+class Subprocess:
+    """Starts a process for each call, so that a timeout or an abort can end it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+        if is_async or not inspect.isfunction(function) or not function.__qualname__.isidentifier():
+            raise TypeError("process=True needs a sync function at the top level of a module")
+        if any("ToolContext" in str(one.annotation) for one in inspect.signature(function).parameters.values()):
+            raise TypeError("a ToolContext cannot be passed to another process")
+        self._name = function.__module__, function.__qualname__
+        _FUNCTIONS[self._name] = function
+        self._slots = asyncio.Semaphore(os.cpu_count() or 1)
+
+    async def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """What the function returns. Raises `ToolError` if it raises or its process dies."""
+        async with self._slots:
+            ours, theirs = multiprocessing.Pipe()
+            process = multiprocessing.get_context("spawn").Process(target=_work, args=(self._name, theirs), daemon=True)
+            with theirs:
+                process.start()
+            try:
+                value, failure = await Callback(_exchange)(ours, args, kwargs)
+            except (EOFError, ConnectionError):
+                raise ToolError("The tool's process ended without a result.") from None
+            finally:
+                process.kill()
+                threading.Thread(target=process.join, daemon=True).start()  # or it would stay as a zombie
+        if failure is not None:
+            raise ToolError(failure)
+        return value
+
+
+def _exchange(pipe: Connection, *arguments: Any) -> Any:
+    with pipe:
+        pipe.send(arguments)
+        return pipe.recv()
+
+
+def _work(name: tuple[str, str], pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent drains
+    with contextlib.suppress(AttributeError, OSError):
+        os.nice(10)
+    try:
+        args, kwargs = pipe.recv()
+        value = _FUNCTIONS[importlib.import_module(name[0]).__name__, name[1]](*args, **kwargs)
+        pipe.send((drain(value) if isinstance(value, Iterator) else value, None))
+    except Exception as error:
+        pipe.send((None, str(error) if isinstance(error, ToolError) else describe(error)))
+
+
+async def call_directly(tool: Tool, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
+    """Checks and runs the call within the tool's timeout. Any failure becomes an error result."""
+    try:
+        async with asyncio.timeout(tool.timeout_s) as deadline:
+            return await tool.execute(await tool.prepare(arguments), context)
+    except ToolError as error:
+        return ToolResult.error(str(error))
+    except Exception as error:
+        if not deadline.expired():
+            return ToolResult.error(describe(error))
+        outcome = "" if tool.repeatable else ": outcome unknown"
+        return ToolResult.error(f"The tool timed out after {tool.timeout_s:g} s{outcome}.")

@@ -17,8 +17,8 @@ import msgspec
 from natter.agent.callbacks import underlying
 from natter.agent.errors import ToolError
 from natter.agent.tool import ToolContext
-from natter.tools.annotations import Needs, evaluate, for_msgspec, is_pydantic_field, is_pydantic_type, rewritten
-from natter.tools.dialects import Schema, subschemas
+from natter.tools.annotations import Requirements, evaluate, for_msgspec, is_pydantic_field, is_pydantic_type, rewritten
+from natter.tools.schema import Schema, subschemas
 
 _FIELDS = (type(msgspec.field()), dataclasses.Field)
 _DECIMAL = {"type": ["number", "string"], "pattern": r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"}
@@ -119,7 +119,7 @@ def _is_context(annotation: Any) -> bool:
 
 def _parameter(parameter: inspect.Parameter, annotation: Any) -> _Parameter:
     """msgspec takes what it can enforce in full, and pydantic the rest, if it is installed."""
-    needs = Needs(rewritten(annotation, _without_limits))
+    needs = Requirements(rewritten(annotation, _without_limits))
     if is_pydantic_field(parameter.default) or needs.pydantic:
         if needs.pydantic and not importlib.util.find_spec("pydantic"):
             raise TypeError(f"install pydantic to have {needs.pydantic[0]} enforced")

@@ -6,10 +6,10 @@ import pytest
 
 from natter.agent.messages import text_of
 from natter.agent.tool import ToolContext
-from natter.tools.direct import call_directly
-from natter.tools.workspace.folders import folder_name
+from natter.tools.python import call_directly
+from natter.tools.workspace.folder import folder_name
 from natter.tools.workspace.settings import WorkspaceSettings
-from natter.tools.workspace.workspace import Workspace
+from natter.tools.workspace.workspace import WorkspaceTools
 
 
 class Desk:
@@ -17,7 +17,7 @@ class Desk:
 
     def __init__(self, folder, max_result_chars=50_000, **settings):
         self.root, self.secret = folder / "workspaces", folder / "secret.txt"
-        self.workspace = Workspace(str(self.root), WorkspaceSettings(**settings), max_result_chars)
+        self.workspace = WorkspaceTools(str(self.root), WorkspaceSettings(**settings), max_result_chars)
         self.home = self.root / folder_name("ann")
         self.home.mkdir(exist_ok=True)
         self.secret.write_text("classified")

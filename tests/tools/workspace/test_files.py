@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from natter.agent.errors import ConfigError, ToolError
 from natter.agent.messages import Image, text_of
+from natter.tools.workspace.bash import Sandbox
 from natter.tools.workspace.edit import replace_once
-from natter.tools.workspace.folders import Folders, folder_name
+from natter.tools.workspace.folder import Folders, folder_name
 from natter.tools.workspace.pages import line_start, show, tail
-from natter.tools.workspace.sandbox import Sandbox
 from natter.tools.workspace.settings import WorkspaceSettings
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(20)

@@ -3,7 +3,7 @@ import pytest
 from natter import Agent
 from natter.agent.messages import text_of
 from natter.testing import call
-from natter.tools.workspace.folders import folder_name
+from natter.tools.workspace.folder import folder_name
 from tests.rig import until
 
 

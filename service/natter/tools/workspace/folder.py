@@ -1,27 +1,41 @@
-"""Reads and writes inside one folder, whatever another process does to its links meanwhile. Everything here blocks.
+"""The senders' folders. A `Folder` reads and writes inside one, whatever another process does to its links meanwhile.
 
 The kernel is given one name at a time, relative to a folder that is already open, and never follows a link or `..`.
 Both are resolved here instead, so there is no moment between a check and its use.
 """
 
+import asyncio
 import contextlib
 import errno
+import hashlib
+import operator
 import os
+import re
+import shutil
 import stat
-from collections.abc import Iterator
+import subprocess
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
-from natter.agent.errors import ToolError
+from natter.agent.callbacks import Callback
+from natter.agent.errors import AgentError, ConfigError, ToolError
 from natter.agent.text import new_id
 
+HOME = "/workspace"  # where a sandbox shows the folder
 _MAX_LINKS = 40
 _MAX_DEPTH = 64
+
+T = TypeVar("T")
+
+_ERASE_S = 60
 
 
 @dataclass(frozen=True, slots=True)
 class Folder:
-    """An absolute path counts as inside if it starts with `path` or `alias`. A failure is a `ToolError`."""
+    """An absolute path counts as inside if it starts with `path` or `alias`. It blocks, and raises `ToolError`."""
 
     path: Path
     max_file_bytes: int
@@ -163,3 +177,72 @@ def _check_size(size: int, max_bytes: int) -> None:
 
 def _outside() -> OSError:
     return OSError(errno.EACCES, "Leads outside the folder")
+
+
+def folder_name(sender_id: str) -> str:
+    """The digest keeps senders apart, also where case does not count. The start is for people."""
+    start = "-".join(re.findall(r"[a-z0-9]+", sender_id.lower()))[:32] or "sender"
+    return f"{start}-{hashlib.sha256(sender_id.encode(errors='surrogatepass')).hexdigest()}"
+
+
+class Folders:
+    """Work on a folder runs on a thread."""
+
+    def __init__(self, root: Path, max_file_bytes: int) -> None:
+        try:
+            root.mkdir(0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(f"workspace.root: cannot make the folder {root}: {error.strerror}") from None
+        if not os.access(root, os.W_OK | os.X_OK):
+            raise ConfigError(f"workspace.root: cannot write to {root}")
+        self._root, self._max_file_bytes = root, max_file_bytes
+        self._in_thread = Callback(operator.call)
+        self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+
+    async def look(self, sender_id: str, work: Callable[[Folder], T]) -> T:
+        result: T = await self._in_thread(work, self._folder(sender_id))
+        return result
+
+    async def change(self, sender_id: str, work: Callable[[Folder], T]) -> T:
+        """Makes the folder first. A sender's changes take turns, since two paths may lead to one file."""
+        return await self._locked(sender_id, lambda folder: work(_made(folder)))
+
+    async def erase(self, sender_id: str) -> None:
+        await self._locked(sender_id, lambda folder: _remove(folder.path))
+
+    def _folder(self, sender_id: str) -> Folder:
+        return Folder(self._root / folder_name(sender_id), self._max_file_bytes, HOME)
+
+    async def _locked(self, sender_id: str, work: Callable[[Folder], T]) -> T:
+        """An abort cannot stop a thread, so the turn lasts until the thread is done."""
+        lock = self._locks.setdefault(sender_id, asyncio.Lock())
+        await lock.acquire()
+        task = asyncio.create_task(self.look(sender_id, work))
+        task.add_done_callback(lambda _: lock.release())
+        return await asyncio.shield(task)
+
+
+def _made(folder: Folder) -> Folder:
+    try:
+        folder.path.mkdir(0o700, exist_ok=True)
+        folder.path.chmod(0o700)  # a command may have locked its own sender out
+    except OSError as error:
+        raise ToolError(f"The workspace cannot be opened: {error.strerror}") from None
+    return folder
+
+
+def _remove(path: Path) -> None:
+    try:
+        shutil.rmtree(path)
+    except (OSError, RecursionError):
+        if os.path.lexists(path):
+            _remove_by_force(path)
+
+
+def _remove_by_force(path: Path) -> None:
+    """Commands can leave folders without permissions, or nested deeper than `rmtree` goes."""
+    try:
+        for command in (["chmod", "-R", "u+rwx"], ["rm", "-rf"]):
+            subprocess.run([*command, path], stderr=subprocess.DEVNULL, timeout=_ERASE_S, check=command[0] == "rm")
+    except (OSError, subprocess.SubprocessError):
+        raise AgentError("internal", "the workspace could not be erased; send `delete` again") from None

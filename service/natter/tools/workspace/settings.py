@@ -7,7 +7,7 @@ from msgspec import Meta
 from natter.agent.settings import Count, Name, Seconds, Section
 
 if TYPE_CHECKING:
-    from natter.tools.workspace.workspace import Workspace
+    from natter.tools.workspace.workspace import WorkspaceTools
 
 
 class WorkspaceSettings(Section, frozen=True, kw_only=True):
@@ -20,9 +20,9 @@ class WorkspaceSettings(Section, frozen=True, kw_only=True):
     allow_unsandboxed: bool = False
 
 
-def load_workspace(settings: WorkspaceSettings, max_result_chars: int) -> "Workspace | None":
+def load_workspace(settings: WorkspaceSettings, max_result_chars: int) -> "WorkspaceTools | None":
     if settings.root is None:
         return None
-    from natter.tools.workspace.workspace import Workspace
+    from natter.tools.workspace.workspace import WorkspaceTools
 
-    return Workspace(settings.root, settings, max_result_chars)
+    return WorkspaceTools(settings.root, settings, max_result_chars)

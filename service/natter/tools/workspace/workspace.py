@@ -8,12 +8,10 @@ from msgspec import Meta
 from natter.agent.text import cut
 from natter.agent.tool import ToolContext, ToolResult
 from natter.tools.python import tool
-from natter.tools.workspace.bash import Shell
+from natter.tools.workspace.bash import Sandbox, Shell
 from natter.tools.workspace.edit import replace_once
-from natter.tools.workspace.folder import Folder
-from natter.tools.workspace.folders import Folders
+from natter.tools.workspace.folder import Folder, Folders
 from natter.tools.workspace.pages import MAX_LINES, Offset, Skip, page_bytes, show
-from natter.tools.workspace.sandbox import Sandbox
 from natter.tools.workspace.settings import WorkspaceSettings
 
 FilePath = Annotated[str, Meta(min_length=1, max_length=1024), "Relative to the workspace"]
@@ -21,7 +19,7 @@ FilePath = Annotated[str, Meta(min_length=1, max_length=1024), "Relative to the 
 _SPARE_S = 15
 
 
-class Workspace:
+class WorkspaceTools:
     def __init__(self, root: str, settings: WorkspaceSettings, max_result_chars: int) -> None:
         path = Path(root).expanduser().resolve()
         sandbox = Sandbox(settings, path)
