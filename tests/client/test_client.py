@@ -162,6 +162,15 @@ async def test_images_reach_the_model_whatever_their_size(rig, client, tmp_path)
     assert [base64.b64decode(image["image_url"]["url"].partition(",")[2]) for image in images] == [small, large]
 
 
+async def test_an_upload_is_an_object_that_other_nats_clients_can_read(rig, client):
+    photo = PNG + os.urandom(1 << 20)
+    await rig.stop(await rig.start())
+    await client.send("", images=[photo])
+    files = await rig.connection.client.jetstream().object_store(rig.names.files_bucket)
+    [described] = await files.list()
+    assert (await files.get(described.name)).data == photo
+
+
 async def test_input_that_cannot_be_sent_fails_at_once_with_the_cause(client, tmp_path):
     with pytest.raises(AgentError, match="not a PNG"):
         await client.ask("", images=[b"plain text"])

@@ -1,7 +1,7 @@
 from hypothesis import given, strategies
 
 from natter import AssistantMessage, Text, Usage, events
-from natter.client.run_filter import RunFilter
+from natter.client.exchange import RunFilter
 
 START = events.AgentStart(["m1"], run_id="r")
 
@@ -15,7 +15,9 @@ def end(text):
 
 
 def deltas(*given):
-    return [event.delta for event in RunFilter("m1").take([START, *given]) if isinstance(event, events.MessageUpdate)]
+    run = RunFilter("m1")
+    passed_on = [mended for event in (START, *given) for mended in run.take(event)]
+    return [event.delta for event in passed_on if isinstance(event, events.MessageUpdate)]
 
 
 @given(strategies.text(max_size=12), strategies.lists(strategies.tuples(*[strategies.integers(0, 12)] * 2)))

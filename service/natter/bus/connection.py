@@ -21,7 +21,7 @@ from nats.aio.subscription import Subscription
 
 from natter.agent.errors import ConfigError, NoAnswer, NoResponders, NotSent, PayloadTooLarge
 from natter.agent.text import describe
-from natter.bus.client import NatsClient
+from natter.bus.nats_py import NatsClient
 from natter.protocol.subjects import is_publishable
 
 log = structlog.get_logger()
@@ -60,6 +60,8 @@ class _Request(Struct):
     frame: bytes
     deadline: float
     survives_disconnect: bool
+    fails_if_refused: str | None
+    """Its subject, if it does."""
 
     def fail(self, error: Exception) -> None:
         if not self.answer.done():
@@ -67,11 +69,15 @@ class _Request(Struct):
 
 
 class Connection:
+    """Reconnects for as long as it takes. Whatever cannot be sent meanwhile raises `NotSent`."""
+
     def __init__(self) -> None:
         self.client = NatsClient()
         self.jetstream_domain: str | None = None
         self.reconnects = 0
         self.last_error: Exception | None = None
+        self.on_change: set[Callable[[], None]] = set()
+        """Each is called after a reconnect, and when the connection is lost or closed."""
         self._logged_errors: collections.deque[str] = collections.deque(maxlen=16)
         self._inbox = ""
         self._numbers = itertools.count()
@@ -149,16 +155,21 @@ class Connection:
         timeout_s: float | None,
         headers: Headers | None = None,
         survive_disconnect: bool = False,
+        fail_if_refused: bool = False,
     ) -> Msg:
         """Raises `NotSent` or `NoAnswer`. Pass no timeout only where the caller's own deadline cancels it.
 
         With `survive_disconnect` it keeps waiting through a reconnect, after which the answer may still come.
+        With `fail_if_refused`, a missing permission is `NotSent` at once, and not a timeout. NATS names only the
+        subject that it refused, so that is for requests which are safe to repeat.
         """
         loop = asyncio.get_running_loop()
         reply = f"{self._inbox}.{next(self._numbers)}"
         sent = self._send(subject, data, reply, headers)
         deadline = loop.time() + timeout_s if timeout_s else math.inf
-        request = self._requests[reply] = _Request(loop.create_future(), sent, deadline, survive_disconnect)
+        request = self._requests[reply] = _Request(
+            loop.create_future(), sent, deadline, survive_disconnect, subject if fail_if_refused else None
+        )
         if deadline < self._timer_at:
             self._expire_at(deadline)
         try:
@@ -182,6 +193,17 @@ class Connection:
                     await self.client.flush()
                     await self.client.flush()
 
+    def check_permission(self, subject: str) -> None:
+        """Raises `NotSent` if NATS has just refused a publish or a subscription to this subject. `flush` first."""
+        if refusal := _refusal(self.last_error, subject):
+            self.last_error = None
+            raise refusal
+
+    async def unsubscribe(self, subscription: Subscription) -> None:
+        """Does nothing if the subscription or the connection has ended."""
+        with contextlib.suppress(nats.errors.Error):
+            await subscription.unsubscribe()
+
     async def close(self) -> None:
         await self.flush()
         with contextlib.suppress(TimeoutError, OSError, RuntimeError, nats.errors.Error):
@@ -190,6 +212,11 @@ class Connection:
         self._expire_at(math.inf)
         for request in self._requests.values():
             request.fail(NoAnswer("the connection was closed"))
+        self._announce_change()
+
+    def _announce_change(self) -> None:
+        for callback in self.on_change:
+            callback()
 
     def _send(self, subject: str, data: bytes, reply: str, headers: Headers | None) -> bytes:
         client = self.client
@@ -230,12 +257,14 @@ class Connection:
                 request.fail(NotSent("the connection to NATS was lost"))
             elif not request.survives_disconnect:
                 request.fail(NoAnswer("the connection to NATS was lost"))
+        self._announce_change()
 
     async def _on_reconnect(self) -> None:
         self.reconnects += 1
         self.last_error = None
         self._logged_errors.clear()
         log.info("nats_reconnected")
+        self._announce_change()
 
     async def _on_error(self, error: Exception) -> None:
         if isinstance(error, ConnectionResetError) and self.last_error and not self.is_connected:
@@ -244,6 +273,17 @@ class Connection:
             self._logged_errors.append(repr(error))
             log.warning("nats_error", error=describe(error), advice=advice_on(describe(error)))
         self.last_error = error
+        for request in self._requests.values():
+            if request.fails_if_refused and (refusal := _refusal(error, request.fails_if_refused)):
+                request.fail(refusal)
+                self.last_error = None
+
+
+def _refusal(error: Exception | None, subject: str) -> NotSent | None:
+    complaint = str(error).lower()
+    if "permissions violation" in complaint and f'"{subject.lower()}"' in complaint:
+        return NotSent(f"this NATS user has no permission for {subject}")
+    return None
 
 
 def frame(subject: str, data: bytes, reply: str, headers: Headers | None, max_payload: int) -> bytes:

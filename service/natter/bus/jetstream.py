@@ -1,16 +1,22 @@
-"""The few JetStream calls that natter makes, over its own `Connection`. Reads are answered by the leader."""
+"""Every JetStream call that natter makes, in the service and in the client. Reads are answered by the leader."""
 
 import asyncio
+import base64
+import contextlib
 import datetime
 import functools
+import hashlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
 import msgspec
+import nats.errors
 from msgspec import Struct
+from nats.aio.msg import Msg
 
 from natter.agent.errors import BusError, JetStreamError, NoAnswer, PayloadTooLarge
+from natter.agent.text import describe, new_id, timestamp
 from natter.bus.connection import Connection, Headers
 from natter.session.semaphores import ByteSemaphore
 
@@ -26,6 +32,7 @@ STORE_FAILED = 10077
 WRONG_LAST_SEQUENCE = (10071, 10164)
 
 _LARGE_READ_BYTES = 32 << 20
+_CHUNK_BYTES = 128 << 10
 _TIMEOUT_S = 3.0
 _RETRY_FOR_S = 60.0
 
@@ -43,6 +50,15 @@ class _Receipt(Response):
     seq: int = 0
 
 
+class _Delivered(Struct, frozen=True):
+    consumer_seq: int = 0
+
+
+class _Consumer(Response):
+    num_pending: int = 0
+    delivered: _Delivered = _Delivered()
+
+
 class StoredMessage(Struct):
     subject: str
     seq: int
@@ -57,6 +73,8 @@ class _Found(Response):
 class StreamState(Struct):
     messages: int = 0
     bytes: int = 0
+    first_seq: int = 0
+    first_ts: datetime.datetime | None = None
     last_seq: int = 0
     subjects: dict[str, int] | None = None
 
@@ -65,11 +83,15 @@ class StreamInfo(Response):
     config: dict[str, Any] = msgspec.field(default_factory=dict)
     state: StreamState = msgspec.field(default_factory=StreamState)
     total: int = 0
+    ts: datetime.datetime | None = None
+    """The server's clock."""
 
 
 class JetStream:
-    def __init__(self, connection: Connection) -> None:
-        self.connection = connection
+    """JetStream's API over a `Connection`. `fail_if_refused` is that of `Connection.request`."""
+
+    def __init__(self, connection: Connection, *, fail_if_refused: bool = False) -> None:
+        self.connection, self._fail_if_refused = connection, fail_if_refused
         self.large_reads = ByteSemaphore(_LARGE_READ_BYTES)
         """For what is put together from many messages."""
 
@@ -81,14 +103,20 @@ class JetStream:
 
     async def call(self, verb: str, body: object, kind: type[R], timeout_s: float = _TIMEOUT_S) -> R:
         data = b"" if body is None else msgspec.json.encode(body)
-        answer = await self.connection.request(f"{self.api_prefix}.{verb}", data, timeout_s=timeout_s)
+        answer = await self.connection.request(
+            f"{self.api_prefix}.{verb}", data, timeout_s=timeout_s, fail_if_refused=self._fail_if_refused
+        )
         return _checked(answer.data, kind)
 
-    async def publish(self, subject: str, data: bytes, headers: Headers | None = None) -> int:
+    async def publish(
+        self, subject: str, data: bytes, headers: Headers | None = None, timeout_s: float = _TIMEOUT_S
+    ) -> int:
         """Stores a message and returns its sequence."""
         if self.connection.jetstream_domain and subject.startswith("$KV."):  # these do not cross into a domain
             subject = f"{self.api_prefix}.{subject}"
-        answer = await self.connection.request(subject, data, headers=headers, timeout_s=_TIMEOUT_S)
+        answer = await self.connection.request(
+            subject, data, headers=headers, timeout_s=timeout_s, fail_if_refused=self._fail_if_refused
+        )
         if not (sequence := _checked(answer.data, _Receipt).seq):
             raise NoAnswer(f"something other than JetStream answered on {subject}")
         return sequence
@@ -101,6 +129,59 @@ class JetStream:
 
     async def next(self, stream: str, subject: str, after: int) -> StoredMessage | None:
         return await self._get(stream, {"next_by_subj": subject, "seq": after + 1})
+
+    async def replay(self, stream: str, subject: str, since: float, limit: int) -> list[Msg]:
+        """What was stored on a subject from a Unix time on. It needs no permission but to create a consumer."""
+        client, name = self.connection.client, new_id()
+        messages: list[Msg] = []
+        try:
+            subscription = await client.subscribe(client.new_inbox())
+            config = {
+                "name": name,
+                "filter_subject": subject,
+                "deliver_subject": subscription.subject,
+                "deliver_policy": "by_start_time",
+                "opt_start_time": timestamp(since),
+                "ack_policy": "none",
+                "mem_storage": True,
+                "num_replicas": 1,
+            }
+            try:
+                request = {"stream_name": stream, "config": config}
+                consumer = await self.call(f"CONSUMER.CREATE.{stream}.{name}.{subject}", request, _Consumer)
+                pending = consumer.num_pending or consumer.delivered.consumer_seq
+                while pending and len(messages) < limit:
+                    messages.append(await subscription.next_msg(_TIMEOUT_S))
+                    pending = messages[-1].metadata.num_pending
+            finally:
+                await self.connection.unsubscribe(subscription)
+        except nats.errors.Error as error:
+            raise NoAnswer(f"the replay of {subject} broke off: {describe(error)}") from None
+        return messages
+
+    async def put_object(self, bucket: str, name: str, data: bytes) -> None:
+        """Stores an object under a new name, as any client of the Object Store reads it."""
+        nuid, size = new_id(), min(_CHUNK_BYTES, self.connection.max_payload)
+        chunks, starts = f"$O.{bucket}.C.{nuid}", range(0, len(data), size)
+        description = {
+            "name": name,
+            "bucket": bucket,
+            "nuid": nuid,
+            "size": len(data),
+            "chunks": len(starts),
+            "mtime": timestamp(),
+            "digest": f"SHA-256={base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode()}",
+            "options": {"max_chunk_size": size},
+        }
+        try:
+            for start in starts:
+                await self.publish(chunks, data[start : start + size])
+            subject = f"$O.{bucket}.M.{base64.urlsafe_b64encode(name.encode()).decode()}"
+            await self.publish(subject, msgspec.json.encode(description), {"Nats-Rollup": "sub"})
+        except JetStreamError:
+            with contextlib.suppress(BusError):  # retention removes what is left
+                await self.purge(f"OBJ_{bucket}", chunks)
+            raise
 
     async def purge(self, stream: str, subject: str, before: int = 0) -> None:
         if before != 1:  # nothing comes before the first, but the server would take it as no limit

@@ -43,17 +43,14 @@ def watch(
 
 
 async def _watch(settings: "NatsSettings", token: str, deltas: bool, as_json: bool) -> None:
-    from natter.client.feed import Feed
+    from natter.client.feed import LiveFeed
     from natter.protocol.subjects import Names
 
     names = Names(settings.prefix)
-    async with connected(settings) as connection:
-        feed = Feed(connection, names, token, events=True, deltas=deltas)
-        await feed.open()
+    async with connected(settings) as connection, LiveFeed(connection, names, token, deltas=deltas) as feed:
         print(f"watching {names.event(token, '*')}", file=sys.stderr, flush=True)
-        while True:
-            for item in await feed.read():
-                print(json_line(item) if as_json else _summary(item), flush=True)
+        async for update in feed:
+            print(json_line(update.item) if as_json else _summary(update.item), flush=True)
 
 
 def _summary(item: "Item") -> str:

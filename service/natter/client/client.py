@@ -11,11 +11,13 @@ from natter.agent.errors import AgentError, ConfigError, JetStreamError, NoRespo
 from natter.agent.events import AnyEvent, Reply
 from natter.agent.model import ThinkingLevel
 from natter.agent.text import new_id, plain
-from natter.bus.connection import Connection
+from natter.bus.connection import Connection, Headers
+from natter.bus.jetstream import JetStream
 from natter.bus.storage import is_out_of_room
 from natter.client.content import ImageSource, build_content
 from natter.client.exchange import exchange
-from natter.client.feed import Feed
+from natter.client.feed import Feed, LiveFeed, Update
+from natter.client.follow import Follower
 from natter.client.requests import ask_service, query, store
 from natter.protocol.inputs import Mode
 from natter.protocol.responses import History, SessionState, Stats
@@ -39,21 +41,17 @@ class Client:
 
     def __init__(
         self,
-        sender_id: str,
+        sender_id: str | None,
         url: str | list[str] | Connection = "nats://127.0.0.1:4222",
         *,
         prefix: str = "natter",
         timeout_s: float = 600,
         **nats_options: Any,
     ) -> None:
-        try:
-            self._token = to_token(sender_id)
-            check_native(sender_id)
-        except ValueError as error:
-            raise ConfigError(f"sender_id: {error}") from None
         if not is_publishable(prefix):
             raise ConfigError(f"prefix: {prefix!r} is not a NATS subject")
-        self.sender_id = sender_id
+        self.sender_id = "" if sender_id is None else _checked_sender(sender_id)
+        self._headers: Headers = {}
         self._names = Names(prefix)
         self._timeout_s = timeout_s
         self._url = url
@@ -80,9 +78,7 @@ class Client:
 
     async def send(self, text: str, **options: Unpack[MessageOptions]) -> str:
         """Returns the message's ID once NATS has stored it."""
-        message = await self._message(text, options)
-        await self._store(message, self._timeout_s)
-        return str(message["id"])
+        return await self.send_json(await self._message(text, options))
 
     async def ask(self, text: str, **options: Unpack[MessageOptions]) -> Reply:
         """The reply. With the `message_id` of an earlier message, that one's reply."""
@@ -94,13 +90,27 @@ class Client:
         With the `message_id` of an earlier message, the approvals that its run waits for and the rest of that run.
         """
         message, has_own_id = await self._message(text, options), bool(options.get("message_id"))
-        async with contextlib.aclosing(self._exchange(message, events=True, may_be_running=has_own_id)) as items:
+        async with contextlib.aclosing(self._stream(message, may_be_running=has_own_id)) as items:
             async for item in items:
                 yield item
 
     def stream_resume(self) -> AsyncGenerator[AnyEvent | Reply]:
         """`resume` as a stream."""
-        return self._exchange({"id": new_id(), "type": "continue"}, events=True)
+        return self._stream(self._body({"type": "continue"}))
+
+    def follow(self, cursor: str | None = None) -> Follower:
+        """All events, deltas and replies from now on, or from after the `Update` that had this cursor.
+
+        Use it with `async for`. Under `async with`, it has checked the cursor and is listening once the block starts.
+        Raises `AgentError`: `invalid_message` for a text that is no cursor, `not_found` for one that has expired.
+        """
+        return Follower(self._connection, self._names, self._token, cursor)
+
+    async def send_json(self, message: Mapping[str, Any]) -> str:
+        """`send` for a message or a command in the protocol's own form. It gets an `id` if it has none."""
+        body = self._body(message)
+        await store(self._js, self._subject_for(body), _encoded(body), self._timeout_s, self._headers)
+        return str(body["id"])
 
     async def resume(self) -> Reply:
         """Runs again from where the history ends: the `continue` command."""
@@ -161,13 +171,32 @@ class Client:
             raise NotSent("the client is not connected: use `async with` or call `connect`")
         return self._open_connection
 
+    @property
+    def _js(self) -> JetStream:
+        return JetStream(self._connection, fail_if_refused=True)
+
+    @property
+    def _token(self) -> str:
+        if not self.sender_id:
+            raise ConfigError("this client names no sender: use `client.sender(sender_id)`")
+        return to_token(self.sender_id)
+
+    def _body(self, message: Mapping[str, Any]) -> dict[str, Any]:
+        return {**message, "id": new_id()} if message.get("id") is None else dict(message)
+
+    def _subject_for(self, body: dict[str, Any]) -> str:
+        return self._names.chat(self._token)
+
+    def _live_feed(self, *, events: bool = True, deltas: bool = True) -> LiveFeed:
+        return LiveFeed(self._connection, self._names, self._token, events=events, deltas=deltas)
+
     async def _message(self, text: str, options: MessageOptions) -> dict[str, Any]:
         if unknown := options.keys() - MessageOptions.__optional_keys__:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         images, bucket = options.get("images", ()), self._names.files_bucket
         message = {
             "id": str(options.get("message_id") or new_id()),
-            "content": await build_content(self._connection, bucket, self._token, text, images),
+            "content": await build_content(self._js, bucket, self._token, text, images),
             "mode": options.get("mode"),
             "metadata": dict(options.get("metadata") or {}) or None,
         }
@@ -177,15 +206,26 @@ class Client:
         return await self._reply_to({"id": new_id(), "type": command, **fields})
 
     async def _reply_to(self, body: dict[str, Any]) -> Reply:
-        (reply,) = [item async for item in self._exchange(body, events=False) if isinstance(item, Reply)]
+        updates = self._exchange(body, self._live_feed(events=False, deltas=False))
+        (reply,) = [update.item async for update in updates if isinstance(update.item, Reply)]
         if reply.error:
             raise AgentError(reply.error.code, reply.error.message)
         return reply
 
-    async def _store(self, body: dict[str, Any], timeout_s: float) -> None:
-        data = msgspec.json.encode(plain(body))
+    async def _stream(self, body: dict[str, Any], *, may_be_running: bool = False) -> AsyncGenerator[AnyEvent | Reply]:
+        async with contextlib.aclosing(self._exchange(body, self._live_feed(), may_be_running)) as updates:
+            async for update in updates:
+                yield update.item
+
+    def _exchange(self, body: dict[str, Any], feed: Feed, may_be_running: bool = False) -> AsyncGenerator[Update]:
+        send, read_state = functools.partial(self._deliver, body), self.state if feed.has_events else None
+        return exchange(feed, str(body["id"]), send, read_state, self._timeout_s, may_be_running=may_be_running)
+
+    async def _deliver(self, body: dict[str, Any], timeout_s: float) -> None:
+        """Commands that free something have a way past a full inbox."""
+        data = _encoded(body)
         try:
-            await store(self._connection, self._names.chat(self._token), data, timeout_s)
+            await store(self._js, self._subject_for(body), data, timeout_s, self._headers)
         except JetStreamError as error:
             if not (is_out_of_room(error) and body.get("type") in ("abort", "approve", "delete")):
                 raise
@@ -194,15 +234,18 @@ class Client:
             except NoResponders:
                 raise error from None
 
-    async def _exchange(
-        self, body: dict[str, Any], *, events: bool, may_be_running: bool = False
-    ) -> AsyncGenerator[AnyEvent | Reply]:
-        feed = Feed(self._connection, self._names, self._token, events=events, deltas=events)
-        send, read_state = functools.partial(self._store, body), self.state if events else None
-        items = exchange(feed, body["id"], send, read_state, self._timeout_s, may_be_running=may_be_running)
-        async with contextlib.aclosing(items):
-            async for item in items:
-                yield item
+
+def _checked_sender(sender_id: str) -> str:
+    try:
+        to_token(sender_id)
+        check_native(sender_id)
+    except ValueError as error:
+        raise ConfigError(f"sender_id: {error}") from None
+    return sender_id
+
+
+def _encoded(body: dict[str, Any]) -> bytes:
+    return msgspec.json.encode(plain(body))
 
 
 def _without_none(fields: Mapping[str, object]) -> dict[str, object]:

@@ -5,32 +5,27 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-import nats.errors
-
-from natter.agent.errors import AgentError, NotSent
+from natter.agent.errors import AgentError, BusError, NotSent
 from natter.agent.messages import Image, image_type
 from natter.agent.text import describe, new_id, well_formed
-from natter.bus.connection import Connection
 from natter.bus.jetstream import JetStream
 
 ImageSource = bytes | str | os.PathLike[str]
 
 
-async def build_content(
-    connection: Connection, bucket: str, token: str, text: str, images: Sequence[ImageSource]
-) -> object:
+async def build_content(js: JetStream, bucket: str, folder: str, text: str, images: Sequence[ImageSource]) -> object:
     """Images travel in the message while they fit in half of it, and through the Object Store beyond that."""
     text = well_formed(text)
     if not images:
         return text
     parts: list[object] = [{"type": "text", "text": text}] if text else []
-    room = connection.max_payload // 2 - len(text.encode())
+    room = js.connection.max_payload // 2 - len(text.encode())
     for data in [await _read(source) for source in images]:
         if (encoded_size := len(data) * 4 // 3) <= room:
             room -= encoded_size
             parts.append({"type": "image_url", "image_url": {"url": Image.from_bytes(data).url}})
         else:
-            parts.append({"type": "object", "name": await _upload(connection, bucket, f"{token}/{new_id()}", data)})
+            parts.append({"type": "object", "name": await _upload(js, bucket, f"{folder}/{new_id()}", data)})
     return parts
 
 
@@ -45,11 +40,9 @@ async def _read(source: ImageSource) -> bytes:
     return data
 
 
-async def _upload(connection: Connection, bucket: str, name: str, data: bytes) -> str:
+async def _upload(js: JetStream, bucket: str, name: str, data: bytes) -> str:
     try:
-        files = await connection.client.jetstream(prefix=JetStream(connection).api_prefix).object_store(bucket)
-        await files.put(name, data)
-    except (nats.errors.Error, TimeoutError) as error:
-        cause = describe(connection.last_error or error)
-        raise NotSent(f"cannot put an image of {len(data)} bytes into the Object Store {bucket}: {cause}") from None
+        await js.put_object(bucket, name, data)
+    except BusError as error:
+        raise NotSent(f"cannot put an image of {len(data)} bytes into the Object Store {bucket}: {error}") from None
     return name

@@ -2,63 +2,153 @@
 
 import asyncio
 import contextlib
+import math
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+
+import msgspec
 
 from natter.agent.errors import NatterError, NoAnswer
-from natter.client.feed import Feed, Item
-from natter.client.run_filter import RunFilter
+from natter.agent.events import (
+    AgentStart,
+    AnyEvent,
+    LlmRetry,
+    MessageEnd,
+    MessageUpdate,
+    Reply,
+    ToolApprovalRequested,
+)
+from natter.agent.messages import AssistantMessage, text_of
+from natter.agent.text import timestamp
+from natter.client.feed import Feed, Update
 from natter.protocol.responses import SessionState
 
-_FIRST_REMINDER_S = 30
-_START_S = 0.1  # a new input's run is heard of sooner, which spares it a read of the state
+_FIRST_RESEND_S = 30.0
+_START_S = 0.2  # a new input's run is heard of sooner, which spares it a read of the state
+_STATE_TIMEOUT_S = 2
+
+ReadState = Callable[[], Awaitable[SessionState]]
 
 
 async def exchange(
     feed: Feed,
     input_id: str,
     send: Callable[[float], Awaitable[None]],
-    read_state: Callable[[], Awaitable[SessionState]] | None,
+    read_state: ReadState | None,
     timeout_s: float,
     *,
     may_be_running: bool = False,
-) -> AsyncGenerator[Item]:
+) -> AsyncGenerator[Update]:
     """Sends the input, and again whenever its reply may have been missed: a copy only fetches that reply.
 
-    `send` is told how long it may take. `read_state` finds the approvals that were asked for unheard.
+    `send` is told how long it may take. `read_state` finds the calls whose events were missed.
     An input that `may_be_running` was perhaps sent before, so the start of its run may have been missed.
     """
     run = RunFilter(input_id)
-    deadline, gaps, silence_s = time.monotonic() + timeout_s, 0, _FIRST_REMINDER_S
-    async with contextlib.aclosing(feed):
-        await feed.open()
+    deadline, gaps, silence_s = time.monotonic() + timeout_s, 0, _FIRST_RESEND_S
+    async with feed:
         await send(timeout_s)
-        sent_at = quiet_since = time.monotonic()
+        quiet_since = time.monotonic()
+        look_at = quiet_since + _START_S if may_be_running else math.inf
         while True:
-            items = await feed.read()
-            for event in run.take(items):
-                yield event
-            if run.reply:
-                break
-            if (now := time.monotonic()) > deadline:
+            updates = await feed.read(min(deadline, look_at, quiet_since + silence_s) - time.monotonic())
+            for update in updates:
+                if not isinstance(update.item, Reply):
+                    for event in run.take(update.item):
+                        yield update if event is update.item else _made_up(event)
+                elif input_id in update.item.in_reply_to:
+                    await feed.aclose()  # few callers ask for what comes after the reply
+                    yield update
+                    return
+            if (now := time.monotonic()) >= deadline:
                 raise NoAnswer(f"no reply to {input_id} within {timeout_s:g} s; it may still be answered")
-            quiet_since = now if items else quiet_since
-            if may_be_running and not run.is_found and now - sent_at > _START_S:
-                may_be_running = False
-                for question in await _missed_questions(run, read_state):
-                    yield question
-            if feed.gaps > gaps or now - quiet_since > silence_s:
-                silence_s = _FIRST_REMINDER_S if feed.gaps > gaps else silence_s * 2
-                gaps, quiet_since = feed.gaps, now
+            quiet_since = now if updates else quiet_since
+            may_have_missed = now >= look_at and not run.is_found
+            look_at = math.inf if now >= look_at else look_at
+            if feed.gaps > gaps or now >= quiet_since + silence_s:
+                silence_s = _FIRST_RESEND_S if feed.gaps > gaps else silence_s * 2
+                gaps, quiet_since, may_have_missed = feed.gaps, now, True
                 with contextlib.suppress(NatterError):
                     await send(deadline - now)
-                for question in await _missed_questions(run, read_state):
-                    yield question
-    yield run.reply
+            if may_have_missed and read_state:
+                for event in await _missed_calls(run, read_state):
+                    yield _made_up(event)
 
 
-async def _missed_questions(run: RunFilter, read_state: Callable[[], Awaitable[SessionState]] | None) -> list[Item]:
+async def _missed_calls(run: "RunFilter", read_state: ReadState) -> list[AnyEvent]:
     with contextlib.suppress(NatterError, TimeoutError):
-        async with asyncio.timeout(2):
-            return list(run.take_state(await read_state())) if read_state else []
+        async with asyncio.timeout(_STATE_TIMEOUT_S):
+            return list(run.take_state(await read_state()))
     return []
+
+
+def _made_up(event: AnyEvent) -> Update:
+    return Update(event, msgspec.json.encode(event))
+
+
+class RunFilter:
+    """Picks, from all of a thread's events, those of the run that answers one message.
+
+    Deltas are not stored. So after a gap they are held back, and the rest of the text comes as one at its end.
+    """
+
+    def __init__(self, message_id: str) -> None:
+        self._message_id = message_id
+        self._run_id: str | None = None
+        self._offsets: dict[tuple[str, str], int] = {}
+        self._ended_entries: set[str] = set()
+        self._asked_calls: set[str] = set()
+
+    @property
+    def is_found(self) -> bool:
+        """Whether it is known which run answers the message."""
+        return self._run_id is not None
+
+    def take_state(self, state: SessionState) -> Iterator[AnyEvent]:
+        """The questions whose events were missed."""
+        if state.run and self._message_id in state.run.message_ids:
+            self._run_id = state.run.id
+            for pending in state.pending_approvals:
+                question = ToolApprovalRequested(**msgspec.structs.asdict(pending))
+                question.sender_id, question.timestamp, question.run_id = state.sender_id, timestamp(), state.run.id
+                yield from self.take(question)
+
+    def take(self, event: AnyEvent) -> Iterator[AnyEvent]:
+        """What to pass on in its place."""
+        if self._names_the_message(event):
+            self._run_id = event.run_id
+        if self._run_id is None or event.run_id != self._run_id:
+            return
+        match event:
+            case MessageUpdate():
+                yield from self._new_part(event)
+                return
+            case ToolApprovalRequested(call_id=call_id):
+                if call_id in self._asked_calls:
+                    return
+                self._asked_calls.add(call_id)
+            case MessageEnd():
+                yield from self._missing_text(event)
+                self._ended_entries.add(event.entry_id)
+            case LlmRetry() | AgentStart(resumed=True):
+                self._offsets.clear()
+        yield event
+
+    def _names_the_message(self, event: AnyEvent) -> bool:
+        if isinstance(event, AgentStart):
+            return self._message_id in event.message_ids
+        return isinstance(event, MessageEnd) and event.message_id == self._message_id
+
+    def _new_part(self, update: MessageUpdate) -> Iterator[MessageUpdate]:
+        key = update.entry_id, update.kind
+        known, end = self._offsets.get(key, 0), update.offset + len(update.delta)
+        if update.offset <= known < end and update.entry_id not in self._ended_entries:
+            self._offsets[key] = end
+            rest = update.delta[known - update.offset :]
+            yield update if known == update.offset else msgspec.structs.replace(update, offset=known, delta=rest)
+
+    def _missing_text(self, end: MessageEnd) -> Iterator[MessageUpdate]:
+        if isinstance(end.message, AssistantMessage):
+            whole = MessageUpdate(end.entry_id, "text", 0, text_of(end.message.content))
+            whole.sender_id, whole.timestamp, whole.run_id = end.sender_id, end.timestamp, end.run_id
+            yield from self._new_part(whole)

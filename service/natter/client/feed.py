@@ -1,171 +1,229 @@
-"""What the service publishes for a sender: in order, and with no gap or repeat across a reconnect."""
+"""What the service publishes for a sender, in order and through reconnects."""
 
+import abc
 import asyncio
 import collections
 import contextlib
 import itertools
+import math
 import time
-from collections.abc import AsyncIterator, Iterable
-from typing import cast
+from collections.abc import AsyncGenerator, Iterable
+from typing import NamedTuple, Self
 
 import msgspec
 import nats.errors
+from msgspec import Struct
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from natter.agent.errors import BusError, NotSent
 from natter.agent.events import AnyEvent, MessageUpdate, Reply, ToolExecutionUpdate
-from natter.agent.text import decode_json, new_id, timestamp
-from natter.bus.client import NumberedMsg
+from natter.agent.text import decode_json
 from natter.bus.connection import Connection
 from natter.bus.jetstream import JetStream
-from natter.client.requests import ask_jetstream, check_permission
 from natter.protocol.subjects import Names
 
 Item = AnyEvent | Reply
 
 _EVENT: msgspec.json.Decoder[AnyEvent] = msgspec.json.Decoder(AnyEvent)
 _REPLY = msgspec.json.Decoder(Reply)
-_MAX_WAITING_BYTES = 32 << 20
 _MAX_REMEMBERED = 100_000
 _CLOCK_SKEW_S = 10
-_POLL_S = 0.2
-_REPLAY_TIMEOUT_S = 2
 _REPLAY_ATTEMPTS = 5
 
 
-class Feed:
-    """Listens live, and reads the outbox for what it missed if the NATS user may. `token` may be `*`."""
+class Update(Struct, frozen=True):
+    """An event, a delta or a reply. `data` is its JSON as it is on NATS.
 
-    def __init__(self, connection: Connection, names: Names, token: str, *, events: bool, deltas: bool) -> None:
+    With `cursor`, `Client.follow` goes on from after this update, in any process. What NATS does not keep has none.
+    """
+
+    item: Item
+    data: bytes
+    cursor: str | None = None
+
+
+class Arrival(NamedTuple):
+    """A message that was heard live, at a time of `time.monotonic`."""
+
+    subject: str
+    data: bytes
+    at: float
+
+
+class Feed(abc.ABC):
+    """Listens to a sender's subjects while it is open, and holds a bounded amount until it is read.
+
+    An idle feed has no task and does no work. The subclasses differ in how they fill a gap.
+    """
+
+    _MAX_WAITING_BYTES: int
+
+    def __init__(
+        self, connection: Connection, names: Names, token: str, *, events: bool = True, deltas: bool = True
+    ) -> None:
+        self.has_events = events
         self.gaps = 0
         """Counts the times at which something may have been missed."""
-        self._connection = connection
-        self._stream = names.outbox_stream
-        self._reply_stem = names.reply("")
-        self._stored_subjects = [names.reply(token), *([names.event(token, "*")] if events else [])]
-        self._subjects = [*self._stored_subjects, *([names.delta(token)] if deltas else [])]
+        self._connection, self._js = connection, JetStream(connection, fail_if_refused=True)
+        self._stream, self._reply_stem = names.outbox_stream, names.reply("")
+        self._replies, self._events, self._deltas = names.reply(token), names.event(token, "*"), names.delta(token)
+        # Replies come last, since only the last refusal is known.
+        self._subjects = [*[self._deltas] * deltas, *[self._events] * events, self._replies]
         self._subscriptions: list[Subscription] = []
-        self._waiting: list[NumberedMsg] = []
+        self._waiting: collections.deque[Arrival] = collections.deque()
         self._waiting_bytes = 0
-        self._arrived = asyncio.Event()
-        self._seen: collections.OrderedDict[int, None] = collections.OrderedDict()
-        self._complete_at = time.time()
-        self._connection_number = self._connection.number
+        self._has_gap = False
+        self._connection_number = connection.number
+        self._changed = asyncio.Event()
 
-    async def open(self) -> None:
-        self._connection.client.number_arrivals()
+    async def __aenter__(self) -> Self:
         try:
-            for subject in reversed(self._subjects):  # replies last, since only the last refusal is known
-                self._subscriptions.append(await self._connection.subscribe(subject, self._on_message))
-        except nats.errors.Error as error:
-            raise NotSent(f"cannot listen for replies: {error}") from None
-        await self._connection.flush()
-        check_permission(self._connection, self._subjects[0])
+            self._connection.on_change.add(self._changed.set)
+            for subject in self._subjects:
+                self._subscriptions.append(await self._connection.client.subscribe_inline(subject, self._on_message))
+            await self._start()
+            self._connection.check_permission(self._replies)
+        except BaseException as error:
+            await self.aclose()
+            if isinstance(error, nats.errors.Error):
+                raise NotSent(f"cannot listen for replies: {error}") from None
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def __aiter__(self) -> AsyncGenerator[Update]:
+        async with contextlib.nullcontext() if self._subscriptions else self:
+            while self._subscriptions:
+                for update in await self.read():
+                    yield update
 
     async def aclose(self) -> None:
-        for subscription in self._subscriptions:
-            await _unsubscribe(subscription)
+        """Stops listening, and ends an `async for` over the feed."""
+        self._connection.on_change.discard(self._changed.set)
+        subscriptions, self._subscriptions = self._subscriptions, []
+        self._changed.set()
+        for subscription in subscriptions:
+            await self._connection.unsubscribe(subscription)
 
-    async def read(self) -> list[Item]:
-        """What has come since the last call. Returns within a moment even if that is nothing."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_POLL_S):
-                await self._arrived.wait()
-        if self._connection.client.is_closed:
-            raise BusError("the connection to NATS is closed")
-        if self._connection_number != self._connection.number or self._waiting_bytes > _MAX_WAITING_BYTES:
-            if self._connection.is_connected:
-                return await self._catch_up()
-            await asyncio.sleep(_POLL_S)
+    async def read(self, timeout_s: float = math.inf) -> list[Update]:
+        """The next updates. The list is empty after the timeout, and may be after a gap or on a closed feed."""
+        deadline, gaps = time.monotonic() + timeout_s, self.gaps
+        while self._subscriptions:
+            if self._connection.client.is_closed:
+                raise BusError("the connection to NATS is closed")
+            self._changed.clear()
+            self._notice_reconnect()
+            if (updates := await self._take()) or self.gaps > gaps or time.monotonic() >= deadline:
+                return updates
+            if (pause_s := min(deadline - time.monotonic(), self._pause_s())) > 0:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(None if pause_s == math.inf else pause_s):
+                        await self._changed.wait()
+        return []
+
+    @abc.abstractmethod
+    async def _start(self) -> None:
+        """Returns when the server has the subscriptions."""
+
+    @abc.abstractmethod
+    async def _take(self) -> list[Update]:
+        """What can be passed on now."""
+
+    def _pause_s(self) -> float:
+        """How long `_take` has nothing to do, unless a message arrives or the connection changes."""
+        return math.inf
+
+    def _on_message(self, message: Msg) -> None:
+        self._notice_reconnect()
+        if self._waiting_bytes > self._MAX_WAITING_BYTES:
+            self._on_gap()
+        self._waiting.append(Arrival(message.subject, message.data, time.monotonic()))
+        self._waiting_bytes += len(message.data) + len(message.subject)
+        self._changed.set()
+
+    def _notice_reconnect(self) -> None:
+        if self._connection_number != self._connection.number:
+            self._connection_number = self._connection.number
+            self._on_gap()
+
+    def _on_gap(self) -> None:
+        """What is waiting is dropped: all but the deltas is read again from the outbox, in its place."""
+        self._has_gap, self._waiting_bytes = True, 0
+        self._waiting.clear()
+
+    def _pop(self) -> Arrival:
+        arrival = self._waiting.popleft()
+        self._waiting_bytes -= len(arrival.data) + len(arrival.subject)
+        return arrival
+
+    def _decode(self, subject: str, data: bytes, cursor: str | None = None) -> list[Update]:
+        """Nothing for what someone else put on the subject, and for events of a newer service."""
+        try:
+            item = decode_json(data, _REPLY) if subject.startswith(self._reply_stem) else decode_json(data, _EVENT)
+        except msgspec.DecodeError:
             return []
+        return [Update(item, data, cursor)]
+
+
+class LiveFeed(Feed):
+    """Passes on what it hears at once, with no cursors, and needs no permission for JetStream. `token` may be `*`.
+
+    After a gap it replays the outbox from the time of the last arrival, if the NATS user may.
+    """
+
+    _MAX_WAITING_BYTES = 32 << 20
+
+    async def _start(self) -> None:
+        self._seen: collections.OrderedDict[int, None] = collections.OrderedDict()
+        self._complete_at = time.time()
+        await self._connection.flush()
+
+    def _notice_reconnect(self) -> None:
+        """What is waiting stays, since this user may be unable to read it again."""
+        if self._connection_number != self._connection.number:
+            self._connection_number, self._has_gap = self._connection.number, True
+
+    async def _take(self) -> list[Update]:
+        if self._has_gap:
+            return await self._catch_up() if self._connection.is_connected else []
         # A dead connection looks alive for a while, so only an arrival proves that nothing was missed before it.
         if self._waiting:
-            self._complete_at = time.time()
-        return self._unseen(self._take_waiting())
+            self._complete_at = time.time() - (time.monotonic() - self._waiting[-1].at)
+        return self._unseen(self._pop_all())
 
-    async def _catch_up(self) -> list[Item]:
-        self.gaps += 1
-        self._connection_number = self._connection.number
-        live = self._take_waiting()
+    async def _catch_up(self) -> list[Update]:
+        self.gaps, self._has_gap = self.gaps + 1, False
+        live = self._pop_all()
         # Replies are read first and passed on last, so that each still follows the events of its run.
-        replies, *events = [await self._replay(subject) for subject in self._stored_subjects]
-        items = self._unseen([*itertools.chain(*events), *live, *replies])
-        whole = [item for item in items if not isinstance(item, MessageUpdate | ToolExecutionUpdate)]
-        return sorted(whole, key=lambda item: isinstance(item, Reply))
+        replies = await self._replay(self._replies)
+        events = await self._replay(self._events) if self.has_events else []
+        updates = self._unseen(itertools.chain(events, live, replies))
+        whole = [update for update in updates if not isinstance(update.item, MessageUpdate | ToolExecutionUpdate)]
+        return sorted(whole, key=lambda update: isinstance(update.item, Reply))
 
     async def _replay(self, subject: str) -> list[Msg]:
         for _ in range(_REPLAY_ATTEMPTS):
             try:
-                return [message async for message in self._stored(subject)]
-            except (BusError, TimeoutError, nats.errors.Error) as error:
+                return await self._js.replay(self._stream, subject, self._complete_at - _CLOCK_SKEW_S, _MAX_REMEMBERED)
+            except BusError as error:
                 if type(error) is NotSent:  # no permission, or the next reconnect brings another try
                     break
                 await asyncio.sleep(1)
         return []
 
-    async def _stored(self, subject: str) -> AsyncIterator[Msg]:
-        client, name = self._connection.client, new_id()
-        subscription = await client.subscribe(client.new_inbox())
-        config = {
-            "name": name,
-            "filter_subject": subject,
-            "deliver_subject": subscription.subject,
-            "deliver_policy": "by_start_time",
-            "opt_start_time": timestamp(self._complete_at - _CLOCK_SKEW_S),
-            "ack_policy": "none",
-            "mem_storage": True,
-            "num_replicas": 1,
-        }
-        try:
-            receipt = await ask_jetstream(
-                self._connection,
-                f"{JetStream(self._connection).api_prefix}.CONSUMER.CREATE.{self._stream}.{name}.{subject}",
-                msgspec.json.encode({"stream_name": self._stream, "config": config}),
-                _REPLAY_TIMEOUT_S,
-            )
-            more = receipt.num_pending or receipt.delivered.consumer_seq
-            for _ in range(_MAX_REMEMBERED if more else 0):
-                message = await subscription.next_msg(_REPLAY_TIMEOUT_S)
-                yield message
-                if not message.metadata.num_pending:
-                    break
-        finally:
-            await _unsubscribe(subscription)
+    def _pop_all(self) -> list[Arrival]:
+        return [self._pop() for _ in range(len(self._waiting))]
 
-    async def _on_message(self, message: Msg) -> None:
-        if self._waiting_bytes <= _MAX_WAITING_BYTES:
-            self._waiting.append(cast(NumberedMsg, message))
-            self._waiting_bytes += len(message.data) + len(message.subject)
-        self._arrived.set()
-
-    def _take_waiting(self) -> list[NumberedMsg]:
-        waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
-        self._arrived.clear()
-        return sorted(waiting, key=lambda message: message.arrival)
-
-    def _unseen(self, messages: Iterable[Msg]) -> list[Item]:
-        items = []
+    def _unseen(self, messages: Iterable[Msg | Arrival]) -> list[Update]:
+        updates = []
         for message in messages:
-            item = self._decode(message)
-            key = hash(item.id if isinstance(item, Reply) else message.data)
-            if item and key not in self._seen:
-                items.append(item)
-                self._seen[key] = None
-                if len(self._seen) > _MAX_REMEMBERED:
-                    self._seen.popitem(last=False)
-        return items
-
-    def _decode(self, message: Msg) -> Item | None:
-        """None for what someone else put on the subject, and for events of a newer service."""
-        try:
-            if message.subject.startswith(self._reply_stem):
-                return decode_json(message.data, _REPLY)
-            return decode_json(message.data, _EVENT)
-        except msgspec.DecodeError:
-            return None
-
-
-async def _unsubscribe(subscription: Subscription) -> None:
-    with contextlib.suppress(nats.errors.Error):
-        await subscription.unsubscribe()
+            for update in self._decode(message.subject, message.data):
+                if (key := hash(update.item.id if isinstance(update.item, Reply) else update.data)) not in self._seen:
+                    updates.append(update)
+                    self._seen[key] = None
+                    if len(self._seen) > _MAX_REMEMBERED:
+                        self._seen.popitem(last=False)
+        return updates

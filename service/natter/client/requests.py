@@ -11,9 +11,9 @@ from nats.aio.msg import Msg
 
 from natter.agent.errors import AgentError, BusError, JetStreamError, NoAnswer, NoResponders, NotSent, PayloadTooLarge
 from natter.agent.events import Failure
-from natter.agent.text import decode_json
+from natter.agent.text import decode_json, plain
 from natter.bus.connection import Connection, Headers
-from natter.bus.jetstream import Response
+from natter.bus.jetstream import JetStream
 from natter.bus.storage import STORAGE_FULL, is_out_of_storage
 
 T = TypeVar("T")
@@ -27,51 +27,16 @@ _ELECTION_S = 5.0
 """A stream that exists has no responder for about this long when its leader is lost."""
 
 
-class _Delivered(Struct, frozen=True):
-    consumer_seq: int = 0
-
-
-class Receipt(Response):
-    """What JetStream says to a publish, or to the creation of a consumer."""
-
-    seq: int = 0
-    num_pending: int = 0
-    delivered: _Delivered = _Delivered()
-
-
 class _Outcome(Struct):
     error: Failure | None = None
 
 
-_RECEIPT = msgspec.json.Decoder(Receipt)
 _OUTCOME = msgspec.json.Decoder(_Outcome)
 
 
-def check_permission(connection: Connection, subject: str) -> None:
-    """Raises `NotSent` if NATS has just refused this subject. It says so apart from any request."""
-    complaint = str(connection.last_error).lower()
-    if "permissions violation" in complaint and f'"{subject.lower()}"' in complaint:
-        connection.last_error = None
-        raise NotSent(f"this NATS user has no permission for {subject}")
-
-
-async def ask_jetstream(
-    connection: Connection, subject: str, data: bytes, timeout_s: float, headers: Headers | None = None
-) -> Receipt:
-    receipt = _decode(await _request(connection, subject, data, timeout_s, headers), _RECEIPT)
-    if receipt.error:
-        error = JetStreamError(receipt.error.err_code, receipt.error.description)
-        if is_out_of_storage(error):
-            raise JetStreamError(error.number, f"{STORAGE_FULL}: {error.description}")
-        raise error
-    return receipt
-
-
-async def store(
-    connection: Connection, subject: str, data: bytes, timeout_s: float, headers: Headers | None = None
-) -> None:
+async def store(js: JetStream, subject: str, data: bytes, timeout_s: float, headers: Headers | None = None) -> None:
     """Publishes until JetStream has the message, for a minute at most. The service knows copies by the ID in them."""
-    unsure = False
+    connection, unsure = js.connection, False
 
     def worth_repeating(attempt: tenacity.RetryCallState) -> bool:
         nonlocal unsure
@@ -88,9 +53,11 @@ async def store(
     try:
         async for attempt in tenacity.AsyncRetrying(retry=worth_repeating, stop=stop, wait=wait, reraise=True):
             with attempt:
-                timeout_s = _RECEIPT_TIMEOUT_S * attempt.retry_state.attempt_number
-                if not (await ask_jetstream(connection, subject, data, timeout_s, headers)).seq:
-                    raise NoAnswer("something other than JetStream answered")
+                await js.publish(subject, data, headers, _RECEIPT_TIMEOUT_S * attempt.retry_state.attempt_number)
+    except JetStreamError as error:
+        if is_out_of_storage(error):
+            raise JetStreamError(error.number, f"{STORAGE_FULL}: {error.description}") from None
+        raise
     except (NotSent, NoAnswer) as error:
         if unsure:
             raise NoAnswer(f"no receipt for {subject}, though the message may be stored: {error}") from None
@@ -104,10 +71,11 @@ async def ask_service(connection: Connection, subject: str, data: bytes, timeout
     deadline, refusals = time.monotonic() + min(timeout_s, _LONGEST_DELIVERY_S), 0
     while (left_s := deadline - time.monotonic()) > 0:
         try:
-            failure = _decode(await _request(connection, subject, data, min(left_s, _ASK_TIMEOUT_S)), _OUTCOME).error
+            timeout_s = min(left_s, _ASK_TIMEOUT_S)
+            answer = await connection.request(subject, data, timeout_s=timeout_s, fail_if_refused=True)
         except NoAnswer:
             continue
-        if not failure:
+        if not (failure := _decode(answer, _OUTCOME).error):
             return
         # Another replica may get it next, and be able to pass it on.
         if failure.code != "busy" or (refusals := refusals + 1) == _BUSY_TRIES:
@@ -118,23 +86,11 @@ async def ask_service(connection: Connection, subject: str, data: bytes, timeout
 
 async def query(connection: Connection, subject: str, body: object, result: type[T]) -> T:
     """Asks one of the service's `api` endpoints."""
-    answer = await _request(connection, subject, msgspec.json.encode(body), _QUERY_TIMEOUT_S)
+    data = msgspec.json.encode(plain(body))
+    answer = await connection.request(subject, data, timeout_s=_QUERY_TIMEOUT_S, fail_if_refused=True)
     if failure := _decode(answer, _OUTCOME).error:
         raise AgentError(failure.code, failure.message)
     return _decode(answer, msgspec.json.Decoder(result))
-
-
-async def _request(
-    connection: Connection, subject: str, data: bytes, timeout_s: float, headers: Headers | None = None
-) -> Msg:
-    asking = asyncio.create_task(connection.request(subject, data, timeout_s=timeout_s, headers=headers))
-    try:
-        while not asking.done():
-            check_permission(connection, subject)
-            await asyncio.wait([asking], timeout=0.1)
-        return asking.result()
-    finally:
-        asking.cancel()
 
 
 def _decode(answer: Msg, decoder: msgspec.json.Decoder[T]) -> T:

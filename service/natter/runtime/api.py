@@ -16,7 +16,7 @@ from natter.agent.events import Failure
 from natter.agent.messages import visible
 from natter.agent.text import cut, decode_json, new_id, timestamp
 from natter.bus.journal import JetStreamJournal
-from natter.bus.micro import GuardedService
+from natter.bus.nats_py import GuardedService, message_of
 from natter.bus.storage import STORAGE_FULL, is_out_of_room, is_out_of_storage
 from natter.cluster.router import trace_headers
 from natter.conversation.setup import Setup, offered_tools, system_prompt
@@ -155,7 +155,7 @@ class Api:
         names = self._replica.names
         await self._direct.start()
         self._service = GuardedService(
-            self._connection, self._reply_subjects, name="natter", metadata={"prefix": names.prefix}
+            self._connection.client, self._reply_subjects, name="natter", metadata={"prefix": names.prefix}
         )
         await self._service.start()
         endpoints = {"ask": self._ask, "history": self._history, "state": self._state, "stats": self._stats}
@@ -180,7 +180,7 @@ class Api:
         start = len(self._replica.names.api(verb, ""))
 
         async def handle(request: Request) -> None:
-            message = request._msg  # micro does not show the reply subject, which has to be checked
+            message = message_of(request)
             if (message.reply or verb != "ask") and not is_allowed(message.reply, self._reply_subjects):
                 stem = message.reply.partition(".")[0][:64]
                 log.warning("api_reply_subject_refused", verb=verb, starts_with=stem, advice="see nats.reply_subjects")

@@ -15,7 +15,6 @@ from natter.agent.text import new_id
 from natter.bus.inbox import DirectDelivery, InputBudget
 from natter.bus.journal import JetStreamJournal
 from natter.bus.storage import STORAGE_FULL
-from natter.client.requests import check_permission
 from natter.cluster.router import trace_headers
 from natter.protocol.inputs import Abort, Approve, Delete
 from natter.protocol.parser import REPLY_TO_HEADER, Body
@@ -59,7 +58,7 @@ class Direct:
         try:
             connection.publish(subject, data, headers=headers)
             await connection.flush()
-            check_permission(connection, subject)
+            connection.check_permission(subject)
         except NotSent as error:
             raise AgentError("busy", f"the inbox did not take the command, and it was not passed on: {error}") from None
 

@@ -50,7 +50,7 @@ asyncio.run(main())
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
 
     lists = [line for line in done.stdout.splitlines() if line.startswith("[")]
-    assert lists == ["[]", "['natter.synadia', 'natter.gateways.synadia.settings']"]
+    assert lists == ["[]", "['natter.gateways.synadia', 'natter.gateways.synadia.settings']"]
 
 
 async def test_an_answer_is_streamed_after_one_ack_and_without_its_reasoning(caller, rig):

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from natter.agent.events import AgentStart, LlmRetry, MessageEnd, MessageUpdate, Reply
 from natter.agent.messages import AssistantMessage, Text, ToolCall, Usage
-from natter.client.run_filter import RunFilter
+from natter.client.exchange import RunFilter
 from natter.gateways.synadia.transcript import Transcript
 
 ATTEMPTS = st.lists(st.lists(st.text("ab", min_size=1, max_size=2), min_size=1, max_size=4), min_size=1, max_size=3)
@@ -31,7 +31,8 @@ def relayed(events, last):
     events, transcript = [AgentStart(["m"]), *events], Transcript()
     for event in events:
         event.run_id = "run"
-    text = "".join(map(transcript.take, RunFilter("m").take(events))) + transcript.finish(last)
+    run = RunFilter("m")
+    text = "".join(transcript.take(mended) for event in events for mended in run.take(event)) + transcript.finish(last)
     return None if transcript.is_wrong else text
 
 

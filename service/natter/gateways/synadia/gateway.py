@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
 
 import msgspec
 import structlog
@@ -11,10 +10,8 @@ from nats.micro.request import Request
 
 from natter.agent.errors import AgentError, NatterError
 from natter.agent.text import timestamp
-from natter.bus.micro import GuardedService
-from natter.cluster.router import trace_headers
+from natter.bus.nats_py import GuardedService, message_of
 from natter.gateways.synadia.chunks import Chunks
-from natter.gateways.synadia.one_offs import OneOffSweep
 from natter.gateways.synadia.relay import Backend, Relay
 from natter.gateways.synadia.request import Prompt, read_prompt
 from natter.gateways.synadia.settings import SynadiaSettings
@@ -34,14 +31,13 @@ class Gateway:
         settings: SynadiaSettings,
         reply_subjects: list[str],
         message_bytes: int,
-        new_sweep: Callable[[], OneOffSweep],
     ) -> None:
         self._backend, self._settings, self._reply_subjects = backend, settings, reply_subjects
-        self._connection, self._new_sweep = backend.connection, new_sweep
+        self._connection = backend.connection
         limit = min(message_bytes, self._connection.max_payload)
         self._max_bytes = max(limit - _ROOM_FOR_REWRITING, (limit + 1) // 2)
         self._limits = {"max_payload": f"{self._max_bytes}B", "attachments_ok": "true"}
-        self._name = settings.name or backend.names.prefix.replace(".", "_")
+        self._name = settings.name or backend.prefix.replace(".", "_")
         self._identity = {"agent": _AGENT, "owner": settings.owner, "session": self._name, "protocol_version": "0.3"}
         self._service: GuardedService | None = None
         self._prompts: set[asyncio.Task[None]] = set()
@@ -49,7 +45,11 @@ class Gateway:
 
     async def start(self, description: str) -> None:
         self._service = GuardedService(
-            self._connection, self._reply_subjects, name=_SERVICE, description=description, metadata=self._identity
+            self._connection.client,
+            self._reply_subjects,
+            name=_SERVICE,
+            description=description,
+            metadata=self._identity,
         )
         await self._service.start()
         for verb, handler, metadata in (("prompt", self._on_prompt, self._limits), ("status", self._on_status, None)):
@@ -98,7 +98,7 @@ class Gateway:
             chunks.fail(error.code, error.message)
             return
         chunks.status("ack")
-        relay = Relay(self._backend, self._settings, prompt, chunks, trace_headers(message.headers or {}))
+        relay = Relay(self._backend, self._settings, prompt, chunks, self._backend.trace_headers(message.headers or {}))
         task = asyncio.create_task(self._serve(relay, prompt, chunks))
         self._prompts.add(task)
         task.add_done_callback(self._prompts.discard)
@@ -120,10 +120,10 @@ class Gateway:
         else:
             if prompt.is_one_off:
                 with contextlib.suppress(NatterError, OSError):  # the sweep tries again
-                    await self._new_sweep().erase_answered(prompt.sender_id)
+                    await self._backend.erase_one_off(prompt.sender_id)
 
     def _answerable(self, request: Request) -> Msg | None:
-        message = request._msg  # micro does not show the reply subject
+        message = message_of(request)
         if is_allowed(message.reply, self._reply_subjects):
             return message
         log.warning("synadia_reply_subject_refused", subject=message.subject)

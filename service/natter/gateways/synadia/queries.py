@@ -1,11 +1,9 @@
 """Puts a call that needs approval to the caller as a query."""
 
 import asyncio
-import contextlib
 import uuid
 
 import msgspec
-import nats.errors
 from nats.aio.msg import Msg
 
 from natter.agent.events import ToolApprovalRequested
@@ -20,14 +18,13 @@ _MAX_REASON_CHARS = 500
 _LOOK_EVERY_S = 0.2
 
 
-async def ask_caller(connection: Connection, chunks: Chunks, call: ToolApprovalRequested) -> bytes:
+async def ask_caller(connection: Connection, chunks: Chunks, call: ToolApprovalRequested) -> dict[str, object]:
     """Returns the `approve` command that the answer stands for. Anything but a plain yes is a no."""
     question = f"Allow {call.tool_name} with {msgspec.json.encode(call.arguments).decode()}? (yes/no)"
     answer = await _ask(connection, chunks, question)
     word = answer.strip().rstrip(".!").casefold()
     reason = None if word in _YES | _NO else f"the user answered: {answer[:_MAX_REASON_CHARS]}"
-    command = {"id": new_id(), "type": "approve", "call_id": call.call_id, "approved": word in _YES, "reason": reason}
-    return msgspec.json.encode(command)
+    return {"type": "approve", "call_id": call.call_id, "approved": word in _YES, "reason": reason}
 
 
 async def _ask(connection: Connection, chunks: Chunks, question: str) -> str:
@@ -49,5 +46,4 @@ async def _ask(connection: Connection, chunks: Chunks, question: str) -> str:
             await asyncio.wait([answer], timeout=_LOOK_EVERY_S)
         return answer.result()
     finally:
-        with contextlib.suppress(nats.errors.Error):
-            await subscription.unsubscribe()
+        await connection.unsubscribe(subscription)

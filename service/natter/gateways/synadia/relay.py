@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass
+from typing import Any
 
 import structlog
 
@@ -12,9 +13,8 @@ from natter.agent.errors import AgentError, JetStreamError, NatterError, NotSent
 from natter.agent.events import AnyEvent, Reply, ToolApprovalRequested, ToolApprovalResolved
 from natter.agent.messages import Image
 from natter.bus.connection import Connection, Headers
-from natter.client.exchange import exchange
-from natter.client.feed import Feed
-from natter.client.requests import store
+from natter.client.client import Client
+from natter.client.feed import Update
 from natter.gateways.synadia.chunks import Chunks
 from natter.gateways.synadia.queries import ask_caller
 from natter.gateways.synadia.request import Prompt
@@ -22,8 +22,6 @@ from natter.gateways.synadia.settings import SynadiaSettings
 from natter.gateways.synadia.transcript import Transcript
 from natter.protocol.parser import RELAYED_HEADER
 from natter.protocol.responses import SessionState
-from natter.protocol.subjects import Names, to_token
-from natter.session.session import Session
 
 log = structlog.get_logger()
 
@@ -33,10 +31,32 @@ class Backend:
     """What a replica lends to its relays."""
 
     connection: Connection
-    names: Names
-    load: Callable[[str], Awaitable[Session]]
-    state_of: Callable[[Session], SessionState]
+    prefix: str
     callers_may_approve: bool
+    trace_headers: Callable[[Headers], Headers]
+    read_state: Callable[[str], Awaitable[SessionState]]
+    read_reply: Callable[[str, str], Awaitable[Reply | None]]
+    """The whole reply to a sender's message."""
+    erase_one_off: Callable[[str], Awaitable[None]]
+
+
+class _CallerClient(Client):
+    """A caller's ID is reserved: the chat subject and the API refuse it, so that no native client can speak as them."""
+
+    def __init__(self, backend: Backend, sender_id: str, trace_headers: Headers) -> None:
+        super().__init__(None, backend.connection, prefix=backend.prefix, timeout_s=math.inf)
+        self.sender_id, self._backend = sender_id, backend
+        self._headers = {**trace_headers, RELAYED_HEADER: "1"}
+
+    def prompt(self, prompt: Prompt, *, deltas: bool) -> AsyncGenerator[Update]:
+        body = {"id": prompt.message_id, "content": prompt.content}
+        return self._exchange(body, self._live_feed(deltas=deltas), may_be_running=prompt.may_be_repeat)
+
+    async def state(self) -> SessionState:
+        return await self._backend.read_state(self.sender_id)
+
+    def _subject_for(self, body: dict[str, Any]) -> str:
+        return self._names.control(self._token)
 
 
 class Relay:
@@ -44,8 +64,7 @@ class Relay:
         self, backend: Backend, settings: SynadiaSettings, prompt: Prompt, chunks: Chunks, trace_headers: Headers
     ) -> None:
         self._backend, self._settings, self._prompt, self._chunks = backend, settings, prompt, chunks
-        self._connection, self._token = backend.connection, to_token(prompt.sender_id)
-        self._headers = {**trace_headers, RELAYED_HEADER: "1"}
+        self._client = _CallerClient(backend, prompt.sender_id, trace_headers)
         self._transcript = Transcript()
         self._questions: dict[str, asyncio.Task[None]] = {}
 
@@ -65,16 +84,17 @@ class Relay:
                 task.cancel()
 
     async def _follow(self) -> Reply:
-        prompt, stream = self._prompt, self._settings.stream
-        feed = Feed(self._connection, self._backend.names, self._token, events=True, deltas=stream)
-        items = exchange(
-            feed, prompt.message_id, self._send_prompt, self._state, math.inf, may_be_running=prompt.may_be_repeat
-        )
-        async with contextlib.aclosing(items):
-            while not isinstance(item := await anext(items), Reply):
-                self._track_approvals(item)
-                if stream:
-                    self._chunks.text(self._transcript.take(item))
+        stream = self._settings.stream
+        try:
+            async with self._client, contextlib.aclosing(self._client.prompt(self._prompt, deltas=stream)) as updates:
+                while not isinstance(item := (await anext(updates)).item, Reply):
+                    self._track_approvals(item)
+                    if stream:
+                        self._chunks.text(self._transcript.take(item))
+        except PayloadTooLarge:
+            raise AgentError("too_large", "written as JSON, the prompt is over the NATS limit") from None
+        except (JetStreamError, NotSent) as error:
+            raise AgentError("busy", f"the inbox did not take the prompt: {error}") from None
         return item
 
     def _conclude(self, reply: Reply) -> None:
@@ -107,9 +127,10 @@ class Relay:
     async def _get_decision(self, call: ToolApprovalRequested) -> None:
         """A decision that cannot be stored is asked for again."""
         while True:
-            command = await ask_caller(self._connection, self._chunks, call)
+            command = await ask_caller(self._backend.connection, self._chunks, call)
             try:
-                return await self._store(command)
+                await self._client.send_json(command)
+                return
             except NatterError as error:
                 log.warning("approval_not_stored", session_id=self._prompt.sender_id, error=str(error))
 
@@ -118,25 +139,10 @@ class Relay:
             await asyncio.sleep(self._settings.keep_alive_s)
             self._chunks.status("working")  # a stream has only one `ack`
 
-    async def _send_prompt(self, timeout_s: float) -> None:
-        try:
-            await self._store(self._prompt.message, timeout_s)
-        except PayloadTooLarge:
-            raise AgentError("too_large", "written as JSON, the prompt is over the NATS limit") from None
-        except (JetStreamError, NotSent) as error:
-            raise AgentError("busy", f"the inbox did not take the prompt: {error}") from None
-
-    async def _store(self, data: bytes, timeout_s: float = math.inf) -> None:
-        await store(self._connection, self._backend.names.control(self._token), data, timeout_s, self._headers)
-
-    async def _state(self) -> SessionState:
-        return self._backend.state_of(await self._backend.load(self._prompt.sender_id))
-
     async def _uncut(self, reply: Reply) -> Reply:
         """The journal has all of a reply that was cut to fit one message."""
         if reply.status != "ok":
             return reply
-        session = await self._backend.load(self._prompt.sender_id)
-        if not session.has_reply(self._prompt.message_id):
-            raise AgentError("not_found", "the session was erased before its answer could be read")
-        return await session.stored_reply(self._prompt.message_id)
+        if whole := await self._backend.read_reply(self._prompt.sender_id, self._prompt.message_id):
+            return whole
+        raise AgentError("not_found", "the session was erased before its answer could be read")

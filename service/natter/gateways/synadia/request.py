@@ -38,11 +38,11 @@ _ENVELOPE = msgspec.json.Decoder(_Envelope)
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    """`sender_id` is the session's. `message` is always JSON, so no text can be taken for a command."""
+    """`sender_id` is the session's. `content` always travels in JSON, so no text can be taken for a command."""
 
     sender_id: str
     message_id: str
-    message: bytes
+    content: list[dict[str, str]]
     may_be_repeat: bool
 
     @property
@@ -80,9 +80,8 @@ def _to_prompt(envelope: _Envelope) -> Prompt:
         raise ValueError("the prompt is empty")
     sender, given_id = _checked_id(envelope.sender_id, "sender_id"), _checked_id(envelope.message_id, "message_id")
     content = [{"type": "text", "text": envelope.prompt}, *map(_image_part, envelope.attachments or ())]
-    message_id = given_id or new_id()
-    message = msgspec.json.encode({"id": message_id, "content": content})
-    return Prompt(NAMED + sender if sender else ONE_OFF + new_id(), message_id, message, bool(sender and given_id))
+    session_id = NAMED + sender if sender else ONE_OFF + new_id()
+    return Prompt(session_id, given_id or new_id(), content, bool(sender and given_id))
 
 
 def _checked_id(value: str | int | None, field: str) -> str | None:

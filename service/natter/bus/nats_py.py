@@ -1,14 +1,12 @@
-"""nats-py's client, kept reading whatever a publisher sends, and with a short way in and out.
+"""Every private name of nats-py that natter uses, each for a guarantee that its public interface cannot give.
 
-Its read loop dies on a subject that is not UTF-8 or holds a form feed or a CR, and on a malformed header block.
-The inbox would deliver that message again after each reconnect, and no replica would ever get past it.
+tests/bus/test_nats_py.py lists them, and fails when nats-py changes one. Other users of nats-py are not affected.
 """
 
 import asyncio
-import dataclasses
 import re
 import urllib.parse
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import nats.errors
@@ -16,29 +14,60 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 from nats.aio.transport import TcpTransport
-from nats.protocol import parser
+from nats.micro.request import Request
+from nats.micro.service import Service, ServiceConfig
+from nats.protocol.parser import Parser
 
-_FIELDS = rb"[ \t]+([^ \t\n]+)[ \t]+(\d+)[ \t]+(([^ \t\n]+)[ \t]+)?(\d+)"
-parser.MSG_RE = re.compile(rb"\AMSG" + _FIELDS + rb"\r\n")
-parser.HMSG_RE = re.compile(rb"\AHMSG" + _FIELDS + rb"[ \t]+(\d+)\r\n")
+from natter.protocol.subjects import is_allowed
+from natter.version import __version__
 
+_ADDRESS = rb"[ \t]+([^ \t\n]+)[ \t]+(\d+)[ \t]+(?:([^ \t\n]+)[ \t]+)?"
+_MSG = re.compile(rb"MSG" + _ADDRESS + rb"()(\d+)\r\n")
+_HMSG = re.compile(rb"HMSG" + _ADDRESS + rb"(\d+)[ \t]+(\d+)\r\n")
 _HANG_UP = re.compile(r"authorization violation|authentication|maximum (payload|.*connections)|slow consumer")
 
 
-@dataclasses.dataclass
-class NumberedMsg(Msg):
-    arrival: int = 0
+class _MessageParser(Parser):
+    """Reads messages itself, and leaves the protocol's other lines to nats-py.
 
-    def __post_init__(self) -> None:
-        self.arrival = self._client.stats["in_msgs"]
+    nats-py's read loop dies on a subject that is not UTF-8 or holds a form feed or a CR. The inbox would deliver that
+    message again after each reconnect, and no replica would ever get past it.
+    """
+
+    def reset(self) -> None:
+        super().reset()
+        self._unread = bytearray()
+
+    async def parse(self, data: bytes = b"") -> None:
+        self._unread += data
+        while start := self._unread.find(b"\n") + 1:
+            unread = self._unread  # an error line resets it
+            if not (line := _MSG.match(unread) or _HMSG.match(unread)):
+                other = bytes(unread[:start])
+                del unread[:start]
+                await super().parse(other)
+                continue
+            subject, sid, reply, header_size, size = line.groups(b"")
+            middle, end = start + int(header_size or 0), start + int(size)
+            if len(unread) < end + 2:
+                return
+            headers, payload = bytes(unread[start:middle]), bytes(unread[middle:end])
+            del unread[: end + 2]
+            if not (_is_utf8(subject) and _is_utf8(reply)):
+                subject = urllib.parse.quote_from_bytes(subject, safe="%$").encode()
+                # Escaped, it would reach nobody, and could be so long that the server hangs up on whoever answers.
+                reply = reply if _is_utf8(reply) else b""
+            await self.nc._process_msg(int(sid), subject, reply, payload, headers)
 
 
 class NatsClient(Client):
+    """Keeps reading whatever a publisher sends, keeps reconnecting, and sends nothing late."""
+
     def __init__(self) -> None:
         super().__init__()
         self.public_nkey: Callable[[], str] | None = None
         """Asked at each login. nats-py would keep the first key for good."""
-        self._message_type: type[Msg] = Msg
+        self._ps = _MessageParser(self)
         self._inline: dict[int, Callable[[Msg], None]] = {}
 
     @property
@@ -47,7 +76,7 @@ class NatsClient(Client):
         return self._server_info
 
     def send(self, frame: bytes) -> None:
-        """Adds to what the flusher writes next, so that all of one pass of the event loop is one write."""
+        """Never waits, so messages keep their order. All of one pass of the event loop is one write."""
         assert self._flush_queue
         if self._flush_queue.empty():
             self._flush_queue.put_nowait(asyncio.Future())
@@ -56,14 +85,10 @@ class NatsClient(Client):
         self.stats["out_msgs"] += 1
 
     async def subscribe_inline(self, subject: str, handler: Callable[[Msg], None]) -> Subscription:
-        """The read loop calls the handler itself, which saves a queue and a task's wake-up for each message."""
+        """The read loop calls the handler itself, which keeps the order among subscriptions and needs no task."""
         subscription = await self.subscribe(subject)
         self._inline[subscription._id] = handler
         return subscription
-
-    def number_arrivals(self) -> None:
-        """Makes each later message a `NumberedMsg`, since the order among subscriptions is lost in their queues."""
-        self._message_type = NumberedMsg
 
     def take_unsent(self) -> list[bytes]:
         """For a lost connection. The client would send this after the reconnect, however late that is."""
@@ -114,7 +139,7 @@ class NatsClient(Client):
         self.stats["in_msgs"] += 1
         parsed = await self._process_headers(headers) if headers else None
         try:
-            handler(self._build_message(sid, subject, reply, data, parsed))
+            handler(Msg(self, subject.decode(), reply.decode(), data, parsed))
         except Exception as error:
             await self._error_cb(error)
 
@@ -122,28 +147,42 @@ class NatsClient(Client):
         self._inline.pop(sid, None)
         super()._remove_sub(sid, max_msgs)
 
-    def _build_message(
-        self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: dict[str, str] | None
-    ) -> Msg:
-        try:
-            return self._message_type(self, subject.decode(), reply.decode(), data, headers, _sid=sid)
-        except UnicodeDecodeError:
-            return self._message_type(self, _escaped(subject), _answerable(reply), data, headers, _sid=sid)
-
     async def _process_headers(self, headers: bytes | None) -> dict[str, str] | None:
+        """A malformed header block would end the read loop too."""
         try:
             return await super()._process_headers(headers) if headers else None
         except (IndexError, UnicodeDecodeError):
             return None
 
 
-def _escaped(subject: bytes) -> str:
-    return urllib.parse.quote_from_bytes(subject, safe="%$")
+class GuardedService(Service):
+    """A micro service that answers discovery only on `reply_subjects`.
+
+    nats-py would answer on any subject that the caller names, with natter's permissions and not the caller's.
+    """
+
+    def __init__(self, client: NatsClient, reply_subjects: list[str], **config: Any) -> None:
+        super().__init__(client, ServiceConfig(version=__version__, **config))
+        self._reply_subjects = reply_subjects
+
+    async def _handle_ping_request(self, msg: Msg) -> None:
+        await self._if_allowed(super()._handle_ping_request, msg)
+
+    async def _handle_info_request(self, msg: Msg) -> None:
+        await self._if_allowed(super()._handle_info_request, msg)
+
+    async def _handle_stats_request(self, msg: Msg) -> None:
+        await self._if_allowed(super()._handle_stats_request, msg)
+
+    async def _if_allowed(self, answer: Callable[[Msg], Awaitable[None]], request: Msg) -> None:
+        if is_allowed(request.reply, self._reply_subjects):
+            await answer(request)
 
 
-def _answerable(reply: bytes) -> str:
-    """Escaped, it would reach nobody, and could be so long that the server hangs up on whoever answers."""
-    try:
-        return reply.decode()
-    except UnicodeDecodeError:
-        return ""
+def message_of(request: Request) -> Msg:
+    """micro does not show a request's reply subject, which has to be checked before anything is sent there."""
+    return request._msg
+
+
+def _is_utf8(subject: bytes) -> bool:
+    return subject.isascii() or subject.decode(errors="ignore").encode() == subject
