@@ -18,31 +18,40 @@ class Failure(Struct, frozen=True):
 
 
 class Event(Struct, kw_only=True, omit_defaults=True, tag_field="type"):
+    """The base of all events. `run_id` is set during a run."""
+
     sender_id: str = ""
     timestamp: str = ""
     run_id: str | None = None
 
     @property
     def type(self) -> str:
+        """The event's name in the protocol, such as `agent_start`."""
         return str(self.__struct_config__.tag)
 
 
 class SessionStart(Event, tag="session_start"):
+    """The session has entered memory. With `restored`, it was read from its store."""
+
     restored: bool
 
 
 class SessionEnd(Event, tag="session_end"):
+    """The session has left a replica's memory. It stays stored."""
+
     reason: Literal["idle", "memory", "moved"]
 
 
 class AgentStart(Event, tag="agent_start"):
-    """`resumed` marks a run that began elsewhere: partial text from before is void."""
+    """A run has started. `resumed` marks a run that began elsewhere: partial text from before is void."""
 
     message_ids: list[str]
     resumed: bool = False
 
 
 class AgentEnd(Event, tag="agent_end"):
+    """A run has ended, and its reply follows."""
+
     message_ids: list[str]
     status: Status
     usage: Usage
@@ -50,20 +59,26 @@ class AgentEnd(Event, tag="agent_end"):
 
 
 class TurnStart(Event, tag="turn_start"):
+    """A turn has started: one model call, and the tool calls that it asks for."""
+
     turn: int
 
 
 class TurnEnd(Event, tag="turn_end"):
+    """A turn's model call and tool calls are done."""
+
     turn: int
 
 
 class MessageStart(Event, tag="message_start"):
+    """A message has started. Its updates and its end have the same `entry_id`."""
+
     entry_id: str
     role: str
 
 
 class MessageUpdate(Event, tag="message_update"):
-    """`offset` counts the code points of this `kind` that came before."""
+    """A streamed piece of the model's message. `offset` counts the code points of this `kind` that came before."""
 
     entry_id: str
     kind: DeltaKind
@@ -72,7 +87,10 @@ class MessageUpdate(Event, tag="message_update"):
 
 
 class MessageEnd(Event, tag="message_end"):
-    """`message` is None if the model call failed and nothing was stored. `message_id` is the sender's ID for it."""
+    """A message is complete.
+
+    `message` is None if the model call failed and nothing was stored. `message_id` is the sender's ID for it.
+    """
 
     entry_id: str
     role: str
@@ -81,6 +99,8 @@ class MessageEnd(Event, tag="message_end"):
 
 
 class ToolExecutionStart(Event, tag="tool_execution_start"):
+    """A tool call has started."""
+
     call_id: str
     tool_name: str
     arguments: dict[str, Any]
@@ -88,6 +108,8 @@ class ToolExecutionStart(Event, tag="tool_execution_start"):
 
 
 class ToolExecutionUpdate(Event, tag="tool_execution_update"):
+    """A running tool has reported progress."""
+
     call_id: str
     tool_name: str
     message: str
@@ -96,6 +118,8 @@ class ToolExecutionUpdate(Event, tag="tool_execution_update"):
 
 
 class ToolExecutionEnd(Event, tag="tool_execution_end"):
+    """A tool call has ended. Its result comes as a message."""
+
     call_id: str
     tool_name: str
     is_error: bool
@@ -103,6 +127,8 @@ class ToolExecutionEnd(Event, tag="tool_execution_end"):
 
 
 class ToolApprovalRequested(Event, tag="tool_approval_requested"):
+    """A tool call waits for `approve` until `expires_at`. This is sent again after a restart."""
+
     call_id: str
     tool_name: str
     arguments: dict[str, Any]
@@ -110,6 +136,8 @@ class ToolApprovalRequested(Event, tag="tool_approval_requested"):
 
 
 class ToolApprovalResolved(Event, tag="tool_approval_resolved"):
+    """A call that waited for approval has been allowed or refused."""
+
     call_id: str
     tool_name: str
     approved: bool
@@ -117,6 +145,8 @@ class ToolApprovalResolved(Event, tag="tool_approval_resolved"):
 
 
 class LlmRetry(Event, tag="llm_retry"):
+    """A model call failed, and is tried again after `delay_s`. Drop the partial text of `entry_id`."""
+
     entry_id: str
     attempt: int
     delay_s: float
@@ -124,6 +154,8 @@ class LlmRetry(Event, tag="llm_retry"):
 
 
 class Compacted(Event, tag="compaction"):
+    """Older history has been replaced by a summary."""
+
     entry_id: str
     reason: Literal["threshold", "overflow", "command"]
     tokens_before: int
@@ -131,23 +163,33 @@ class Compacted(Event, tag="compaction"):
 
 
 class SessionTree(Event, tag="session_tree"):
+    """The session goes on from another entry, after `reset` or `navigate`."""
+
     leaf_id: str | None
     previous_leaf_id: str | None
 
 
 class ModelUpdate(Event, tag="model_update"):
+    """`configure` has changed the session's model."""
+
     model: str
 
 
 class ThinkingLevelUpdate(Event, tag="thinking_level_update"):
+    """`configure` has changed the session's thinking level."""
+
     thinking_level: ThinkingLevel
 
 
 class ToolsUpdate(Event, tag="tools_update"):
+    """The tools that the model is offered have changed."""
+
     tools: list[str]
 
 
 class ResourcesUpdate(Event, tag="resources_update"):
+    """The skills and templates have been reloaded. These are their names."""
+
     skills: list[str]
     templates: list[str]
 
@@ -178,8 +220,9 @@ AnyEvent = (
 
 
 class Reply(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """`metadata` maps each input's ID to the metadata it came with. `result` is what a command has to report.
+    """The answer to one or more inputs.
 
+    `metadata` maps each input's ID to the metadata it came with. `result` is what a command has to report.
     `entry_id` names the entry of the history that `content` is from, and `run_id` is the one in the run's events.
     """
 
@@ -202,4 +245,5 @@ class Reply(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def text(self) -> str:
+        """The text in `content`, without images."""
         return text_of(self.content)

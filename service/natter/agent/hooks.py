@@ -59,7 +59,7 @@ class RunInfo:
 
 @dataclass(frozen=True, slots=True)
 class RunStart:
-    """`messages` start empty; those put there are stored after the sender's `prompt`."""
+    """A run that is about to start. `messages` start empty; those put there are stored after the sender's `prompt`."""
 
     system_prompt: str
     prompt: Sequence[Message]

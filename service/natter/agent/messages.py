@@ -19,6 +19,8 @@ class _Part(Struct, frozen=True, omit_defaults=True, tag_field="type"):
 
 
 class Text(_Part, frozen=True, tag="text"):
+    """A piece of text in a message or a tool's result."""
+
     text: str
 
 
@@ -29,6 +31,7 @@ class Image(_Part, frozen=True, tag="image"):
 
     @classmethod
     def from_bytes(cls, data: bytes, media_type: str | None = None) -> Self:
+        """As a `data:` URL. With no `media_type`, raises `ValueError` unless it is PNG, JPEG, GIF or WebP."""
         media_type = media_type or image_type(data)
         if media_type is None:
             raise ValueError("not a PNG, JPEG, GIF or WebP image")
@@ -36,15 +39,19 @@ class Image(_Part, frozen=True, tag="image"):
 
 
 class Reasoning(_Part, frozen=True, tag="reasoning"):
-    """`replay` is JSON that only the provider understands, such as a signature. It goes back unchanged."""
+    """The model's thinking.
+
+    `replay` is JSON that only the provider understands, such as a signature. It goes back unchanged.
+    """
 
     text: str
     replay: Any = None
 
 
 class ToolCall(_Part, frozen=True, tag="tool_call"):
-    """`id` is natter's own and unique; `provider_id` is whatever the model called it.
+    """The model's request to run a tool.
 
+    `id` is natter's own and unique; `provider_id` is whatever the model called it.
     A call with a `problem`, such as arguments that were cut off, is not run: the model is told the problem.
     """
 
@@ -60,7 +67,10 @@ Content = Text | Image
 
 
 class Usage(Struct, frozen=True):
-    """`input_tokens` is the whole prompt, including what was read from or written to the cache."""
+    """The tokens that model calls used, and their cost.
+
+    `input_tokens` is the whole prompt, including what was read from or written to the cache.
+    """
 
     input_tokens: int = 0
     output_tokens: int = 0
@@ -70,6 +80,7 @@ class Usage(Struct, frozen=True):
 
     @property
     def total_tokens(self) -> int:
+        """Input and output tokens together."""
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
@@ -85,15 +96,18 @@ class Usage(Struct, frozen=True):
 class _Message(Struct, frozen=True, omit_defaults=True, tag_field="role"):
     @property
     def role(self) -> str:
+        """`user`, `assistant`, `tool` or `custom`."""
         return str(self.__struct_config__.tag)
 
 
 class UserMessage(_Message, frozen=True, tag="user"):
+    """What the sender said."""
+
     content: Sequence[Content]
 
 
 class AssistantMessage(_Message, frozen=True, tag="assistant"):
-    """`api`, `provider` and `model` say who wrote it, and so who may be sent its `replay` data."""
+    """What the model said. `api`, `provider` and `model` say who wrote it, and so who may be sent its `replay` data."""
 
     content: Sequence[Text | Reasoning | ToolCall]
     stop_reason: StopReason
@@ -106,6 +120,7 @@ class AssistantMessage(_Message, frozen=True, tag="assistant"):
 
     @property
     def calls(self) -> list[ToolCall]:
+        """The tool calls in `content`, in order."""
         return [part for part in self.content if isinstance(part, ToolCall)]
 
     @property

@@ -12,7 +12,10 @@ LIST_TOOLS = "listTools"
 
 
 class ToolResult(Struct, frozen=True):
-    """`details` is for frontends and hooks. The run ends when every result of a batch sets `terminate`."""
+    """What a tool call gave.
+
+    `details` is for frontends and hooks. The run ends when every result of a batch sets `terminate`.
+    """
 
     content: Sequence[Content]
     is_error: bool = False
@@ -21,10 +24,12 @@ class ToolResult(Struct, frozen=True):
 
     @classmethod
     def text(cls, text: str, *, details: Any = None, terminate: bool = False) -> Self:
+        """A successful result that holds one text."""
         return cls([Text(text)], details=details, terminate=terminate)
 
     @classmethod
     def error(cls, text: str) -> Self:
+        """A failed result. The model reads the text."""
         return cls([Text(text)], is_error=True)
 
 
@@ -77,6 +82,7 @@ class Tool:
 
     @property
     def repeatable(self) -> bool:
+        """Whether a call that was cut short may safely run again."""
         return self.read_only or self.idempotent
 
 

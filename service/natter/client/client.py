@@ -59,12 +59,14 @@ class Client:
         self._open_connection: Connection | None = None
 
     async def connect(self) -> None:
+        """Connects to NATS, unless the client is connected or was given a connection."""
         if isinstance(self._url, Connection):
             self._open_connection = self._url
         elif not self._open_connection:
             self._open_connection = await Connection.open(self._url, **self._nats_options)
 
     async def close(self) -> None:
+        """Closes the connection, unless it was given to the client."""
         connection, self._open_connection = self._open_connection, None
         if connection and connection is not self._url:
             await connection.close()
@@ -117,15 +119,19 @@ class Client:
         return await self._command("continue")
 
     async def abort(self) -> Reply:
+        """Stops the run. Its messages, and all that wait, are answered as `aborted`."""
         return await self._command("abort")
 
     async def approve(self, call_id: str, approved: bool = True, *, reason: str | None = None) -> Reply:
+        """Allows or refuses a tool call that waits for approval. The first decision holds."""
         return await self._command("approve", call_id=call_id, approved=approved, reason=reason)
 
     async def reset(self) -> Reply:
+        """Aborts, and starts an empty context. The old one stays in the session's tree."""
         return await self._command("reset")
 
     async def compact(self, instructions: str | None = None) -> Reply:
+        """Has older history summarised, after the run under way. `instructions` guide the summary."""
         return await self._command("compact", instructions=instructions)
 
     async def configure(
@@ -140,12 +146,15 @@ class Client:
         return await self._command("configure", model=model, thinking_level=thinking_level, **chosen)
 
     async def navigate(self, entry_id: str, *, summarize: bool = False) -> Reply:
+        """Goes on from another entry of the tree. With `summarize`, a summary of the branch it leaves comes along."""
         return await self._command("navigate", entry_id=entry_id, summarize=summarize)
 
     async def label(self, entry_id: str, label: str) -> Reply:
+        """Marks an entry. A blank label removes the mark."""
         return await self._command("label", entry_id=entry_id, label=label)
 
     async def name(self, name: str) -> Reply:
+        """Names the session."""
         return await self._command("name", name=name)
 
     async def delete(self) -> Reply:
@@ -160,9 +169,11 @@ class Client:
         return await query(self._connection, self._names.api("history", self._token), request, History)
 
     async def state(self) -> SessionState:
+        """What is running or waits for approval, and the session's model, tools and context size."""
         return await query(self._connection, self._names.api("state", self._token), {}, SessionState)
 
     async def stats(self) -> Stats:
+        """The session's messages, tokens and cost, over all branches."""
         return await query(self._connection, self._names.api("stats", self._token), {}, Stats)
 
     @property

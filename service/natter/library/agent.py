@@ -43,7 +43,10 @@ _open_agents: "weakref.WeakSet[Agent]" = weakref.WeakSet()
 
 @dataclass(frozen=True, slots=True)
 class AgentState:
-    """`entry_ids` runs parallel to `messages`, the current context. `usage` is over all branches."""
+    """An agent at one moment.
+
+    `entry_ids` runs parallel to `messages`, the current context. `usage` is over all branches.
+    """
 
     messages: Sequence[Message]
     entry_ids: Sequence[str]
@@ -89,15 +92,19 @@ class Agent:
         return self._say(content, "steer", metadata)
 
     def follow_up(self, content: Said, *, metadata: dict[str, Any] | None = None) -> asyncio.Future[Reply]:
+        """Queues a message that waits until the run under way has ended, and gets its own reply."""
         return self._say(content, "follow_up", metadata)
 
     def abort(self) -> asyncio.Future[Reply]:
+        """Stops the run. Its messages, and all that wait, are answered as `aborted`."""
         return self._send(Abort())
 
     def reset(self) -> asyncio.Future[Reply]:
+        """Aborts, and starts an empty context. The old one stays in the session's tree."""
         return self._send(Reset())
 
     def approve(self, call_id: str, approved: bool = True, reason: str | None = None) -> asyncio.Future[Reply]:
+        """Allows or refuses a tool call that waits for approval."""
         return self.command("approve", call_id=call_id, approved=approved, reason=reason)
 
     def command(self, type: str, **fields: Any) -> asyncio.Future[Reply]:
@@ -118,6 +125,7 @@ class Agent:
         return self._host.listeners.add(listener)
 
     async def wait_for_idle(self) -> None:
+        """Returns once nothing runs or waits."""
         await self._host.wait_for_idle()
 
     @property

@@ -41,6 +41,7 @@ class FunctionModel:
         self._function = Callback(on_the_loop)
 
     async def complete(self, request: ModelRequest) -> AssistantMessage:
+        """Calls the function, and makes an assistant message of what it returns."""
         streamed = False
 
         def on_delta(kind: DeltaKind, delta: str) -> None:
@@ -62,7 +63,7 @@ class FunctionModel:
         return message
 
     async def aclose(self) -> None:
-        pass
+        """Does nothing, since a function has no connection to close."""
 
     def _read(self, answer: Any, request: ModelRequest) -> AssistantMessage:
         if isinstance(answer, AssistantMessage):

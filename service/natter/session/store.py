@@ -59,6 +59,7 @@ class Store(ABC):
         await self._begin(header, forked_entries(source, at, before))
 
     async def export_jsonl(self, session_id: str) -> bytes:
+        """The session with all its branches, as JSONL that `import_jsonl` reads."""
         return export_tree(await self.open(session_id))
 
     async def import_jsonl(self, data: bytes, session_id: str | None = None) -> str:
@@ -143,6 +144,8 @@ class MemoryJournal(Journal):
 
 
 class MemoryStore(Store):
+    """Keeps sessions in this process's memory, so they end with it."""
+
     def __init__(self) -> None:
         self._sessions: _Sessions = {}
 

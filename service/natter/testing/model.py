@@ -143,6 +143,7 @@ class ScriptedModel:
 
     @property
     def script(self) -> Script:
+        """The answers to give. Setting it starts the new script from its beginning."""
         return self._script
 
     @script.setter

@@ -60,6 +60,7 @@ class NatsServer:
         (self.folder / "nats.conf").write_text(f"listen: 127.0.0.1:{self.port}\n{store}\n{config}\n", "utf-8")
 
     def start(self) -> None:
+        """Starts the server, and returns once it takes connections."""
         self._binary = self._binary or installed_nats_server()
         if not self._binary and docker_runs():
             self._kill_container = start_container(self.folder / "nats.conf")
@@ -68,6 +69,7 @@ class NatsServer:
             self._start_process(self._binary)
 
     def kill(self) -> None:
+        """Ends the server as a crash would. Its data stays, for the next `start`."""
         if self.process:
             self.process.kill()
             self.process.wait()
@@ -76,6 +78,7 @@ class NatsServer:
             self._kill_container = None
 
     def close(self) -> None:
+        """Ends the server, and removes its data unless a `folder` was given."""
         if self._lock and self.process:
             self.process.terminate()  # so that it writes out what it still holds in memory
             with contextlib.suppress(subprocess.TimeoutExpired):
