@@ -100,7 +100,7 @@ import sys
 from natter.runtime.config import Config
 from natter.runtime.service import build_catalogue
 from natter.runtime import service
-service.load_shelf(Config().resources, build_catalogue(Config(), None), 1000)
+service.load_resources(Config().resources, build_catalogue(Config(), None), 1000)
 print({"yaml", "pathspec", "natter.tools.workspace.workspace"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
