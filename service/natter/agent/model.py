@@ -49,6 +49,8 @@ class ModelRequest:
     """Waits between two attempts."""
     queued_s: float = 0.0
     """How long retries have waited for a slot, which is not the model's latency."""
+    output_schema: dict[str, Any] | None = None
+    """The JSON Schema to which the provider should hold the answer's text, where it can."""
 
 
 class Model(Protocol):
