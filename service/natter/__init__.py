@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from natter.agent.errors import StorageError as StorageError
     from natter.agent.errors import ToolError as ToolError
     from natter.agent.events import Reply as Reply
+    from natter.agent.hooks import Ask as Ask
     from natter.agent.hooks import Block as Block
     from natter.agent.hooks import Hooks as Hooks
     from natter.agent.hooks import Request as Request
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from natter.agent.messages import Usage as Usage
     from natter.agent.messages import UserMessage as UserMessage
     from natter.agent.model import ModelRequest as ModelRequest
+    from natter.agent.tool import Deferred as Deferred
     from natter.agent.tool import Tool as Tool
     from natter.agent.tool import ToolContext as ToolContext
     from natter.agent.tool import ToolResult as ToolResult
@@ -50,11 +52,11 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "agent.errors": "AgentError BusError ConfigError NatterError NoAnswer NotSent StorageError ToolError",
-    "agent.hooks": "Block Hooks Request RunInfo RunStart SummaryRequest Turn",
+    "agent.hooks": "Ask Block Hooks Request RunInfo RunStart SummaryRequest Turn",
     "agent.messages": "AssistantMessage CustomMessage Image Reasoning Text ToolCall ToolMessage Usage UserMessage",
     "agent.model": "ModelRequest",
     "agent.events": "Reply",
-    "agent.tool": "Tool ToolContext ToolResult",
+    "agent.tool": "Deferred Tool ToolContext ToolResult",
     "client.client": "Client",
     "library.agent": "Agent AgentState",
     "llm.function": "FunctionModel",

@@ -4,10 +4,11 @@ import pytest
 
 from natter.agent.errors import Fenced, NoAnswer, UnreadableSession
 from natter.agent.messages import Text, UserMessage
+from natter.agent.state import CallStarted
 from natter.bus.journal import JetStreamJournal
 from natter.bus.settings import NatsSettings
 from natter.bus.streams import ensure_streams
-from natter.session.journal import CallStarted, Deleted
+from natter.session.journal import Deleted
 from natter.session.session import Session
 
 

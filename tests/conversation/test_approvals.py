@@ -193,17 +193,17 @@ async def test_a_listener_cannot_change_what_was_shown(guarded, gate):
     assert gate.started == ["x"]
 
 
-async def test_an_approval_of_other_arguments_is_refused_and_the_call_goes_on_waiting(guarded, gate):
-    agent = guarded()
-    reply = agent.steer("call write 500")
-    request = await asked(agent)
+async def test_a_senders_approval_of_other_arguments_is_refused_and_the_call_goes_on_waiting(rig, gate):
+    await rig.start(python_tools=[gate.tool], tools={"approval": ["write"]})
+    message_id = rig.send("ann", "call write 500")
+    decision = {"type": "approve", "call_id": (await rig.event("tool_approval_requested"))["call_id"], "approved": True}
 
-    with pytest.raises(AgentError, match="`arguments` differ") as refusal:
-        await agent.command("approve", call_id=request.call_id, approved=True, arguments={"value": "50"})
-    assert (refusal.value.code, gate.started) == ("invalid_message", []) and agent.state.pending_approvals
-    await agent.command("approve", call_id=request.call_id, approved=True, arguments={"value": "500"})
+    error = (await rig.ask("ann", **decision, arguments={"value": "50"}))["error"]
+    assert (error["code"], gate.started) == ("invalid_message", []) and "`arguments` differ" in error["message"]
+    assert (await rig.api("state", "ann"))["pending_approvals"]
+    await rig.ask("ann", **decision, arguments={"value": "500"})
 
-    assert (await reply).text == "tool said write(500)"
+    assert text_of(await rig.reply(message_id)) == "tool said write(500)"
 
 
 async def test_an_approved_call_waits_for_a_tool_server_that_is_not_back_yet(rig, gate):

@@ -1,7 +1,7 @@
 import pytest
 
 from natter import AgentError, MemoryStore, Usage
-from natter.conversation.budgets import RateLimit
+from natter.conversation.budgets import SenderLimits
 from natter.session.state import Totals
 from natter.testing import call, say
 from tests.agents import Gate, look, result_texts
@@ -53,7 +53,7 @@ def test_a_new_day_starts_from_nothing():
 
 
 def test_the_rate_limit_slides_and_does_not_count_refusals():
-    limit, second = RateLimit(2), 1_000_000_000
+    limit, second = SenderLimits(2), 1_000_000_000
     limit.count(0)
     limit.count(30 * second)
 

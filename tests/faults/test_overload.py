@@ -51,7 +51,7 @@ async def test_no_session_is_loaded_while_those_at_work_fill_their_share_of_memo
     ids = [rig.send(sender, "hello") for sender in ("bob", "cat")]
     await until(lambda: gauge(service, "natter_sessions_waiting"))
 
-    assert len(gate.asked) == 1 and not any(service.sessions.actors[name].conversation for name in ("bob", "cat"))
+    assert len(gate.asked) == 1 and not any(service.sessions.actors[name].conversations for name in ("bob", "cat"))
     gate.open.set()
     assert {code_of(await rig.reply(one)) for one in ids} == {"ok"}
     await until(lambda: gauge(service, "natter_session_running_bytes") == 0)

@@ -6,8 +6,8 @@ import pytest
 from structlog.testing import capture_logs
 
 from natter.agent.errors import StorageError
+from natter.agent.state import ApprovalDecided
 from natter.bus.journal import JetStreamJournal
-from natter.session.journal import ApprovalDecided
 from tests.agents import Gate
 from tests.cli.program import natter
 from tests.rig import until

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from natter import AgentError, MemoryStore, Text, UserMessage
-from natter.runtime.api import Page, history_view
 from natter.runtime.store import JetStreamStore
+from natter.runtime.views import Page, history_view
 from natter.session.entries import Label, Leaf
 from natter.session.session import Session
 from natter.session.tree import read_recent, read_tree

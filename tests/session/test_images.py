@@ -7,8 +7,8 @@ import pytest
 
 from natter.agent.errors import AgentError
 from natter.agent.messages import AssistantMessage, Image, Text, ToolMessage, Usage, UserMessage
+from natter.agent.state import CallFinished, Joined
 from natter.session.images import ImageLimits, by_reference, newest_images, stored_size
-from natter.session.journal import CallFinished, Joined
 from natter.session.semaphores import ByteSemaphore, GrowingShares
 from natter.session.session import Session
 from natter.session.state import State
@@ -45,7 +45,7 @@ class Snapshots(MemoryJournal):
     def wants_snapshot(self, size_bytes, *, urgent):
         return urgent
 
-    def save_snapshot(self, state):
+    def save_snapshot(self, state, format):
         self.snapshot = self.position, state
 
 

@@ -83,10 +83,10 @@ async def test_an_import_that_is_cut_off_inside_a_character_says_so(files):
 @pytest.mark.parametrize(
     ("data", "problem"),
     [
-        (changed("ann@example.com", version=2, metadata="new"), r"newer natter \(format 2; this one reads 1\)"),
+        (changed("ann@example.com", version=3, metadata="new"), r"newer natter \(format 3; this one reads 2\)"),
         (b"\n".join([*LINES[:4], LINES[4][:50], *LINES[5:]]), "line 5 is damaged"),
         (b"\n".join([*LINES[:4], LINES[4][:50], b""]), "line 5 is damaged"),
-        (changed("u2", type="poem"), "line 9 is damaged: Invalid value 'poem'"),
+        (changed("u2", type="poem"), "line 9 was written by a newer natter .*'poem'"),
         (FIXTURE.read_bytes().replace("€".encode(), b"\x80"), "line 7 is not UTF-8"),
         (FIXTURE.read_bytes() * 2, "line 22 is a second header"),
         (b"\n".join(LINES[1:]), "line 1 is not a session header"),

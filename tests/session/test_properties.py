@@ -74,7 +74,7 @@ class Snapshotting(MemoryJournal):
     def wants_snapshot(self, size_bytes, *, urgent):
         return self.due
 
-    def save_snapshot(self, state):
+    def save_snapshot(self, state, format):
         self.snapshot = (self.position, state)
 
     async def load_snapshot(self):

@@ -9,7 +9,7 @@ import pytest
 from natter import Agent, AgentError, AssistantMessage, Image, StorageError, Text, ToolCall, Usage, UserMessage
 from natter.agent.errors import Fenced
 from natter.agent.messages import paired
-from natter.runtime.api import stats_view
+from natter.runtime.views import stats_view
 from natter.session.entries import Entry
 from natter.session.session import Session
 from tests.session.support import FIXTURE, echo, entry_saying, say

@@ -1,4 +1,4 @@
-"""Runs a batch of tool calls. Each goes through prepare, execute and finalize, and always gets a result."""
+"""Runs a batch of tool calls. Each goes through prepare, execute and report, and gets a result or waits for one."""
 
 import asyncio
 import contextlib
@@ -12,11 +12,12 @@ import structlog
 from msgspec.structs import replace
 
 from natter.agent.callbacks import within
-from natter.agent.errors import TimedOut, ToolError
+from natter.agent.errors import Parked, TimedOut, ToolError
 from natter.agent.events import ToolExecutionEnd, ToolExecutionStart, ToolExecutionUpdate
-from natter.agent.hooks import Block
-from natter.agent.messages import Content, Image, Text, ToolCall, ToolMessage, open_calls
+from natter.agent.hooks import Ask, Block
+from natter.agent.messages import Content, CustomMessage, Image, Text, ToolCall, ToolMessage, open_calls
 from natter.agent.run import CallRules, Run
+from natter.agent.state import CALL_RESULT, ApprovalAsked, CallFinished, CallLeftOpen, CallStarted, Wait
 from natter.agent.text import cut, describe, plain, well_formed
 from natter.agent.tool import Tool, ToolContext, ToolResult
 
@@ -29,26 +30,72 @@ _NO_LIMIT = contextlib.nullcontext()
 _MAX_PARTS = 1000
 _MAX_DETAILS_BYTES = 256 << 10
 
+_Slot = contextlib.AbstractAsyncContextManager[None]
+
 
 async def run_calls(run: Run, calls: Sequence[ToolCall]) -> None:
-    if len(calls) > 1 and _may_overlap(run, calls):
-        await _run_together(run, calls)
-        return
-    for call in calls:
-        run.add(run.kept_result(call) or await _run_call(run, call, _NO_LIMIT))
+    """Adds the results in the order of the calls. Raises `Parked` if some have none yet."""
+    unreported, waiting = list(calls), []
+    overlap = len(calls) > 1 and _may_overlap(run, calls)
+    slot = asyncio.Semaphore(run.rules.max_parallel) if overlap else _NO_LIMIT
+
+    def add_kept_results() -> None:
+        while unreported and (kept := run.state.finished.get(unreported[0].id)):
+            run.add(kept)
+            del unreported[0]
+
+    async def run_one(call: ToolCall) -> None:
+        if (result := await _run_call(run, call, slot)) is None:
+            waiting.append(call.id)
+        elif call is unreported[0]:
+            run.add(result)
+            del unreported[0]
+            add_kept_results()
+        else:
+            run.stage(CallFinished(result))
+        if overlap and unreported:
+            await run.save()
+
+    add_kept_results()
+    unfinished = [call for call in unreported if call.id not in run.state.finished]
+    if overlap:
+        # A suspension or a failed write in one call must not cut the others short.
+        for outcome in await asyncio.gather(*map(run_one, unfinished), return_exceptions=True):
+            if outcome is not None:
+                raise outcome
+    else:
+        for call in unfinished:
+            await run_one(call)
+            if call.id in run.state.asked:  # it has yet to run, and the later ones may build on it
+                break
+    if waiting:
+        raise Parked(waiting)
+
+
+async def finish_late_call(run: Run, call_id: str) -> None:
+    """For a call that an earlier run left open. Its outcome enters the history as a message of its own."""
+    call = run.state.call(call_id)
+    if (result := await _run_call(run, call, _NO_LIMIT)) is None:
+        raise Parked([call_id])
+    run.add(_as_late(call, result))
 
 
 def close_calls(run: Run, why: str) -> None:
     """Gives every open call a result, for a run that ends early."""
-    for call in open_calls(run.messages):
-        if result := run.kept_result(call):
-            run.add(result)
-            continue
-        if call.id in run.returned:
+
+    def closed(call: ToolCall) -> ToolMessage:
+        if call.id in run.live.returned or call.id in run.state.delivered:
             fate = "the call had succeeded, but its result was not kept"
+        elif call.id in run.state.awaited:
+            fate = _UNKNOWN
         else:
-            fate = _fate(run.find_tool(call.name)) if run.was_started(call) else "it was not run"
-        run.add(_report(run, call, ToolResult.error(f"{why}; {fate}.")))
+            fate = _fate(run.find_tool(call.name)) if call.id in run.state.started else "it was not run"
+        return _report(run, call, ToolResult.error(f"{why}; {fate}."))
+
+    if late_id := run.state.late_call_id:
+        run.add(_as_late(late := run.state.call(late_id), closed(late)))
+    for call in open_calls(run.messages):
+        run.add(run.state.finished.get(call.id) or closed(call))
 
 
 def _fate(tool: Tool | None) -> str:
@@ -63,73 +110,63 @@ def _may_overlap(run: Run, calls: Sequence[ToolCall]) -> bool:
     return all(tool and (tool.read_only or tool.parallel) for tool in tools)
 
 
-async def _run_together(run: Run, calls: Sequence[ToolCall]) -> None:
-    slots, waiting = asyncio.Semaphore(run.rules.max_parallel), list(calls)
-
-    def add_kept_results() -> None:
-        while waiting and (kept := run.kept_result(waiting[0])):
-            run.add(kept)
-            del waiting[0]
-
-    async def run_one(call: ToolCall) -> None:
-        result = await _run_call(run, call, slots)
-        if call is waiting[0]:
-            run.add(result)
-            del waiting[0]
-            add_kept_results()
-        else:
-            run.keep_result(result)
-        if waiting:
-            await run.save()
-
-    add_kept_results()
-    running = [run_one(call) for call in waiting if not run.kept_result(call)]
-    # A pause or a failed write in one call must not cut the others short.
-    for outcome in await asyncio.gather(*running, return_exceptions=True):
-        if outcome is not None:
-            raise outcome
+async def _run_call(run: Run, call: ToolCall, slot: _Slot) -> ToolMessage | None:
+    """None while the call waits."""
+    state = run.state
+    is_out = call.id in state.awaited or call.id in state.delivered
+    result = None if is_out else await _call_tool(run, call, slot)
+    if delivered := state.delivered.get(call.id):  # it may even overtake the tool's own answer
+        result = await _after_tool(run, call, ToolResult(delivered.content, delivered.is_error))
+    elif result is None:
+        wait = state.wait_of(call.id)
+        return _leave_open(run, call, wait) if wait and run.waits.must_give_way(wait) else None
+    return _report(run, call, result)
 
 
-async def _run_call(run: Run, call: ToolCall, slot: contextlib.AbstractAsyncContextManager[None]) -> ToolMessage:
-    is_repeat = run.was_started(call)
+async def _call_tool(run: Run, call: ToolCall, slot: _Slot) -> ToolResult | None:
+    is_repeat = call.id in run.state.started
     if is_repeat and not ((known := await run.wait_for_tool(call.name)) and known.repeatable):
-        return _report(run, call, ToolResult.error(f"The call was interrupted by a restart; {_UNKNOWN}."))
+        return ToolResult.error(f"The call was interrupted by a restart; {_UNKNOWN}.")
     try:
-        tool, call = await _prepare(run, call)
+        if not (prepared := await _prepare(run, call)):
+            return None
+        tool, call = prepared
+        async with slot:
+            given = await _execute(run, tool, call)
+        result = given if call.id in run.state.delivered else await _after_tool(run, call, given)
+        if getattr(given, "waits_for", None):
+            run.waits.await_result(call, given, result.content)
+            return None
     except ToolError as refusal:
         result = ToolResult.error(str(refusal))
-    else:
-        async with slot:
-            result = await _execute(run, tool, call)
-        if "after_tool" in run.hooks:
-            result = await run.hooks.pass_along("after_tool", run.info, call, value=result)
-    message = _report(run, call, result)
-    if is_repeat and message.is_error and known and not known.read_only:
-        return replace(message, content=[*message.content, _EARLIER_ATTEMPT])
-    return message
+    if is_repeat and getattr(result, "is_error", False) and known and not known.read_only:
+        return replace(result, content=[*result.content, _EARLIER_ATTEMPT])
+    return result
 
 
-async def _prepare(run: Run, call: ToolCall) -> tuple[Tool, ToolCall]:
-    """The tool and the call with checked arguments, or a `ToolError` that says why it will not run."""
+async def _prepare(run: Run, call: ToolCall) -> tuple[Tool, ToolCall] | None:
+    """The tool and the call with checked arguments; None while it awaits approval. A `ToolError` refuses it."""
     if call.problem:
         raise ToolError(call.problem)
     run.check_suspended()
-    if shown := run.shown_for_approval(call):
-        # The journal says what was asked and decided, whatever the rules and `prepare` would say today.
-        call = replace(call, arguments=shown.arguments)
-        tool = await _approved_tool(run, call, shown.server)
-        await _check_hooks(run, call)
-        return tool, call
-    tool = await _find_tool(run, call, None)
-    call = replace(call, arguments=await _checked_arguments(tool, call))
-    await _check_hooks(run, call)
-    return await _approved_tool(run, call, tool.server) if tool.needs_approval else tool, call
-
-
-async def _approved_tool(run: Run, call: ToolCall, server: str | None) -> Tool:
-    if denial := await run.wait_for_approval(call, server):
-        raise ToolError(f"The call was not approved, and was not run: {denial}")
-    return await _find_tool(run, call, server)
+    if not (shown := run.state.shown.get(call.id)):
+        tool = await _find_tool(run, call, None)
+        call = replace(call, arguments=await checked_arguments(tool, call.arguments))
+        ask = await _ask_hooks(run, call)
+        if not (ask or tool.needs_approval):
+            return tool, call
+        run.waits.request_approval(call, tool, ask)
+        return None
+    # The journal says what was asked and decided, whatever the rules and `prepare` would say today.
+    if not (decision := run.waits.decision(call)):
+        return None
+    if not decision.approved:
+        raise ToolError(f"The call was not approved, and was not run: {decision.reason or 'the user declined'}")
+    call = replace(call, arguments=shown.arguments if decision.arguments is None else decision.arguments)
+    tool = await _find_tool(run, call, shown.server)
+    if (ask := await _ask_hooks(run, call)) and ask.operator and not shown.operator:
+        raise ToolError(f"The call was blocked: it has come to need an operator's approval: {ask.reason}")
+    return tool, call
 
 
 async def _find_tool(run: Run, call: ToolCall, server: str | None) -> Tool:
@@ -139,18 +176,24 @@ async def _find_tool(run: Run, call: ToolCall, server: str | None) -> Tool:
     return tool
 
 
-async def _check_hooks(run: Run, call: ToolCall) -> None:
+async def _ask_hooks(run: Run, call: ToolCall) -> Ask | None:
+    """The strictest answer stands."""
+    ask: Ask | None = None
     if "before_tool" in run.hooks:
         await run.save()
-        if block := await run.hooks.first("before_tool", run.info, call, of=Block, on_failure=_CHECK_FAILED):
-            raise ToolError(f"The call was blocked: {block.reason}")
+        async for answer in run.hooks.answers("before_tool", run.info, call, of=Block | Ask, on_failure=_CHECK_FAILED):
+            if isinstance(answer, Block):
+                raise ToolError(f"The call was blocked: {answer.reason}")
+            ask = answer if ask is None or answer.operator > ask.operator else ask
+    return ask
 
 
-async def _checked_arguments(tool: Tool, call: ToolCall) -> dict[str, Any]:
+async def checked_arguments(tool: Tool, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments as the tool will get them. Raises `ToolError`."""
     try:
         async with asyncio.timeout(tool.timeout_s):
-            arguments: dict[str, Any] = plain(await tool.prepare(plain(call.arguments)))
-            return arguments
+            checked: dict[str, Any] = plain(await tool.prepare(plain(arguments)))
+            return checked
     except ToolError:
         raise
     except Exception as error:
@@ -159,10 +202,10 @@ async def _checked_arguments(tool: Tool, call: ToolCall) -> dict[str, Any]:
 
 async def _execute(run: Run, tool: Tool, call: ToolCall) -> ToolResult:
     run.check_suspended()
-    run.mark_started(call)
+    run.stage(CallStarted(call.id))
     _announce(run, call, tool.label)
     await run.go_ahead()
-    run.executing[call.id] = time.monotonic()
+    run.live.executing[call.id] = time.monotonic()
     try:
         result = await within(tool.timeout_s, tool.execute(plain(call.arguments), _context(run, call)))
     except ToolError as error:
@@ -172,30 +215,64 @@ async def _execute(run: Run, tool: Tool, call: ToolCall) -> ToolResult:
     except Exception as error:
         log.warning("tool_raised", tool_name=tool.name, error=type(error).__name__)
         return ToolResult.error(describe(error))
-    if not getattr(result, "is_error", True):  # an error may itself say that the outcome is unknown
-        run.returned.add(call.id)
+    if isinstance(result, ToolResult) and not (result.is_error or result.waits_for):
+        run.live.returned.add(call.id)  # an error may itself say that the outcome is unknown
     return result
 
 
+async def _after_tool(run: Run, call: ToolCall, result: ToolResult) -> ToolResult:
+    if "after_tool" not in run.hooks:
+        return result
+    return await run.hooks.pass_along("after_tool", run.info, call, value=result)
+
+
+def _leave_open(run: Run, call: ToolCall, wait: Wait) -> ToolMessage:
+    if isinstance(wait, ApprovalAsked):
+        status = f"It has not run, and waits for {'an operator' if wait.operator else 'the user'} to approve it."
+    else:
+        status = f"Its result has not come yet. {wait.note}".rstrip()
+    text = f"The call is still open. {status} You will be told its outcome in a later message, so do not repeat it."
+    message = _report(run, call, ToolResult.text(text, details={"open": True}))
+    run.stage(CallLeftOpen(call.id, dict(run.info.metadata) or None))
+    run.live.has_given_way = True
+    return message
+
+
+def _as_late(call: ToolCall, result: ToolMessage) -> CustomMessage:
+    what = "error" if result.is_error else "output"
+    intro = f"[Not from the user: the {what} of your earlier call {call.name} {_as_json(call.arguments)}]\n"
+    details = {key: getattr(result, key) for key in ("call_id", "tool_name", "is_error", "details", "decided_by")}
+    return CustomMessage(CALL_RESULT, [Text(intro), *result.content], details)
+
+
 def _announce(run: Run, call: ToolCall, label: str = "") -> None:
-    run.executing[call.id] = time.monotonic()
+    run.live.executing[call.id] = time.monotonic()
     run.emit(ToolExecutionStart(call.id, call.name, plain(call.arguments), label))
 
 
 def _report(run: Run, call: ToolCall, result: ToolResult) -> ToolMessage:
-    if call.id not in run.executing:
+    executing, message = run.live.executing, to_message(call, result, run.rules)
+    if call.id not in executing and call.id not in run.state.awaited:
         _announce(run, call)
-    message = to_message(call, result, run.rules)
-    latency_ms = (time.monotonic() - run.executing.pop(call.id)) * 1000
+    if decision := run.state.decided.get(call.id):
+        message = replace(message, decided_by=decision.by or None)
+        if decision.arguments is not None:
+            correction = Text(f"\nAn operator corrected the arguments to {_as_json(decision.arguments)}.")
+            message = replace(message, content=[*message.content, correction])
+    latency_ms = (time.monotonic() - executing.pop(call.id)) * 1000 if call.id in executing else 0.0
     run.emit(ToolExecutionEnd(call.id, call.name, message.is_error, round(latency_ms, 3)))
     return message
+
+
+def _as_json(arguments: dict[str, Any]) -> str:
+    return cut(msgspec.json.encode(arguments).decode(), 2000)
 
 
 def _context(run: Run, call: ToolCall) -> ToolContext:
     loop, loop_thread = asyncio.get_running_loop(), threading.get_ident()
 
     def emit(update: ToolExecutionUpdate) -> None:
-        if call.id in run.executing:
+        if call.id in run.live.executing:
             run.emit(update)
 
     def report(message: str = "", *, progress: float | None = None, total: float | None = None) -> None:
@@ -207,8 +284,17 @@ def _context(run: Run, call: ToolCall) -> ToolContext:
             loop.call_soon_threadsafe(emit, update)
 
     info = run.info
-    key = f"{info.run_id}-{call.id}"
-    return ToolContext(info.sender_id, call.id, key, report, plain(dict(info.metadata)), run.active_tools, run.go_ahead)
+    return ToolContext(
+        info.sender_id,
+        call.id,
+        f"{info.run_id}-{call.id}",
+        report,
+        plain(dict(info.metadata)),
+        run.context.active_tools,
+        run.go_ahead,
+        info.thread_id,
+        run.schedules,
+    )
 
 
 def to_message(call: ToolCall, result: ToolResult, rules: CallRules) -> ToolMessage:

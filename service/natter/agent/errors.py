@@ -38,6 +38,14 @@ class Suspended(NatterError):
     """The run stops between two steps, to go on in another process."""
 
 
+class Parked(NatterError):
+    """The run stops at calls that wait, and goes on when one of them is settled."""
+
+    def __init__(self, call_ids: list[str]) -> None:
+        super().__init__()
+        self.call_ids = call_ids
+
+
 class AgentError(NatterError):
     """A failure that reaches the sender as an error reply."""
 

@@ -6,10 +6,17 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from natter.agent.errors import ErrorCode
-from natter.agent.messages import Content, Message, Usage, text_of
+from natter.agent.messages import Content, Message, Usage, WaitsFor, text_of
 from natter.agent.model import DeltaKind, ThinkingLevel
 
 Status = Literal["ok", "aborted", "error"]
+
+
+class Cause(Struct, frozen=True):
+    """What brought about a reply that no message asked for. `id` is the call's, the schedule's or the command's."""
+
+    type: Literal["call", "schedule", "append"]
+    id: str
 
 
 class Failure(Struct, frozen=True):
@@ -23,6 +30,8 @@ class Event(Struct, kw_only=True, omit_defaults=True, tag_field="type"):
     sender_id: str = ""
     timestamp: str = ""
     run_id: str | None = None
+    thread_id: str | None = None
+    """None for the default thread."""
 
     @property
     def type(self) -> str:
@@ -47,6 +56,7 @@ class AgentStart(Event, tag="agent_start"):
 
     message_ids: list[str]
     resumed: bool = False
+    cause: Cause | None = None
 
 
 class AgentEnd(Event, tag="agent_end"):
@@ -133,6 +143,9 @@ class ToolApprovalRequested(Event, tag="tool_approval_requested"):
     tool_name: str
     arguments: dict[str, Any]
     expires_at: str
+    reason: str = ""
+    operator: bool = False
+    """Only an operator can decide it."""
 
 
 class ToolApprovalResolved(Event, tag="tool_approval_resolved"):
@@ -142,6 +155,20 @@ class ToolApprovalResolved(Event, tag="tool_approval_resolved"):
     tool_name: str
     approved: bool
     reason: str = ""
+    by: str = ""
+    arguments: dict[str, Any] | None = None
+    """An operator's correction, with which the call runs."""
+
+
+class ToolCallWaiting(Event, tag="tool_call_waiting"):
+    """A call has gone out, and waits for the command `resolve` to bring its result."""
+
+    call_id: str
+    tool_name: str
+    arguments: dict[str, Any]
+    waits_for: WaitsFor
+    expires_at: str
+    note: str = ""
 
 
 class LlmRetry(Event, tag="llm_retry"):
@@ -209,6 +236,7 @@ AnyEvent = (
     | ToolExecutionEnd
     | ToolApprovalRequested
     | ToolApprovalResolved
+    | ToolCallWaiting
     | LlmRetry
     | Compacted
     | SessionTree
@@ -242,6 +270,8 @@ class Reply(Struct, frozen=True, kw_only=True, omit_defaults=True):
     truncated: bool = False
     entry_id: str | None = None
     run_id: str | None = None
+    thread_id: str | None = None
+    cause: Cause | None = None
 
     @property
     def text(self) -> str:

@@ -6,7 +6,7 @@ import copy
 import difflib
 import inspect
 import traceback
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from types import CodeType, ModuleType
 from typing import Any, Literal, TypeAlias, TypeVar, cast, get_args
@@ -18,6 +18,7 @@ from natter.agent.callbacks import Callback, underlying, within
 from natter.agent.errors import ConfigError, TimedOut
 from natter.agent.events import Event
 from natter.agent.messages import (
+    DEFAULT_THREAD,
     AssistantMessage,
     Content,
     CustomMessage,
@@ -55,6 +56,7 @@ class RunInfo:
     run_id: str
     message_ids: Sequence[str]
     metadata: Mapping[str, Any]
+    thread_id: str = DEFAULT_THREAD
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +114,14 @@ class PartlyUnusable(Exception):
         self.rest = rest
 
 
+@dataclass(frozen=True, slots=True)
+class Ask:
+    """Returned by `before_tool` to have a call approved first: by the sender, or only by an `operator`."""
+
+    reason: str = ""
+    operator: bool = False
+
+
 def checked_start(start: RunStart) -> RunStart:
     """A hook's `RunStart` as it can be stored. Raises `TypeError` or `ValueError`."""
     _check_all([start.system_prompt], str, "system_prompt")
@@ -162,8 +172,8 @@ class Hooks:
         """Sees the status and headers of the provider's answer."""
         return None
 
-    def before_tool(self, run: RunInfo, call: ToolCall) -> Maybe[Block]:
-        """Sees validated arguments. If it fails, the call is blocked."""
+    def before_tool(self, run: RunInfo, call: ToolCall) -> Maybe[Block | Ask]:
+        """Sees validated arguments, and again after an approval. If it fails, the call is blocked."""
         return None
 
     def after_tool(self, run: RunInfo, call: ToolCall, result: ToolResult) -> Maybe[ToolResult]:
@@ -226,6 +236,12 @@ class HookChain:
             if answer := await method.call(args, of, on_failure):
                 return answer
         return None
+
+    async def answers(self, point: str, *args: Any, of: Any, on_failure: Any = None) -> AsyncIterator[Any]:
+        """Each answer that is not None or False."""
+        for method in self._methods.get(point, ()):
+            if answer := await method.call(args, of, on_failure):
+                yield answer
 
     def publish(self, event: Event) -> None:
         """Queues the event for `on_event`, without waiting."""

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from msgspec.structs import replace
 
-from natter.agent.calls import close_calls, run_calls
+from natter.agent.calls import close_calls, finish_late_call, run_calls
 from natter.agent.errors import ContextOverflow, ModelRefused, ModelUnavailable
 from natter.agent.events import LlmRetry, MessageEnd, MessageStart, TurnEnd, TurnStart
 from natter.agent.hooks import HookChain, PartlyUnusable, Request, RunInfo, Turn, checked_request
@@ -34,12 +34,14 @@ _COMPACTIONS_AFTER_OVERFLOW = 3
 
 
 async def run_loop(run: Run) -> Ending:
+    """Raises `Parked` at calls that wait."""
+    if run.state.late_call_id:
+        await finish_late_call(run, run.state.late_call_id)
     empty_answers = 0
-    while (ending := await _ending(run, ask_again=empty_answers < _TRIES_FOR_AN_ANSWER)) is None:
-        await _take_turn(run)
-        last = run.messages[-1]
-        empty_answers = empty_answers + 1 if isinstance(last, AssistantMessage) else 0
-    return ending
+    while True:
+        if ending := await _ending(run, ask_again=empty_answers < _TRIES_FOR_AN_ANSWER) or await _take_turn(run):
+            return ending
+        empty_answers = empty_answers + 1 if isinstance(run.messages[-1], AssistantMessage) else 0
 
 
 def close_run(run: Run, *, aborted: bool) -> AssistantMessage | None:
@@ -50,36 +52,45 @@ def close_run(run: Run, *, aborted: bool) -> AssistantMessage | None:
     return partial
 
 
-async def _take_turn(run: Run) -> None:
-    calls = open_calls(run.messages)
-    if not calls:
+async def _take_turn(run: Run) -> Ending | None:
+    if calls := open_calls(run.messages):
+        open_turn(run, run.state.turns)
+    else:
         run.check_suspended()
-        run.check_limits()
-    run.open_turn = run.turns if calls else run.turns + 1
-    run.emit(TurnStart(run.open_turn))
-    if not calls:
-        await run.admit()
+        if stop_reason := await run.begin_turn():
+            _close_turn(run)
+            return _cut_short(run, stop_reason)
         calls = (await ask_model(run)).calls
     await run_calls(run, calls)
     _close_turn(run)
+    return None
+
+
+def open_turn(run: Run, number: int) -> None:
+    """A turn stays open while its run is parked."""
+    if run.live.open_turn is None:
+        run.live.open_turn = number
+        run.emit(TurnStart(number))
 
 
 def _close_turn(run: Run) -> None:
-    if run.open_turn is not None:
-        run.emit(TurnEnd(run.open_turn))
-        run.open_turn = None
+    if run.live.open_turn is not None:
+        run.emit(TurnEnd(run.live.open_turn))
+        run.live.open_turn = None
 
 
 async def _ending(run: Run, *, ask_again: bool) -> Ending | None:
     """The end of the run, if its last turn is complete and calls for no other."""
     message, results = last_batch(run.messages)
-    if not run.turns or message is None or len(results) < len(message.calls):
+    if not run.state.turns or message is None or len(results) < len(message.calls):
+        return None
+    if run.live.has_given_way:
         return None
     stopped = False
     if "after_turn" in run.hooks:
         await run.save()
-        async with run.with_images(results) as shown:
-            turn = Turn(run.turns, message, cast("Sequence[ToolMessage]", shown))
+        async with run.context.with_images(results) as shown:
+            turn = Turn(run.state.turns, message, cast("Sequence[ToolMessage]", shown))
             stopped = await run.hooks.first("after_turn", run.info, turn, of=bool)
     if results and all(result.terminate for result in results):
         content = [part for result in results for part in result.content]
@@ -105,7 +116,7 @@ def _earlier_answer(run: Run) -> Ending:
 
 
 def _cut_short(run: Run, stop_reason: str) -> Ending:
-    """For a run that a tool or a hook has ended with no text of its own."""
+    """For a run that ends before the model has answered."""
     message = _last_written(run)
     return _answer(message, stop_reason) if message else Ending(stop_reason=stop_reason)
 
@@ -132,14 +143,14 @@ async def ask_model(run: Run) -> AssistantMessage:
             return await _ask_once(run)
         except ContextOverflow as overflow:
             close_stream(run, keep_text=False)
-            if not await run.make_room(overflow.window):
+            if not await run.context.make_room(overflow.window):
                 raise
     return await _ask_once(run)
 
 
 def close_stream(run: Run, *, keep_text: bool) -> AssistantMessage | None:
     """Ends a message that was left unfinished, and returns what is kept of it."""
-    deltas, run.streaming = run.streaming, None
+    deltas, run.live.streaming = run.live.streaming, None
     if deltas is None:
         return None
     if keep_text and deltas.text.strip():
@@ -152,8 +163,8 @@ def close_stream(run: Run, *, keep_text: bool) -> AssistantMessage | None:
 
 
 async def _ask_once(run: Run) -> AssistantMessage:
-    request = await run.next_request()
-    async with run.with_images(request.messages) as messages:
+    request = await run.context.next_request()
+    async with run.context.with_images(request.messages) as messages:
         if messages is not request.messages:
             request = dataclasses.replace(request, messages=messages)
         return await _stream(run, await _after_hooks(run, request))
@@ -166,7 +177,7 @@ async def _after_hooks(run: Run, request: Request) -> Request:
 
     def check(changed: Request) -> Request:
         changed = checked_request(changed)
-        if not isinstance(changed.model, str) or changed.model not in run.model_names:
+        if not isinstance(changed.model, str) or changed.model not in run.context.model_names:
             rest = dataclasses.replace(changed, model=request.model)  # tools that it withheld stay withheld
             raise PartlyUnusable(f"there is no model named {cut(repr(changed.model), 100)}", rest)
         return changed
@@ -177,7 +188,7 @@ async def _after_hooks(run: Run, request: Request) -> Request:
 
 async def _stream(run: Run, request: Request) -> AssistantMessage:
     entry_id = new_id()
-    deltas = Deltas(entry_id, run.emit, run.show_reasoning)
+    deltas = Deltas(entry_id, run.emit, run.context.show_reasoning)
 
     def on_retry(attempt: int, delay_s: float, reason: str) -> None:
         deltas.start_over()
@@ -188,22 +199,21 @@ async def _stream(run: Run, request: Request) -> AssistantMessage:
         for_model(request.messages),
         tuple(request.tools),
         request.thinking_level,
-        memo=run.memo,
         on_delta=deltas.add,
         on_retry=on_retry,
     )
     if run.hooks:
         attach_hooks(run.hooks, run.info, call)
     run.emit(MessageStart(entry_id, "assistant"))
-    run.streaming = deltas
+    run.live.streaming = deltas
     try:
-        message = await run.complete(request.model, call)
+        message = await run.context.complete(request.model, call)
     finally:
         deltas.flush()
-    run.streaming = None
+    run.live.streaming = None
     message = _flag_unoffered_calls(message, request.tools)
-    if run.turns >= run.max_repeats:
-        message = flag_repeats(message, run.messages, run.max_repeats)
+    if run.state.turns >= run.context.max_repeats:
+        message = flag_repeats(message, run.messages, run.context.max_repeats)
     run.add(message, entry_id)
     return message
 

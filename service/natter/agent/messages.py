@@ -10,6 +10,11 @@ from msgspec.structs import replace
 
 from natter.agent.text import plain
 
+DEFAULT_THREAD = "default"
+PERSON = "person"
+"""The `api` of an assistant message that a person wrote."""
+
+WaitsFor = Literal["result", "client", "input"]
 StopReason = Literal["end_turn", "tool_use", "max_tokens", "content_filter", "aborted"]
 _MAGIC_BYTES = {b"\x89PNG\r\n\x1a\n": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF8": "image/gif"}
 
@@ -140,6 +145,8 @@ class ToolMessage(_Message, frozen=True, tag="tool"):
     is_error: bool = False
     details: Any = None
     terminate: bool = False
+    decided_by: str | None = None
+    """Who approved or denied the call."""
 
 
 class CustomMessage(_Message, frozen=True, tag="custom"):

@@ -3,15 +3,17 @@
 import asyncio
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
 from natter.agent.events import Event, Failure, MessageUpdate, Status
-from natter.agent.hooks import HookChain, Request, RunInfo
-from natter.agent.messages import AssistantMessage, Content, Message, ToolCall, ToolMessage
+from natter.agent.hooks import Ask, HookChain, Request, RunInfo
+from natter.agent.messages import AssistantMessage, Content, Message, ToolCall
 from natter.agent.model import DeltaKind, ModelRequest
-from natter.agent.tool import Tool
+from natter.agent.state import ApprovalDecided, CallFinished, CallLeftOpen, CallStarted, RunState, Wait
+from natter.agent.tool import OwnSchedules, Tool, ToolResult
 
 BEAT_S = 0.048
 _EARLY_S = 0.002
@@ -101,48 +103,85 @@ class CallRules(Protocol):
     def max_result_image_bytes(self) -> int: ...
 
 
-class Shown(Protocol):
-    """What a person was asked to allow."""
+@dataclass(slots=True)
+class Live:
+    """What a run has under way in this process. None of it is stored."""
+
+    streaming: Deltas | None = None
+    open_turn: int | None = None
+    executing: dict[str, float] = field(default_factory=dict)
+    """When each call now under way began, by the monotonic clock."""
+    returned: set[str] = field(default_factory=set)
+    """Calls that have succeeded. A result is not used until `after_tool` has seen it, as that may redact it."""
+    has_given_way: bool = False
+    """A call has just been left open, for the sake of what waits behind the run."""
+
+
+class Context(Protocol):
+    """What the model is sent."""
+
+    show_reasoning: bool
+    max_repeats: int
+    model_names: Collection[str]
 
     @property
-    def arguments(self) -> dict[str, Any]: ...
-    @property
-    def server(self) -> str | None: ...
+    def active_tools(self) -> Sequence[str] | None: ...
+
+    async def next_request(self) -> Request:
+        """What to ask, after making room in the context if that is needed."""
+
+    def with_images(self, messages: Sequence[Message]) -> AbstractAsyncContextManager[Sequence[Message]]:
+        """The session's messages as a model or a hook may see them: the same object, unless images had to be read."""
+
+    async def complete(self, model: str, request: ModelRequest) -> AssistantMessage: ...
+
+    async def make_room(self, window: int | None) -> bool:
+        """Compacts after an overflow. Says whether asking again is worth it."""
+
+
+class Waits(Protocol):
+    """Has calls wait. A `ToolError` says that one cannot."""
+
+    def request_approval(self, call: ToolCall, tool: Tool, ask: Ask | None) -> None: ...
+
+    def decision(self, call: ToolCall) -> ApprovalDecided | None: ...
+
+    def await_result(self, call: ToolCall, result: ToolResult, note: Sequence[Content]) -> None: ...
+
+    def must_give_way(self, wait: Wait) -> bool:
+        """Whether something waits behind the run that this call may not hold up."""
 
 
 class Run(Protocol):
     """Changes are staged at once and made durable by `save`, so neighbouring steps share one write."""
 
+    state: RunState
+    live: Live
     hooks: HookChain
     rules: CallRules
-    show_reasoning: bool
-    max_repeats: int
-    memo: dict[object, Any]
-    executing: dict[str, float]
-    """When each call now under way began, by the monotonic clock."""
-    returned: set[str]
-    """Calls that have succeeded. A result is not used until `after_tool` has seen it, as that may redact it."""
-    streaming: Deltas | None
-    open_turn: int | None
+
+    @property
+    def context(self) -> Context: ...
+
+    @property
+    def waits(self) -> Waits: ...
+
+    @property
+    def schedules(self) -> OwnSchedules: ...
 
     @property
     def info(self) -> RunInfo: ...
+
     @property
     def messages(self) -> Sequence[Message]: ...
-    @property
-    def turns(self) -> int:
-        """Model calls so far, in this process or another."""
-
-    @property
-    def active_tools(self) -> Sequence[str] | None: ...
-    @property
-    def model_names(self) -> Collection[str]: ...
-
-    def emit(self, event: Event) -> None:
-        """The event is held back until what has been staged is saved."""
 
     def add(self, message: Message, entry_id: str | None = None) -> None:
         """Stages a message. With an `entry_id`, its `message_start` has been emitted already."""
+
+    def stage(self, note: CallStarted | CallFinished | CallLeftOpen) -> None: ...
+
+    def emit(self, event: Event) -> None:
+        """The event is held back until what has been staged is saved."""
 
     async def save(self) -> None: ...
 
@@ -152,38 +191,13 @@ class Run(Protocol):
     def check_suspended(self) -> None:
         """Raises `Suspended` if no new step should begin here."""
 
-    def check_limits(self) -> None:
-        """Raises the `AgentError` of a limit that forbids another model call."""
+    async def begin_turn(self) -> str | None:
+        """Adds the sender's waiting messages. Returns the reason to stop, if the model is not to be asked.
 
-    async def admit(self) -> None:
-        """Adds the sender's waiting messages."""
-
-    async def next_request(self) -> Request:
-        """What to ask, after making room in the context if that is needed."""
-
-    def with_images(self, messages: Sequence[Message]) -> AbstractAsyncContextManager[Sequence[Message]]:
-        """The session's messages as a model or a hook may see them: the same object, unless images had to be read."""
-
-    async def make_room(self, window: int | None) -> bool:
-        """Compacts after an overflow. Says whether asking again is worth it."""
-
-    async def complete(self, model: str, request: ModelRequest) -> AssistantMessage: ...
+        Raises the `AgentError` of a limit that forbids another model call.
+        """
 
     def find_tool(self, name: str) -> Tool | None: ...
 
     async def wait_for_tool(self, name: str) -> Tool | None:
         """Like `find_tool`, but gives a tool server that has not answered yet some time."""
-
-    def shown_for_approval(self, call: ToolCall) -> Shown | None:
-        """The request for approval, if one has been made, in this process or another."""
-
-    async def wait_for_approval(self, call: ToolCall, server: str | None) -> str | None:
-        """Why the call was denied, or None once it is approved. It asks only once."""
-
-    def mark_started(self, call: ToolCall) -> None: ...
-    def was_started(self, call: ToolCall) -> bool: ...
-
-    def keep_result(self, result: ToolMessage) -> None:
-        """Stages a result that cannot enter the history until those before it have."""
-
-    def kept_result(self, call: ToolCall) -> ToolMessage | None: ...

@@ -6,7 +6,7 @@ from typing import Any, Protocol, Self
 
 from msgspec import Struct
 
-from natter.agent.messages import Content, Text
+from natter.agent.messages import DEFAULT_THREAD, Content, Text, WaitsFor
 
 LIST_TOOLS = "listTools"
 
@@ -21,6 +21,9 @@ class ToolResult(Struct, frozen=True):
     is_error: bool = False
     details: Any = None
     terminate: bool = False
+    waits_for: WaitsFor | None = None
+    """If set, `content` is only a note, and the result comes later, within `timeout_s`. See `Deferred`."""
+    timeout_s: float | None = None
 
     @classmethod
     def text(cls, text: str, *, details: Any = None, terminate: bool = False) -> Self:
@@ -31,6 +34,28 @@ class ToolResult(Struct, frozen=True):
     def error(cls, text: str) -> Self:
         """A failed result. The model reads the text."""
         return cls([Text(text)], is_error=True)
+
+
+class Deferred(Struct, frozen=True):
+    """Returned by a tool whose result comes later, with the command `resolve` and the context's `call_id`.
+
+    The model reads `note` if the chat goes on meanwhile. `timeout_s` is `tools.result_timeout_s` by default.
+    """
+
+    note: str = ""
+    timeout_s: float | None = None
+
+
+class OwnSchedules(Protocol):
+    """The schedules that the sender has made in this thread. Call it from an async tool. Raises `AgentError`."""
+
+    def add(
+        self, schedule_id: str, content: str, *, at: str | None, cron: str | None, timezone: str | None
+    ) -> dict[str, Any]: ...
+
+    def remove(self, schedule_id: str) -> None: ...
+
+    def describe(self) -> Sequence[object]: ...
 
 
 class Progress(Protocol):
@@ -56,6 +81,8 @@ class ToolContext:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     active_tools: Sequence[str] | None = None
     go_ahead: Callable[[], Awaitable[None]] = _at_once
+    thread_id: str = DEFAULT_THREAD
+    _schedules: OwnSchedules | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -79,6 +106,8 @@ class Tool:
     timeout_s: float = 180
     server: str = ""
     """The name of the tool server that has it, if there is one."""
+    needs_operator: bool = False
+    """With `needs_approval`: the sender cannot give it."""
 
     @property
     def repeatable(self) -> bool:

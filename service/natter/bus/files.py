@@ -14,8 +14,9 @@ from natter.agent.errors import AgentError
 from natter.agent.messages import Content, Image, Text
 from natter.agent.text import cut
 from natter.bus.jetstream import JetStream, with_retries
-from natter.protocol.envelopes import Link, payload_part, user_message
-from natter.protocol.parser import File, Part, message_parts
+from natter.protocol.envelopes import payload_part, user_message
+from natter.protocol.inputs import File, Link, Part
+from natter.protocol.parser import message_parts
 from natter.protocol.subjects import Names
 from natter.session.semaphores import GrowingShares
 
@@ -70,10 +71,11 @@ class Files:
         """The content that was read for this holder is in the journal, or is not wanted any more."""
         self._shares.release(holder)
 
-    async def erase(self, token: str) -> None:
-        owned = f"{token}/".encode()
+    async def erase(self, folder: str, *, nested: bool = True) -> None:
+        """`folder` is a sender's token, or that and a thread's with a slash between."""
+        owned = f"{folder}/".encode()
         for subject in await with_retries(self._js.subjects, self._stream, f"$O.{self._bucket}.M.>"):
-            if _object_name(subject).startswith(owned):
+            if (name := _object_name(subject)).startswith(owned) and (nested or b"/" not in name[len(owned) :]):
                 if found := await self._find(subject):
                     await with_retries(self._js.purge, self._stream, self._chunks(found))
                 await with_retries(self._js.purge, self._stream, subject)

@@ -1,4 +1,4 @@
-"""Sessions in JetStream: one subject a sender, each append conditional on the one before."""
+"""Sessions in JetStream: one subject a thread, each append conditional on the one before."""
 
 import asyncio
 import collections
@@ -15,11 +15,10 @@ from natter.bus.jetstream import WRONG_LAST_SEQUENCE, JetStream, StoredMessage, 
 from natter.bus.storage import STORAGE_FULL, Storage, StorageFull, is_out_of_room
 from natter.protocol.subjects import Names
 from natter.session.entries import FORMAT_VERSION
-from natter.session.journal import Deleted, Item, Journal
+from natter.session.journal import Deleted, Item, Journal, describe_unreadable
 
 _OURS = b'{"natter":'
 _ERASED = "the session was erased meanwhile"
-_SNAPSHOT_VERSION = 1
 _RECORDS_A_SNAPSHOT = 32
 _READ_ALONE = 64
 _READERS = 8
@@ -95,7 +94,7 @@ class JetStreamJournal(Journal):
 
     async def append(self, items: Sequence[Item]) -> None:
         if items:
-            self._unsent.append(_Record(FORMAT_VERSION, new_id(), Raw(msgspec.json.encode(items))))
+            self._unsent.append(_Record(max(item.format for item in items), new_id(), Raw(msgspec.json.encode(items))))
         with _AsStorageError():
             while self._unsent:
                 record = self._unsent[0]
@@ -160,7 +159,7 @@ class JetStreamJournal(Journal):
                 snapshot = msgspec.json.decode(stored.data if stored else b"", type=_Snapshot)
             except msgspec.DecodeError:
                 return None
-            if snapshot.snapshot != _SNAPSHOT_VERSION or snapshot.position > self.position:
+            if snapshot.snapshot > FORMAT_VERSION or snapshot.position > self.position:
                 return None
             # A snapshot counts only while the record that it was taken at is there: not after a deletion.
             anchor = await self._next(snapshot.position - 1)
@@ -173,8 +172,9 @@ class JetStreamJournal(Journal):
         due = self._records_since_snapshot >= _RECORDS_A_SNAPSHOT and self._bytes_since_snapshot * 8 >= size_bytes
         return (due or urgent) and size_bytes < self._js.connection.max_payload
 
-    def save_snapshot(self, state: bytes) -> None:
-        snapshot = _Snapshot(_SNAPSHOT_VERSION, self.position, self._last_record_id, Raw(state))
+    def save_snapshot(self, state: bytes, format: int) -> None:
+        """It has the format of the whole session, so that no version is spared a record that it cannot read."""
+        snapshot = _Snapshot(format, self.position, self._last_record_id, Raw(state))
         self._js.connection.notify(self._names.snapshot(self._token), msgspec.json.encode(snapshot))
         self._records_since_snapshot = self._bytes_since_snapshot = 0
 
@@ -252,7 +252,7 @@ class JetStreamJournal(Journal):
         try:
             return _ITEMS.decode(b"".join(pieces) or record.items)
         except msgspec.DecodeError as error:
-            raise UnreadableSession(f"the session's journal is damaged: {error}") from None
+            raise UnreadableSession(f"the session's journal {describe_unreadable(error)}") from None
 
     async def _next(self, after: int, subject: str | None = None) -> StoredMessage | None:
         return await with_retries(self._js.next, self._names.journal_stream, subject or self._subject, after)

@@ -1,6 +1,7 @@
 """Everything that goes out: replies, events, deltas and dead letters."""
 
 import base64
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +11,13 @@ from msgspec.structs import replace
 
 from natter.agent.errors import JetStreamError
 from natter.agent.events import Event, MessageUpdate, Reply, ToolExecutionUpdate
+from natter.agent.messages import DEFAULT_THREAD
 from natter.agent.text import cut, timestamp
 from natter.bus.inbox import Delivery
-from natter.bus.jetstream import JetStream, with_retries
-from natter.bus.storage import Storage, is_out_of_room
-from natter.protocol.envelopes import Envelope, reply_text
-from natter.protocol.parser import Body
+from natter.bus.jetstream import JetStream, Response, with_retries
+from natter.bus.storage import Storage, publish_when_room
+from natter.protocol.envelopes import reply_text
+from natter.protocol.inputs import Envelope, Input
 from natter.protocol.responses import fit
 from natter.protocol.subjects import Names
 
@@ -29,9 +31,14 @@ class DeadLetter(Struct, kw_only=True, omit_defaults=True):
     subject: str
     timestamp: str
     sender_id: str | None = None
+    thread_id: str | None = None
     body: str | None = None
     body_base64: bytes | None = None
     truncated: bool = False
+
+
+class _OfThread(Struct):
+    thread_id: str | None = None
 
 
 class Outbox:
@@ -45,7 +52,7 @@ class Outbox:
         subject = self._names.delta(token) if type(event) in _DELTAS else self._names.event(token, event.type)
         self._connection.notify(subject, fit(event, self._connection.max_payload))
 
-    async def reply(self, token: str, reply: Reply, answered: Sequence[Body]) -> None:
+    async def reply(self, token: str, reply: Reply, answered: Sequence[Input]) -> None:
         """Returns once the outbox has it. Each input's `reply_to` gets a copy, in the format that input came in."""
         subject, limit = self._names.reply(token), self._connection.max_payload
         if len(reply.in_reply_to) > 1 and len(msgspec.json.encode(reply.in_reply_to)) > limit // 4:
@@ -65,9 +72,16 @@ class Outbox:
             self._connection.notify(to, copy)
 
     async def dead_letter(
-        self, delivery: Delivery, key: str, reason: str, token: str | None = None, sender_id: str | None = None
+        self,
+        delivery: Delivery,
+        key: str,
+        reason: str,
+        token: str | None = None,
+        sender_id: str | None = None,
+        thread_id: str = DEFAULT_THREAD,
     ) -> None:
         letter = DeadLetter(reason=reason, subject=delivery.subject, timestamp=timestamp(), sender_id=sender_id)
+        letter.thread_id = None if thread_id == DEFAULT_THREAD else thread_id
         if (text := _as_text(delivery.data)) is None:
             letter.body_base64 = delivery.data
         else:
@@ -81,24 +95,32 @@ class Outbox:
         await with_retries(self._js.purge, names.outbox_stream, names.reply(token))
         await with_retries(self._js.purge, names.dead_stream, names.dead(token))
 
-    async def _store(self, subject: str, data: bytes, message_id: str) -> None:
-        while True:
-            try:
-                await self._js.publish(subject, data, {"Nats-Msg-Id": message_id})
-            except JetStreamError as error:
-                if not (self.storage and is_out_of_room(error)):
-                    raise
-                await self.storage.wait_to_retry(error)
-            else:
-                return
+    async def erase_thread(self, token: str, thread_id: str | None) -> None:
+        """Subjects are a sender's, so each of their messages is read to find the thread's."""
+        names = self._names
+        outbox, dead = names.outbox_stream, names.dead_stream
+        for stream, subject in (
+            (outbox, names.event(token, "*")),
+            (outbox, names.reply(token)),
+            (dead, names.dead(token)),
+        ):
+            after, end = 0, (await with_retries(self._js.info, stream)).state.last_seq
+            while (stored := await with_retries(self._js.next, stream, subject, after)) and stored.seq <= end:
+                after = stored.seq
+                with contextlib.suppress(msgspec.DecodeError, JetStreamError):  # not natter's, or just expired
+                    if msgspec.json.decode(stored.data, type=_OfThread).thread_id == thread_id:
+                        await self._js.call(f"STREAM.MSG.DELETE.{stream}", {"seq": after, "no_erase": True}, Response)
 
-    async def _reply_in_halves(self, token: str, reply: Reply, answered: Sequence[Body]) -> None:
+    async def _store(self, subject: str, data: bytes, message_id: str) -> None:
+        await publish_when_room(self._js, self.storage, subject, data, {"Nats-Msg-Id": message_id})
+
+    async def _reply_in_halves(self, token: str, reply: Reply, answered: Sequence[Input]) -> None:
         """IDs are never cut, so where they alone would fill a message, each part of them gets a reply of its own."""
         middle = len(reply.in_reply_to) // 2
         for mark, ids in (("a", reply.in_reply_to[:middle]), ("b", reply.in_reply_to[middle:])):
             metadata = {key: value for key, value in (reply.metadata or {}).items() if key in ids}
             half = replace(reply, id=f"{reply.id}-{mark}", in_reply_to=ids, metadata=metadata or None)
-            await self.reply(token, half, [body for body in answered if body.id is None or body.id in ids])
+            await self.reply(token, half, [body for body in answered if body.id in ids])
 
     def _wrapped(self, envelope: Envelope, reply: Reply, subject: str) -> dict[str, Any]:
         # Cut before it is wrapped: base64 that is cut afterwards cannot be read.

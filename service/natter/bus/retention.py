@@ -9,17 +9,22 @@ import msgspec
 import structlog
 from msgspec import Struct
 
-from natter.agent.errors import Fenced
+from natter.agent.errors import Fenced, UnreadableSession
+from natter.bus.index import Index, ThreadList
 from natter.bus.jetstream import JetStream, StoredMessage
 from natter.bus.journal import JetStreamJournal
 from natter.bus.storage import StorageFull
 from natter.bus.streams import Inbox
-from natter.protocol.subjects import Names, from_token, to_token
+from natter.conversation.audit import audit
+from natter.protocol.subjects import Names, SessionId, from_token, to_token
+from natter.session.images import ImageLimits
 from natter.session.journal import Deleted
+from natter.session.session import Session
 
 log = structlog.get_logger()
 
 _SUBJECTS_A_SECOND = 200
+_BY_REFERENCE = ImageLimits(1, 16)  # no image is ever read here
 _ROUTING_LAG = datetime.timedelta(seconds=1)
 
 
@@ -39,41 +44,75 @@ class Sweep:
         keep: datetime.timedelta,
         is_mine: Callable[[], bool],
         erase_workspace: Callable[[str], Awaitable[None]],
+        index: Index | None = None,
     ) -> None:
         self._js, self._names, self._inbox = js, names, inbox
         self._is_mine, self._erase_workspace = is_mine, erase_workspace
         self._cutoff = datetime.datetime.now(datetime.UTC) - keep
+        self._index = index if index and not index.problem else None
         self._looked_at = 0
 
     async def run(self) -> None:
         names = self._names
-        async for last in self._last_messages(names.journal_stream, names.journal("*")):
-            token = last.subject.rpartition(".")[2]
-            if last.time < self._cutoff and not await self._has_input(token):
-                with contextlib.suppress(Fenced):  # the sender is back
-                    await self._expire(token, last.seq)
-        await self._remove_orphans(names.journal_stream, names.journal_part("*"), token_at=-2)
-        await self._remove_orphans(names.snapshot_stream, names.snapshot("*"), token_at=-1)
+        for pattern in ("*.t.*", "*"):
+            async for last in self._last_messages(names.journal_stream, names.journal(pattern)):
+                token = last.subject.removeprefix(names.journal(""))
+                if last.time < self._cutoff and not await self._has_input(token.partition(".")[0]):
+                    with contextlib.suppress(Fenced):  # the sender is back
+                        if not await self._has_future(token):
+                            await self._expire(token, last.seq)
+            await self._remove_orphans(names.journal_stream, names.journal_part(pattern), names.journal(""))
+        await self._remove_orphans(names.snapshot_stream, names.snapshot("*"), names.snapshot(""))
+        await self._remove_records()
         await self._remove_files()
+
+    async def _has_future(self, token: str) -> bool:
+        """A session is not idle while a call waits or a schedule is to fire."""
+        try:
+            return (
+                await Session.load(token, JetStreamJournal(self._js, self._names, token), _BY_REFERENCE)
+            ).state.may_wait
+        except UnreadableSession:
+            return False
 
     async def _expire(self, token: str, position: int) -> None:
         """The marker is appended like any step, so either it or the sender's next step fails."""
-        journal, sender_id = JetStreamJournal(self._js, self._names, token), _sender_of(token)
+        journal, session = JetStreamJournal(self._js, self._names, token), SessionId.from_token(token)
         journal.position = position
         try:
             await journal.erase(Deleted(0, 0))
         except StorageFull:
             with contextlib.suppress(StorageFull):  # the marker would be removed below anyway
                 await journal.discard(Deleted(0, 0), lambda: asyncio.sleep(0))
-        if sender_id:
-            await self._erase_workspace(sender_id)
+        if session:
+            await self._erase_rest(session)
         await self._js.purge(self._names.journal_stream, self._names.journal(token), journal.position + 1)
-        log.info("session_expired", session_id=sender_id)
+        log.info("session_expired", session_id=session and session.sender_id)
 
-    async def _remove_orphans(self, stream: str, pattern: str, token_at: int) -> None:
+    async def _erase_rest(self, session: SessionId) -> None:
+        """The workspace is the sender's, and goes with the last of their threads."""
+        token = to_token(session.sender_id)
+        if self._index:
+            await self._index.erase(session.tokens)
+            await ThreadList(self._index, token).put(session.thread_id, None)
+        if await self._has_journal(token, but=session.token):
+            audit("erasure", "retention", "ok", session_id=session.sender_id, thread_id=session.thread_id)
+        else:
+            await self._erase_workspace(session.sender_id)
+
+    async def _remove_orphans(self, stream: str, pattern: str, stem: str) -> None:
         async for last in self._last_messages(stream, pattern):
-            if last.time < self._cutoff and not await self._has_journal(last.subject.split(".")[token_at]):
+            token = last.subject.removeprefix(stem).replace("~", ".t.")
+            journal = self._names.journal(token.rpartition(".")[0] if pattern.endswith(".part") else token)
+            if last.time < self._cutoff and not await self._js.last(self._names.journal_stream, journal):
                 await self._js.purge(stream, last.subject, last.seq + 1)
+
+    async def _remove_records(self) -> None:
+        stream = self._names.index_stream
+        if self._index:
+            async for last in self._last_messages(stream, self._names.index("sender", "*")):
+                if last.time < self._cutoff and not await self._is_in_use(last.subject.rpartition(".")[2]):
+                    await self._js.purge(stream, last.subject, last.seq + 1)
 
     async def _remove_files(self) -> None:
         """Chunks that no object lists are what a broken upload leaves."""
@@ -93,8 +132,14 @@ class Sweep:
     async def _is_in_use(self, token: str) -> bool:
         return bool(_sender_of(token)) and (await self._has_journal(token) or await self._has_input(token))
 
-    async def _has_journal(self, token: str) -> bool:
-        return await self._js.last(self._names.journal_stream, self._names.journal(token)) is not None
+    async def _has_journal(self, token: str, but: str = "") -> bool:
+        """Whether any of the sender's threads has one."""
+        js, names = self._js, self._names
+        if token != but and await js.last(names.journal_stream, names.journal(token)):
+            return True
+        return bool(
+            (await js.subjects(names.journal_stream, names.journal(f"{token}.t.*"))).keys() - {names.journal(but)}
+        )
 
     async def _has_input(self, token: str) -> bool:
         """Input that is held up on its way to its sender's subject could be anyone's."""

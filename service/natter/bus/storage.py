@@ -16,6 +16,7 @@ from msgspec import Struct
 
 from natter.agent.errors import BusError, JetStreamError, StorageError
 from natter.bus.account import Account
+from natter.bus.connection import Headers
 from natter.bus.jetstream import STORE_FAILED, WRONG_LAST_SEQUENCE, JetStream
 from natter.protocol.subjects import Names
 
@@ -93,6 +94,19 @@ async def is_reserve_spent(js: JetStream, names: Names) -> bool:
 async def spend_reserve(js: JetStream, names: Names) -> None:
     """Frees the reserve's room. Replicas refuse new messages until it fits again."""
     await js.purge(names.journal_stream, names.reserve)
+
+
+async def publish_when_room(
+    js: JetStream, storage: "Storage | None", subject: str, data: bytes, headers: Headers | None = None
+) -> int:
+    """With `storage`, a message that is refused for lack of room waits for it."""
+    while True:
+        try:
+            return await js.publish(subject, data, headers)
+        except JetStreamError as error:
+            if not (storage and is_out_of_room(error)):
+                raise
+            await storage.wait_to_retry(error)
 
 
 class Storage:

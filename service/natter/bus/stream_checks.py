@@ -45,6 +45,10 @@ def unfit_settings(config: Config, wanted: Config, names: Names, max_payload: in
         and 0 < config["max_msg_size"] < max_payload
     ):
         yield f"`max_msg_size` must be unset, or at least the max_payload of {max_payload}"
+    if name == names.index_stream:
+        yield from _lossy_settings(config | {"max_msgs_per_subject": 0}, "timers")
+        if config["max_msgs_per_subject"] != 1:
+            yield "`max_msgs_per_subject` must be 1"
     if name == f"KV_{names.members_bucket}" and config["max_age"] != wanted["max_age"]:
         yield f"`max_age` must be {wanted['max_age'] / 1e9:g} s, which is the replicas' lease"
 

@@ -24,6 +24,7 @@ _DAY = 86400 * _NS
 _MEMBERS_BYTES = 1 << 20
 _DUPLICATE_WINDOW_S = 120
 """NATS's default, and twice the time after which unacknowledged input comes again."""
+_STREAM_SIZE = "nats.stream_max_bytes"
 _WATCH_S = 30.0
 _INVALID_CONFIG = 10052
 _NEVER_WORKS = {
@@ -106,6 +107,37 @@ async def ensure_streams(js: JetStream, settings: NatsSettings) -> Inbox:
                 log.warning("duplicate_window_short", error=warning)
             return _inbox_of(configs[-1], names)
     raise BusError("others keep changing natter's streams")
+
+
+async def ensure_index(js: JetStream, settings: NatsSettings) -> str | None:
+    """Why the index cannot be used, or None. Permissions or limits from before it existed may leave it out."""
+    names, connection = Names(settings.prefix), js.connection
+    wanted = index_stream(names, settings)
+    try:
+        info = await _find(js, names.index_stream)
+        found = info.config if info else None
+        change = StreamChange(found, _updated(found, wanted) if found else wanted, _STREAM_SIZE)
+        if info:
+            check_identity(info.config, wanted)
+            _check_shrinking(change, info.state.bytes)
+            if unfit := list(unfit_settings(change.config, wanted, names, connection.max_payload)):
+                raise ConfigError("; ".join(unfit))
+        await _apply(js, change)
+    except ConfigError as error:
+        return f"the stream {names.index_stream} cannot be used: {error}"
+    except BusError as error:
+        if names.index_stream.lower() in str(connection.last_error).lower():
+            connection.last_error = None
+            return f"this NATS user has no permission for the stream {names.index_stream}"
+        if not (isinstance(error, JetStreamError) and error.number == STREAM_NAME_IN_USE):
+            raise
+    return None
+
+
+def index_stream(names: Names, settings: NatsSettings) -> dict[str, Any]:
+    config = {"name": names.index_stream, "subjects": [names.index(">")], "max_msgs_per_subject": 1, "discard": "new"}
+    config |= {"max_bytes": settings.stream_max_bytes} if settings.stream_max_bytes else {}
+    return config | {"storage": "file", "num_replicas": settings.stream_replicas}
 
 
 async def watch_streams(js: JetStream, settings: NatsSettings) -> None:
@@ -193,7 +225,7 @@ def _size_key(stream: str, names: Names) -> str | None:
         names.journal_stream: "nats.journal_max_bytes",
         f"KV_{names.members_bucket}": None,
     }
-    return own.get(stream, "nats.stream_max_bytes")
+    return own.get(stream, _STREAM_SIZE)
 
 
 async def _find(js: JetStream, name: str) -> StreamInfo | None:

@@ -7,7 +7,7 @@ import msgspec
 
 from natter.agent.messages import Image, Reasoning, Text, ToolCall, ToolMessage
 from natter.cli.common import image_note, one_line, printable, shortened
-from natter.runtime.api import stats_view
+from natter.runtime.views import stats_view
 from natter.session.entries import BranchSummary, Compaction, CustomMessageEntry, Entry, Leaf, MessageEntry
 from natter.session.session import Session
 from natter.session.tree import Tree

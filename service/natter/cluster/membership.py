@@ -16,6 +16,8 @@ from natter.protocol.subjects import Names
 _BEAT_S = 0.5
 _LEASE_S = MEMBER_TTL_S - 0.25
 _UNSTEADY_GAP_S = MEMBER_TTL_S / 2
+_FORMAT = "format2"
+"""A later format adds a key of its own, and keeps this one."""
 _UNANSWERED = "unanswered-"
 
 
@@ -24,17 +26,22 @@ class Members(Struct, frozen=True):
 
     alive: frozenset[str] = frozenset()
     leaving: frozenset[str] = frozenset()
+    older: frozenset[str] = frozenset()
+    """Those that do not say that they read this version's format."""
 
     @property
     def serving(self) -> frozenset[str]:
         return self.alive - self.leaving
 
 
-async def read_members(js: JetStream, names: Names) -> Members:
+async def read_members(js: JetStream, names: Names, before: Members | None = None) -> Members:
+    """`before` bridges the moment in which only one of a replica's keys has expired."""
     bucket = names.members_bucket
     keys = [subject.split(".")[-2:] for subject in await js.subjects(f"KV_{bucket}", f"$KV.{bucket}.*.*")]
-    alive, leaving = (frozenset(name for kind, name in keys if kind == wanted) for wanted in ("alive", "leaving"))
-    return Members(alive, leaving & alive)
+    alive, leaving, current = (
+        frozenset(name for kind, name in keys if kind == one) for one in ("alive", "leaving", _FORMAT)
+    )
+    return Members(alive, leaving & alive, alive - current - (before.alive - before.older if before else frozenset()))
 
 
 async def read_unanswered_since(js: JetStream, names: Names) -> int | None:
@@ -48,7 +55,7 @@ async def read_unanswered_since(js: JetStream, names: Names) -> int | None:
 class Membership:
     def __init__(self, js: JetStream, names: Names, replica: str) -> None:
         self._js, self._bucket, self._replica = js, names.members_bucket, replica
-        self._kinds = ["alive"]
+        self._kinds = [_FORMAT, "alive"]
         self._renewed_at = -MEMBER_TTL_S
         self.steady_since = float("inf")
         """Since when this replica's beats have come through without a gap, by the monotonic clock."""
@@ -71,8 +78,7 @@ class Membership:
     async def beat(self) -> None:
         sent_at = time.monotonic()
         try:
-            for kind in self._kinds:
-                await self._js.publish(self._key(kind), b"")
+            await asyncio.gather(*(self._js.publish(self._key(kind), b"") for kind in self._kinds))
         except BusError as error:
             if is_out_of_storage(error):
                 self.on_no_room(error)
@@ -84,7 +90,7 @@ class Membership:
         self._renewed_at = max(self._renewed_at, sent_at)
 
     async def announce_leaving(self) -> None:
-        self._kinds = ["leaving", "alive"]
+        self._kinds = ["leaving", _FORMAT, "alive"]
         await self.beat()
 
     async def leave(self) -> None:

@@ -115,6 +115,11 @@ class Ownership:
     def owns(self, partition: int) -> bool:
         return partition in self._feeds and self.has_lease and not self._is_leaving
 
+    def consumer_of(self, partition: int) -> str | None:
+        """While this replica owns the partition. It changes whenever another may have had it."""
+        feed = self._feeds.get(partition)
+        return feed.consumer if feed and self.owns(partition) else None
+
     def serves(self, partition: int) -> bool:
         """Like `owns`, but also without a lease, which cannot be renewed in a full store."""
         feed = self._feeds.get(partition)
@@ -140,7 +145,7 @@ class Ownership:
         self._moves = {number: move for number, move in self._moves.items() if not move.done()}
         started_at = time.monotonic()
         self.claims = await read_claims(self._js, self._names)  # first: an owner has its key before its consumer
-        self.members = await read_members(self._js, self._names)
+        self.members = await read_members(self._js, self._names, self.members)
         self._note_sightings(started_at)
         owners = {claim.partition: claim.replica for claim in reversed(self.claims) if not self._is_dead(claim.replica)}
         serving = self.members.serving - ({self._replica} if self._is_leaving else set())

@@ -14,7 +14,7 @@ from natter.bus.jetstream import MESSAGE_TOO_LARGE, STORE_FAILED, JetStream
 from natter.bus.outbox import Outbox
 from natter.bus.storage import is_out_of_storage
 from natter.bus.streams import Inbox
-from natter.conversation.writer import refusal
+from natter.protocol.inputs import refusal
 from natter.protocol.parser import RELAYED_HEADER, REPLY_TO_HEADER, Parser, sender_in
 from natter.protocol.subjects import Names, check_native, from_token, to_token
 
@@ -62,9 +62,9 @@ class Router:
     """One partition's misaddressed input. A sender's goes one message at a time, to keep its order."""
 
     def __init__(
-        self, js: JetStream, names: Names, inbox: Inbox, outbox: Outbox, reader: Parser, count: Callable[[str], None]
+        self, js: JetStream, names: Names, inbox: Inbox, outbox: Outbox, parser: Parser, count: Callable[[str], None]
     ) -> None:
-        self._js, self._names, self._inbox, self._outbox, self._reader = js, names, inbox, outbox, reader
+        self._js, self._names, self._inbox, self._outbox, self._parser = js, names, inbox, outbox, parser
         self._count = count
         self._held: dict[tuple[int, int], Delivery] = {}
         self._lanes: dict[str | _Nobody, collections.deque[Delivery]] = {}
@@ -139,8 +139,9 @@ class Router:
         if reply_to := delivery.headers.get(REPLY_TO_HEADER):
             headers[REPLY_TO_HEADER] = reply_to
         if refused := await self._publish(f"{self._names.prefix}.{channel}.{token}", delivery.data, headers):
-            body = self._reader.read(delivery.data, sender_id, from_operator=channel == "control", reply_to=reply_to)
-            await self._outbox.reply(token, refusal(sender_id, body.id or key, key, refused, body.metadata), [body])
+            body = self._parser.read(delivery.data, sender_id, from_operator=channel == "control", reply_to=reply_to)
+            body.id, body.key = body.id or key, key
+            await self._outbox.reply(token, refusal(sender_id, body, refused), [body])
             self._count(refused.code)
 
     async def _publish(self, subject: str, data: bytes, headers: dict[str, str]) -> AgentError | None:

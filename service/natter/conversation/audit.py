@@ -6,15 +6,15 @@ from typing import Literal
 import structlog
 
 from natter.agent.events import Reply
-from natter.protocol.inputs import Delete, Input, Open, Prompt
+from natter.protocol.inputs import Delete, Input, Open, Timer
 
 Action = Literal["approval", "command", "erasure"]
-Actor = Literal["sender", "operator", "expiry", "retention", "natter"]
+Authority = Literal["sender", "operator", "expiry", "retention", "natter"]
 
 _UNFILTERED = structlog.make_filtering_bound_logger(logging.NOTSET)
 
 
-def audit(action: Action, by: Actor, outcome: str, **names: object) -> None:
+def audit(action: Action, by: Authority, outcome: str, **names: object) -> None:
     """Call it once the fact is stored. The line is written at every `log.level`."""
     if structlog.is_configured():  # otherwise it would be printed among the output of a program that uses the library
         given = {key: value for key, value in names.items() if value is not None}
@@ -23,7 +23,7 @@ def audit(action: Action, by: Actor, outcome: str, **names: object) -> None:
         )
 
 
-def actor_of(command: Input) -> Actor:
+def authority_of(command: Input) -> Authority:
     """Who sent it, as far as natter can tell."""
     return "operator" if command.from_operator else "sender"
 
@@ -36,20 +36,22 @@ class CommandAudit:
 
     def expect(self, new: Input, *, is_repeat: bool) -> None:
         """A repeat has a stored reply. It gets a line, since a crash may have come before the first one."""
-        if isinstance(new.body, Delete) or (new.from_operator and not isinstance(new.body, Prompt | Open)):
+        if isinstance(new.command, Delete) or (new.from_operator and not isinstance(new.command, Open | Timer | None)):
             self._awaited.setdefault(new.id, (new, is_repeat))
 
     def replied(self, reply: Reply) -> None:
         """Call it for each reply, once that is stored."""
         for input_id in reply.in_reply_to if self._awaited else ():
             if awaited := self._awaited.pop(input_id, None):
-                command, is_repeat = awaited
+                one, is_repeat = awaited
+                assert one.command
                 audit(
-                    "erasure" if isinstance(command.body, Delete) else "command",
-                    actor_of(command),
+                    "erasure" if isinstance(one.command, Delete) else "command",
+                    authority_of(one),
                     reply.error.code if reply.error else reply.status,
                     session_id=reply.sender_id,
-                    command=command.body.__struct_config__.tag,
+                    thread_id=reply.thread_id,
+                    command=one.command.__struct_config__.tag,
                     message_id=input_id,
                     repeat=is_repeat or None,
                 )

@@ -2,13 +2,12 @@
 
 import asyncio
 import collections
-import contextlib
-from collections.abc import AsyncIterator, Iterator
 
 from natter.agent.errors import AgentError
+from natter.agent.state import RunState
 from natter.agent.text import timestamp
 from natter.conversation.settings import Budget
-from natter.session.state import RunState, Totals
+from natter.session.state import Totals
 
 _MINUTE_NS = 60_000_000_000
 
@@ -22,19 +21,20 @@ def check_run(run: RunState, max_turns: int, budget: Budget) -> None:
         raise AgentError("budget_exceeded", f"the run has cost {run.usage.cost:g}; the budget is {budget.run_cost:g}")
 
 
-def check_day(totals: Totals, budget: Budget) -> None:
-    if budget.daily_tokens and totals.tokens_on(timestamp()) >= budget.daily_tokens:
-        raise AgentError("budget_exceeded", f"today's {budget.daily_tokens} tokens are used up, until 00:00 UTC")
+class SenderLimits:
+    """What counts over all of a sender's threads."""
 
-
-class RateLimit:
-    """Goes by when input was sent, not by when it is read, so a backlog is not taken for a flood."""
-
-    def __init__(self, per_minute: int) -> None:
+    def __init__(self, per_minute: int | None = None, running_threads: int = 1) -> None:
+        self.runs = asyncio.Semaphore(running_threads)
+        self.day, self.day_tokens = "", dict[str, int]()
+        """What each thread has spent on that day. The host keeps it up to date."""
         self._per_minute = per_minute
         self._arrivals: collections.deque[int] = collections.deque()
 
     def count(self, arrived: int) -> None:
+        """Goes by when input was sent, not by when it is read, so a backlog is not taken for a flood."""
+        if not self._per_minute:
+            return
         while self._arrivals and self._arrivals[0] <= arrived - _MINUTE_NS:
             self._arrivals.popleft()
         if len(self._arrivals) >= self._per_minute:
@@ -42,36 +42,10 @@ class RateLimit:
             raise AgentError("rate_limited", f"more than {self._per_minute} messages a minute; try again in {wait_s} s")
         self._arrivals.append(arrived)
 
-
-class RunClock:
-    """A run's wall time. It stands still while the run waits for a person."""
-
-    def __init__(self) -> None:
-        self._timeout: asyncio.Timeout | None = None
-        self._stops = 0
-        self._time_left = 0.0
-
-    @contextlib.asynccontextmanager
-    async def limit(self, seconds: float) -> AsyncIterator[None]:
-        try:
-            async with asyncio.timeout(seconds) as self._timeout:
-                yield
-        except TimeoutError:
-            raise AgentError("timeout", f"the run took more than {seconds:g} s") from None
-
-    @contextlib.contextmanager
-    def stopped(self) -> Iterator[None]:
-        timeout, now = self._timeout, asyncio.get_running_loop().time
-        if timeout is None or timeout.expired():
-            yield
+    def check_day(self, thread_id: str, totals: Totals, budget: Budget) -> None:
+        if not budget.daily_tokens:
             return
-        if (deadline := timeout.when()) is not None:
-            self._time_left = deadline - now()
-            timeout.reschedule(None)
-        self._stops += 1
-        try:
-            yield
-        finally:
-            self._stops -= 1
-            if not self._stops:
-                timeout.reschedule(now() + self._time_left)
+        now = timestamp()
+        spent = (self.day_tokens if now.startswith(self.day) else {}) | {thread_id: totals.tokens_on(now)}
+        if sum(spent.values()) >= budget.daily_tokens:
+            raise AgentError("budget_exceeded", f"today's {budget.daily_tokens} tokens are used up, until 00:00 UTC")

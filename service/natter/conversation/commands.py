@@ -1,43 +1,212 @@
-"""The commands that take effect at once. Each stages its change and returns what it has to report."""
+"""What commands do to a session. Each stages its change and returns what it has to report."""
 
+import contextlib
 import time
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 from msgspec import UNSET
 
-from natter.agent.errors import AgentError
-from natter.agent.events import ModelUpdate, SessionTree, ThinkingLevelUpdate, ToolsUpdate
+from natter.agent.calls import checked_arguments
+from natter.agent.errors import AgentError, ToolError
+from natter.agent.events import (
+    Cause,
+    MessageEnd,
+    MessageStart,
+    ModelUpdate,
+    SessionTree,
+    ThinkingLevelUpdate,
+    ToolsUpdate,
+)
+from natter.agent.messages import (
+    PERSON,
+    AssistantMessage,
+    Content,
+    CustomMessage,
+    Message,
+    Text,
+    Usage,
+    UserMessage,
+    text_of,
+)
+from natter.agent.run import Ending
+from natter.agent.state import ApprovalAsked, ApprovalDecided, Joined, ResultDelivered
 from natter.agent.text import cut
-from natter.conversation.approvals import decide, expire
-from natter.conversation.audit import Actor
+from natter.conversation.audit import authority_of
+from natter.conversation.job import Job, joined
+from natter.conversation.schedules import Scheduler
 from natter.conversation.setup import Setup, offered_tools
+from natter.conversation.waits import MAX_TEXT_CHARS, Waits, not_waiting
 from natter.conversation.writer import SessionWriter
-from natter.protocol.inputs import Approve, Configure, SetLabel, SetName
-from natter.session.entries import ActiveToolsChange, Label, Leaf, ModelChange, SessionInfo, ThinkingLevelChange
+from natter.protocol.inputs import (
+    Append,
+    Approve,
+    Configure,
+    Input,
+    Pause,
+    Resolve,
+    Schedule,
+    SetLabel,
+    SetName,
+    Unpause,
+    Unschedule,
+)
+from natter.protocol.parser import inline_content
+from natter.session.entries import (
+    NOTE,
+    ActiveToolsChange,
+    Label,
+    Leaf,
+    MessageEntry,
+    ModelChange,
+    SessionInfo,
+    ThinkingLevelChange,
+)
+from natter.session.journal import PauseChanged
+from natter.session.session import Session
 
 Result = dict[str, Any]
 
-_MAX_TEXT_CHARS = 1000  # of a name, a label or a reason
+_NOTE_INTRO = Text("[A note from the operator. The user cannot see it.]\n")
 
 
-def approve(writer: SessionWriter, command: Approve, arrived_ns: int, by: Actor) -> Result:
-    run = writer.session.state.run
-    shown = run and run.shown.get(command.call_id)
-    if shown and command.approved and command.arguments not in (None, shown.arguments):
-        raise AgentError(
-            "invalid_message", "`arguments` differ from those of the request; allow it as it is, or deny it"
-        )
-    if run and (asked := run.asked.get(command.call_id)):
-        # After a restart, the command can get here before the run has seen that its time is up.
-        if min(arrived_ns / 1e9, time.time()) > asked.expires:
-            expire(writer, run, command.call_id)
-        else:
-            reason, outcome = cut(command.reason or "", _MAX_TEXT_CHARS), "approved" if command.approved else "denied"
-            decide(writer, run, command.call_id, command.approved, reason, by, outcome)
-    if not run or command.call_id not in run.decided:
-        raise AgentError("not_found", f"no call {cut(command.call_id, 100)!r} is waiting for approval")
-    return {"call_id": command.call_id, "approved": run.decided[command.call_id].approved}
+async def carry_out(setup: Setup, writer: SessionWriter, waits: Waits, one: Input) -> Result | None:
+    """Raises `AgentError` to refuse the command."""
+    session, sent_at = writer.session, min(one.first_arrived / 1e9, time.time())
+    scheduler = Scheduler(setup, session, one.metadata, by_sender=not one.from_operator)
+    match command := one.command:
+        case Approve():
+            waits.expire(sent_at)  # the command may have overtaken the timer
+            return await _approve(setup, writer, waits, one, command)
+        case Resolve():
+            waits.expire(sent_at)
+            return _resolve(setup, session, one, command)
+        case Schedule():
+            return scheduler.schedule(command, sent_at)
+        case Unschedule():
+            scheduler.remove(command.schedule_id)
+        case Pause() | Unpause():
+            if session.state.paused != (paused := isinstance(command, Pause)):
+                setup.require_format_2(session.state, "`pause`")
+                session.stage(PauseChanged(paused))
+            return {"paused": paused}
+        case Configure():
+            return _configure(setup, writer, command)
+        case SetLabel():
+            return await _set_label(writer, command)
+        case SetName():
+            session.add(SessionInfo, _short("name", command.name))
+            return {"name": session.state.name}
+    return None
+
+
+async def _approve(setup: Setup, writer: SessionWriter, waits: Waits, one: Input, command: Approve) -> Result:
+    call_id, session = command.call_id, writer.session
+    if not (shown := session.state.calls_with(call_id).shown.get(call_id)):
+        raise not_waiting(call_id, "approval")
+    if shown.operator and not one.from_operator:
+        raise AgentError("invalid_message", "only an operator may decide this call")
+    arguments = None
+    if command.approved and command.arguments not in (None, shown.arguments):
+        if not one.from_operator:
+            raise AgentError(
+                "invalid_message", "`arguments` differ from those of the request; allow it as it is, or deny it"
+            )
+        setup.require_format_2(session.state, "a correction")
+        arguments = await _corrected(setup, shown, command.arguments)
+    calls = session.state.calls_with(call_id)
+    if call_id in calls.asked:
+        by = _short("by", command.by) or "operator" if one.from_operator else writer.name.sender_id
+        decision = ApprovalDecided(call_id, command.approved, cut(command.reason or "", MAX_TEXT_CHARS), by, arguments)
+        waits.decide(decision, authority_of(one), "approved" if command.approved else "denied")
+    if not (first := calls.decided.get(call_id)):
+        raise not_waiting(call_id, "approval")
+    if first.approved and command.approved and first.arguments != arguments:
+        raise AgentError("invalid_message", "the call has already been approved, with other `arguments`")
+    return {"call_id": call_id, "approved": first.approved}
+
+
+async def _corrected(setup: Setup, shown: ApprovalAsked, arguments: object) -> dict[str, Any]:
+    tool = next((tool for tool in setup.agent.toolbox.tools if tool.name == shown.tool_name), None)
+    if tool is None:
+        raise AgentError("busy", f"the tool {shown.tool_name!r} is not available to check `arguments`")
+    if not isinstance(arguments, dict):
+        raise AgentError("invalid_message", "`arguments` must be an object")
+    try:
+        return await checked_arguments(tool, arguments)
+    except ToolError as error:
+        raise AgentError("invalid_message", f"`arguments`: {error}") from None
+
+
+def _resolve(setup: Setup, session: Session, one: Input, command: Resolve) -> Result:
+    call_id, run = command.call_id, session.state.run
+    calls = session.state.calls_with(call_id)
+    wait, may_resolve_any = calls.awaited.get(call_id), one.from_operator or "resolve" in setup.settings.chat_commands
+    # A quick backend can deliver the result before natter has the tool's word that it comes later.
+    is_early = may_resolve_any and run is not None and call_id in run.started and call_id not in run.finished
+    if call_id in calls.delivered or not (wait or is_early):
+        raise not_waiting(call_id, "a result")
+    if wait and wait.waits_for == "result" and not may_resolve_any:
+        raise AgentError("invalid_message", "only an operator may resolve this call")
+    setup.require_format_2(session.state, "`resolve`")
+    session.stage(ResultDelivered(call_id, _result_content(command.content), command.is_error))
+    return {"call_id": call_id}
+
+
+def _result_content(content: object) -> list[Content]:
+    """Text, or parts as in a message. The model reads any other value as JSON."""
+    with contextlib.suppress(ValueError):
+        if parts := inline_content(content):
+            return parts
+    return [Text("(no output)" if content in (None, "") else msgspec.json.encode(content).decode())]
+
+
+def appended_message(command: Append) -> Message:
+    """Raises `AgentError` for content that cannot be used."""
+    try:
+        content = inline_content(command.content)
+    except ValueError as error:
+        raise AgentError("invalid_message", cut(str(error), 500)) from None
+    text = [part for part in content if isinstance(part, Text)]
+    _short("by", command.by)
+    if not content or (command.role != "user" and len(text) < len(content)):
+        raise AgentError("invalid_message", "`content` is empty, or has an image and is not the user's")
+    if command.role == "note":
+        return CustomMessage(NOTE, [_NOTE_INTRO, *text], {"by": command.by} if command.by else None)
+    return UserMessage(content) if command.role == "user" else AssistantMessage(text, "end_turn", Usage(), PERSON)
+
+
+class AppendJob(Job):
+    """`append` takes its turn, as a message cannot go between a call and its result."""
+
+    def __init__(self, setup: Setup, writer: SessionWriter, one: Input) -> None:
+        super().__init__(setup, writer, "", [joined("", one)])
+        assert isinstance(one.command, Append)
+        self._message = appended_message(one.command)
+        self._by = one.command.by if one.from_operator else writer.name.sender_id
+
+    async def perform(self) -> Ending:
+        await self.session.close_open_calls()
+        return Ending()
+
+    def finish(self, ending: Ending) -> None:
+        if ending.status == "ok":
+            ending = Ending(result={"entry_id": self._append()})
+        self.writer.answer(self.inputs, ending)
+
+    def _append(self) -> str:
+        session, writer, message = self.session, self.writer, self._message
+        if isinstance(message, CustomMessage):
+            return session.add_message(message).id
+        entry = session.add(MessageEntry, message, None, self._by)
+        writer.emit(MessageStart(entry.id, message.role))
+        writer.emit(MessageEnd(entry.id, message.role, message))
+        if isinstance(message, AssistantMessage):
+            said, result = [Text(text_of(message.content))], {"by": self._by} if self._by else None
+            ending = Ending("ok", said, "end_turn", result=result, source=session.state.branch.messages[-1])
+            writer.answer([Joined("", entry.id, 0, cause=Cause("append", self.input_ids[0]))], ending)
+        return entry.id
 
 
 def reset(writer: SessionWriter) -> Result:
@@ -55,12 +224,12 @@ def reset(writer: SessionWriter) -> Result:
     return {"previous_leaf_id": previous}
 
 
-def configure(setup: Setup, writer: SessionWriter, command: Configure) -> Result:
+def _configure(setup: Setup, writer: SessionWriter, command: Configure) -> Result:
     _check_among("model", [command.model] if command.model is not None else [], list(setup.models))
     _check_among(
-        "thinking_level", [command.thinking_level] if command.thinking_level else [], setup.agent.thinking_levels
+        "thinking_level", [command.thinking_level] if command.thinking_level else [], setup.settings.thinking_levels
     )
-    _check_among("tools", command.tools or [], [tool.name for tool in setup.toolbox.tools])
+    _check_among("tools", command.tools or [], [tool.name for tool in setup.agent.toolbox.tools])
     session = writer.session
     if command.model is not None:
         session.add(ModelChange, command.model)
@@ -79,7 +248,7 @@ def configure(setup: Setup, writer: SessionWriter, command: Configure) -> Result
     }
 
 
-async def set_label(writer: SessionWriter, command: SetLabel) -> Result:
+async def _set_label(writer: SessionWriter, command: SetLabel) -> Result:
     session, label = writer.session, _short("label", command.label)
     if command.entry_id not in session.state.branch.entry_ids:
         (await session.tree()).get(command.entry_id)  # raises `not_found`
@@ -87,14 +256,9 @@ async def set_label(writer: SessionWriter, command: SetLabel) -> Result:
     return {"entry_id": command.entry_id, "label": label or None}
 
 
-def set_name(writer: SessionWriter, command: SetName) -> Result:
-    writer.session.add(SessionInfo, _short("name", command.name))
-    return {"name": writer.session.state.name}
-
-
 def _short(field: str, text: str | None) -> str:
-    if text and len(text) > _MAX_TEXT_CHARS:
-        raise AgentError("too_large", f"`{field}` has more than {_MAX_TEXT_CHARS} characters")
+    if text and len(text) > MAX_TEXT_CHARS:
+        raise AgentError("too_large", f"`{field}` has more than {MAX_TEXT_CHARS} characters")
     return (text or "").strip()
 
 

@@ -8,17 +8,18 @@ from typing import Any
 
 import structlog
 
-from natter.agent.errors import AgentError, ModelRefused, StorageError, Suspended
+from natter.agent.errors import AgentError, ModelRefused, Parked, StorageError, Suspended
 from natter.agent.events import Failure
 from natter.agent.hooks import RunInfo
 from natter.agent.messages import AssistantMessage, Message, Usage
 from natter.agent.model import ModelRequest
 from natter.agent.run import Ending
+from natter.agent.state import Joined
 from natter.conversation.setup import Setup
 from natter.conversation.writer import SessionWriter
-from natter.protocol.inputs import Input, Prompt
+from natter.protocol.inputs import Input
 from natter.session.images import ImageLimits, newest_images, stored_size
-from natter.session.journal import Attempted, Joined
+from natter.session.journal import Attempted
 
 log = structlog.get_logger()
 
@@ -28,7 +29,7 @@ _QUARANTINE_SIZES = (1, 16, 256)  # at the last attempt, the one before, and any
 
 
 def joined(run_id: str, one: Input, inherited: dict[str, Any] | None = None) -> Joined:
-    return Joined(run_id, one.id, one.arrived, one.metadata, not isinstance(one.body, Prompt), inherited)
+    return Joined(run_id, one.id, one.arrived, one.metadata, bool(one.command), inherited, None, one.client_tools)
 
 
 class Job(ABC):
@@ -39,7 +40,7 @@ class Job(ABC):
         self.error: AgentError | None = None
         self.summary_usage = Usage()
         self.is_suspending = False
-        self._quarantine = contextlib.ExitStack()
+        self._places = contextlib.ExitStack()
         self._only_waits = False
 
     @property
@@ -47,19 +48,20 @@ class Job(ABC):
         metadata: dict[str, Any] = {}
         for one in self.inputs:
             metadata |= (one.inherited or {}) | (one.metadata or {})
-        return RunInfo(self.session.id, self.run_id, self.input_ids, metadata)
+        return RunInfo(self.writer.name.sender_id, self.run_id, self.input_ids, metadata, self.writer.name.thread_id)
 
     @property
     def input_ids(self) -> list[str]:
-        return [one.input_id for one in self.inputs]
+        return [one.input_id for one in self.inputs if not one.cause]
 
     async def attempt(self) -> Ending:
-        """Raises only what stops the whole conversation: a cancellation, `Suspended` or `StorageError`."""
+        """Raises only what leaves the job unanswered: a cancellation, `Suspended`, `Parked` or `StorageError`."""
         try:
-            with self._quarantine:
+            with self._places:
+                await self._take_place(self.writer.limits.runs)
                 await self._count_attempt()
                 return await self.perform()
-        except (Suspended, StorageError):
+        except (Suspended, Parked, StorageError):
             raise
         except AgentError as error:
             self.error = error
@@ -77,7 +79,7 @@ class Job(ABC):
     def finish(self, ending: Ending) -> None:
         """Stages the reply, whether or not `perform` came to its end."""
 
-    def pause(self) -> bool:
+    def suspend(self) -> bool:
         """Asks for a stop before the next step. True if no step is under way, so it may simply be cancelled."""
         self.is_suspending = True
         return self._only_waits
@@ -88,20 +90,13 @@ class Job(ABC):
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """For a wait that another replica might be spared, so that a pause need not see it out."""
+        """For a wait that another replica might be spared, so that a suspension need not see it out."""
         self.check_suspended()
         self._only_waits = True
         try:
             yield
         finally:
             self._only_waits = False
-
-    def leave_quarantine(self) -> None:
-        self._quarantine.close()
-
-    @property
-    def awaits_approval(self) -> bool:
-        return False
 
     async def complete(self, model: str, request: ModelRequest) -> AssistantMessage:
         request.sender, request.waiting = self.session.id, self.waiting
@@ -110,25 +105,22 @@ class Job(ABC):
 
     async def _count_attempt(self) -> None:
         """Suspects run in ever smaller groups, and alone in the end, so that only the cause is given up."""
-        if self.awaits_approval:
-            return
         input_id, replica = self.inputs[0].input_id, self.setup.replica
         crashes = self.session.state.crashes(input_id, replica)
-        if crashes >= self.setup.agent.max_attempts:
+        if crashes >= self.setup.settings.max_attempts:
             raise GivenUp(crashes)
         if crashes >= _CRASHES_BEFORE_QUARANTINE:
             log.warning("run_quarantined", session_id=self.session.id, message_id=input_id, crashes=crashes)
-            await self._enter_quarantine(self.setup.agent.max_attempts - crashes)
+            size = _QUARANTINE_SIZES[: self.setup.settings.max_attempts - crashes][-1]
+            await self._take_place(self.setup.quarantines.setdefault(size, asyncio.Semaphore(size)))
         self.session.stage(Attempted(input_id, replica))
         if crashes:
             await self.writer.save()
 
-    async def _enter_quarantine(self, attempts_left: int) -> None:
-        size = _QUARANTINE_SIZES[:attempts_left][-1]
-        places = self.setup.quarantines.setdefault(size, asyncio.Semaphore(size))
-        with self.waiting():
+    async def _take_place(self, places: asyncio.Semaphore) -> None:
+        with self.waiting() if places.locked() else contextlib.nullcontext():
             await places.acquire()
-        self._quarantine.callback(places.release)
+        self._places.callback(places.release)
 
 
 class GivenUp(AgentError):

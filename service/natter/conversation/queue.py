@@ -3,13 +3,11 @@
 import itertools
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
 from natter.agent.errors import AgentError
 from natter.agent.messages import Image
 from natter.conversation.settings import AgentSettings
 from natter.conversation.writer import SessionWriter
-from natter.protocol.inputs import Input, Prompt
+from natter.protocol.inputs import Input
 
 _FETCHED_BYTES = 8 << 20
 
@@ -24,6 +22,10 @@ class InputQueue:
     def __contains__(self, input_id: str) -> bool:
         return any(one.id == input_id for one in self.inputs)
 
+    @property
+    def has_message_next(self) -> bool:
+        return bool(self.inputs) and not self.inputs[0].command
+
     def add(self, new: Input) -> None:
         steers = self._steers(new)
         limit = self._settings.max_steering if steers else self._settings.max_follow_ups
@@ -33,7 +35,7 @@ class InputQueue:
 
     def steering(self) -> list[Input]:
         """The messages that may join the run. None overtakes a command, which may change where it belongs."""
-        return [one for one in itertools.takewhile(_is_prompt, self.inputs) if self._steers(one)]
+        return [one for one in itertools.takewhile(_is_message, self.inputs) if self._steers(one)]
 
     async def take_steering(self, writer: SessionWriter) -> list[Input]:
         return await self._take_fetched(self._next_steering, writer) if self.inputs else []
@@ -54,26 +56,24 @@ class InputQueue:
 
     async def _fetch(self, one: Input, writer: SessionWriter) -> int:
         try:
-            prompt = await writer.host.fetch(one)
+            one.message = await writer.host.fetch(one)
         except AgentError as error:
             if one in self.inputs:
                 self.inputs.remove(one)
                 writer.refuse(one, error)
                 await writer.save()
             return 0
-        self.inputs = [replace(one, body=prompt) if other is one else other for other in self.inputs]
-        assert prompt.message
-        return sum(len(part.url if isinstance(part, Image) else part.text) for part in prompt.message.content)
+        return sum(len(part.url if isinstance(part, Image) else part.text) for part in one.message.content)
 
     def _next_steering(self) -> list[Input]:
         return self.steering()[: None if self._settings.steering == "all" else 1]
 
     def _next(self) -> list[Input]:
-        if len(self.inputs) <= 1 or not _is_prompt(self.inputs[0]):
+        if len(self.inputs) <= 1 or not _is_message(self.inputs[0]):
             return self.inputs[:1]
         steers = self._steers(self.inputs[0])
         drain = self._settings.steering if steers else self._settings.follow_ups
-        alike = itertools.takewhile(lambda one: _is_prompt(one) and self._steers(one) == steers, self.inputs)
+        alike = itertools.takewhile(lambda one: _is_message(one) and self._steers(one) == steers, self.inputs)
         return list(alike)[: None if drain == "all" else 1]
 
     def take_all(self) -> list[Input]:
@@ -86,12 +86,12 @@ class InputQueue:
         return taken
 
     def _steers(self, one: Input) -> bool:
-        return isinstance(one.body, Prompt) and (one.body.mode or self._settings.default_mode) == "steer"
+        return not one.command and (one.mode or self._settings.default_mode) == "steer"
 
 
 def _is_here(one: Input) -> bool:
-    return not isinstance(one.body, Prompt) or one.body.message is not None
+    return bool(one.command or one.message)
 
 
-def _is_prompt(one: Input) -> bool:
-    return isinstance(one.body, Prompt)
+def _is_message(one: Input) -> bool:
+    return not one.command

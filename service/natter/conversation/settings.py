@@ -6,7 +6,7 @@ from msgspec import Meta, field
 
 from natter.agent.model import ThinkingLevel
 from natter.agent.settings import Count, Name, Seconds, Section
-from natter.protocol.inputs import CommandName, Mode
+from natter.protocol.inputs import CommandName, Mode, SenderCommand
 
 Drain = Literal["all", "one_at_a_time"]
 
@@ -22,7 +22,10 @@ class AgentSettings(Section, frozen=True):
     follow_ups: Drain = "one_at_a_time"
     max_steering: Count = 16
     max_follow_ups: Count = 32
-    chat_commands: list[CommandName] = field(default_factory=lambda: list(get_args(CommandName)))
+    max_waits: Count = 100
+    max_schedules: Count = 100
+    client_tools: bool = False
+    chat_commands: list[CommandName] = field(default_factory=lambda: list(get_args(SenderCommand)))
     thinking_levels: list[ThinkingLevel] = field(default_factory=lambda: list(get_args(ThinkingLevel)))
     reset_phrases: list[Name] = field(default_factory=list)
     hooks: list[Name] = field(default_factory=list)

@@ -7,17 +7,21 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from natter.agent.errors import AgentError
 from natter.agent.events import Event, Reply
 from natter.agent.hooks import HookChain
-from natter.agent.messages import Usage
+from natter.agent.messages import Usage, UserMessage
 from natter.agent.model import DEFAULT_MODEL, Model
 from natter.agent.run import Ending
 from natter.agent.text import new_id
 from natter.agent.tool import LIST_TOOLS, Tool, Toolbox
 from natter.conversation.settings import AgentSettings, Budget
-from natter.protocol.inputs import Input, Prompt
+from natter.protocol.inputs import Input
+from natter.protocol.subjects import SessionId
 from natter.session.branch import Branch
 from natter.session.compaction import CompactionSettings
+from natter.session.journal import Deleted
+from natter.session.state import State
 from natter.tools.catalogue import LOAD_SKILL
 from natter.tools.settings import ToolSettings
 
@@ -41,67 +45,95 @@ class RunWatch(Protocol):
 
     def join(self, one: Input) -> None: ...
 
+    def park(self) -> None: ...
+
     def finish(self, input_ids: list[str], ending: Ending, usage: Usage) -> None:
         """Not called for a run that is left to another process."""
 
 
-WatchRun = Callable[[str, str, Input | None], RunWatch]
-"""Takes the sender's ID, the run's ID and, unless the run is resumed, its first input."""
+WatchRun = Callable[[SessionId, str, Input | None], RunWatch]
+"""Takes the session, the run's ID and, unless the run is resumed, its first input."""
+
+
+@dataclass(frozen=True, slots=True)
+class AgentDefinition:
+    """All that makes an agent. `model` is one of the operator's names."""
+
+    system_prompt: str
+    toolbox: Toolbox
+    hooks: HookChain
+    resources: Resources | None = None
+    model: str = DEFAULT_MODEL
 
 
 @dataclass(slots=True)
 class Setup:
     models: Mapping[str, Model]
-    toolbox: Toolbox
-    hooks: HookChain = field(default_factory=HookChain)
-    agent: AgentSettings = field(default_factory=AgentSettings)
+    agent: AgentDefinition
+    settings: AgentSettings = field(default_factory=AgentSettings)
     tools: ToolSettings = field(default_factory=ToolSettings)
     budget: Budget = field(default_factory=Budget)
     compaction: CompactionSettings = field(default_factory=CompactionSettings)
-    resources: Resources | None = None
     tools_may_come: Callable[[], bool] = lambda: False
     """Whether a tool server has yet to say what it offers."""
     can_show: Callable[[dict[str, Any]], bool] = lambda _: True
     """Whether a request for approval with these arguments reaches frontends uncut."""
     watch_run: WatchRun | None = None
-    messages_per_minute: int | None = None
+    why_not_upgraded: Callable[[], str | None] = lambda: None
+    """What keeps this deployment from using what format 2 has added."""
     replica: str = field(default_factory=new_id)
     quarantines: dict[int, asyncio.Semaphore] = field(default_factory=dict)
     """By how many runs each lets through at a time."""
 
     def model_name(self, chosen: str | None) -> str:
         """A stored choice may name a model that the operator has since removed."""
-        return chosen if chosen and chosen in self.models else DEFAULT_MODEL
+        return chosen if chosen and chosen in self.models else self.agent.model
+
+    def why_not_format_2(self, state: State) -> str | None:
+        return self.why_not_upgraded() if state.format < 2 else None
+
+    def require_format_2(self, state: State, feature: str) -> None:
+        """Raises `AgentError` rather than write what another replica could not read."""
+        if problem := self.why_not_format_2(state):
+            raise AgentError("busy", f"{feature} cannot be used yet: {problem}")
 
 
 class Host(Protocol):
-    """The service's actor, or the library's `Agent`."""
+    """The service's thread, or the library's `Agent`."""
 
     def on_event(self, event: Event) -> None: ...
 
     async def on_reply(self, reply: Reply) -> None:
         """Hands over a reply that has been stored."""
 
-    def on_idle(self, error: Exception | None) -> None:
-        """The work has run out, been paused or, with an error, left the conversation unusable."""
+    async def on_saved(self) -> None:
+        """Brings what follows from the state up to date: lists, and a `Timer` at the session's next deadline."""
 
-    async def fetch(self, waiting: Input) -> Prompt:
+    def inputs_to_park(self, input_ids: list[str]) -> list[Input]:
+        """Those of these that are not acknowledged yet; none if they have to stay so."""
+
+    def acknowledge(self, inputs: list[Input]) -> None: ...
+
+    def on_idle(self, error: Exception | None) -> None:
+        """The work has run out, been suspended or, with an error, left the conversation unusable."""
+
+    async def fetch(self, waiting: Input) -> UserMessage:
         """The content of a message that was submitted without. Raises `AgentError` to refuse it."""
 
     async def wait_for_lease(self) -> bool:
         """Returns once this process may act. True if it had to wait, when another may have acted meanwhile."""
 
-    async def erase_other_data(self) -> None:
-        """Erases what is kept about the sender outside the journal."""
+    async def erase_other_data(self, marker: Deleted, *, all_threads: bool) -> None:
+        """Erases what is kept of the thread outside its journal, or all else that is kept of the sender."""
 
 
 def system_prompt(setup: Setup, branch: Branch) -> str:
-    base = setup.agent.system_prompt
-    return setup.resources.extend_prompt(base) if setup.resources and branch.active_tools != [] else base
+    base, resources = setup.agent.system_prompt, setup.agent.resources
+    return resources.extend_prompt(base) if resources and branch.active_tools != [] else base
 
 
 def offered_tools(setup: Setup, branch: Branch) -> tuple[Tool, ...]:
-    tools = setup.toolbox.tools
+    tools = setup.agent.toolbox.tools
     if branch.active_tools == []:
         return ()
     if setup.tools.discovery == "lazy" and not branch.tools_listed:

@@ -11,7 +11,6 @@ from natter.agent.messages import AssistantMessage, Message, Usage
 from natter.agent.model import ModelRequest
 from natter.agent.run import Ending
 from natter.agent.text import new_id, well_formed
-from natter.conversation.budgets import check_day
 from natter.conversation.job import Job, joined, with_images
 from natter.conversation.setup import Setup, offered_tools, system_prompt
 from natter.conversation.writer import SessionWriter
@@ -46,7 +45,7 @@ async def compact(
     if isinstance(outcome, Block):
         return outcome.reason
     (summary, usage), before = outcome, branch.tokens(fixed)
-    entry = job.session.add(Compaction, summary, plan.first_kept_id, before, usage)
+    entry = job.session.add(Compaction, summary, plan.first_kept_id, before, usage, job.session.state.has_notes)
     event = Compacted(entry.id, reason, before, branch.tokens(fixed), run_id=job.run_id)
     job.writer.emit(event)
     return event
@@ -58,7 +57,7 @@ class CommandJob(Job):
     def __init__(self, setup: Setup, writer: SessionWriter, command: Input) -> None:
         run_id = new_id()
         super().__init__(setup, writer, run_id, [joined(run_id, command)])
-        self._command = command.body
+        self._command = command.command
 
     async def perform(self) -> Ending:
         await self.writer.save()
@@ -94,7 +93,7 @@ class CommandJob(Job):
         if summary:
             text, usage = summary
             await self.session.close_open_calls(tree)
-            self.session.add(BranchSummary, text, previous, usage)
+            self.session.add(BranchSummary, text, previous, usage, self.session.state.has_notes)
         self.writer.emit(SessionTree(self.session.state.leaf_id, previous))
         return Ending(result={"moved": True, "leaf_id": self.session.state.leaf_id})
 
@@ -102,16 +101,16 @@ class CommandJob(Job):
 async def _summary(
     job: Job, request: SummaryRequest, max_tokens: int, *, at_any_cost: bool = False
 ) -> tuple[str, Usage] | Block:
-    supplied = await _ask_hooks(job, request) if "before_summary" in job.setup.hooks else None
+    supplied = await _ask_hooks(job, request) if "before_summary" in job.setup.agent.hooks else None
     if isinstance(supplied, Block):
         return supplied
     if supplied and supplied.strip():
         return shortened(well_formed(supplied).strip(), max_tokens), Usage()
-    check_day(job.session.state.totals, job.setup.budget)
+    job.writer.check_day()
     model = job.setup.model_name(job.session.state.branch.model)
 
     async def complete(call: ModelRequest) -> AssistantMessage:
-        attach_hooks(job.setup.hooks, job.info, call)
+        attach_hooks(job.setup.agent.hooks, job.info, call)
         return await job.complete(model, call)
 
     window = int(_window(job) / job.session.state.branch.scale(_fixed_tokens(job)))
@@ -123,7 +122,9 @@ async def _summary(
 async def _ask_hooks(job: Job, request: SummaryRequest) -> str | Block | None:
     async with with_images(job, request.messages) as messages:
         shown = dataclasses.replace(request, messages=messages)
-        supplied: str | Block | None = await job.setup.hooks.first("before_summary", job.info, shown, of=str | Block)
+        supplied: str | Block | None = await job.setup.agent.hooks.first(
+            "before_summary", job.info, shown, of=str | Block
+        )
         return supplied
 
 

@@ -3,19 +3,21 @@
 import asyncio
 import collections
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from natter.agent.errors import AgentError, StorageError
-from natter.agent.events import Event, Failure, Reply
-from natter.agent.hooks import HookChain
+from natter.agent.events import Event, Reply
 from natter.agent.messages import Usage
 from natter.agent.run import Ending
+from natter.agent.state import Joined
 from natter.agent.text import new_id, timestamp
 from natter.conversation.audit import CommandAudit
-from natter.conversation.setup import Host
-from natter.protocol.inputs import Input, refusal_id
+from natter.conversation.budgets import SenderLimits
+from natter.conversation.setup import Host, Setup
+from natter.protocol.inputs import Input, refusal
+from natter.protocol.subjects import SessionId
 from natter.session.images import references_in
-from natter.session.journal import Joined, Replied
+from natter.session.journal import Replied
 from natter.session.session import Session
 
 _NO_USAGE = Usage()
@@ -24,19 +26,24 @@ _NO_USAGE = Usage()
 class SessionWriter:
     """Events and replies wait, in order, until what was staged before them is committed."""
 
-    def __init__(self, session: Session, host: Host, hooks: HookChain) -> None:
-        self.session, self.host, self._hooks = session, host, hooks
+    def __init__(self, setup: Setup, name: SessionId, session: Session, host: Host, limits: SenderLimits) -> None:
+        self.name, self.session, self.host, self.limits = name, session, host, limits
+        self._hooks, self._budget, self._thread_id = setup.agent.hooks, setup.budget, name.named_thread
         self._held: collections.deque[Event | Reply | Callable[[], None]] = collections.deque()
         self.commands = CommandAudit()
-        self._saving = asyncio.Lock()
+        self._saving, self._is_host_behind = asyncio.Lock(), False
         self._failure: StorageError | None = None
 
     def emit(self, event: Event) -> None:
-        event.sender_id, event.timestamp = self.session.id, timestamp()
+        event.sender_id, event.thread_id, event.timestamp = self.name.sender_id, self._thread_id, timestamp()
         if self._held or self.session.is_dirty:
             self._held.append(event)
         else:
             self._send(event)
+
+    def check_day(self) -> None:
+        """Raises `AgentError` if the sender's daily budget is used up."""
+        self.limits.check_day(self.name.thread_id, self.session.state.totals, self._budget)
 
     def once_stored(self, report: Callable[[], None]) -> None:
         """Calls it when what has been staged is committed."""
@@ -47,8 +54,8 @@ class SessionWriter:
         reply = Reply(
             id=new_id(),
             kind=kind,
-            sender_id=self.session.id,
-            in_reply_to=[one.input_id for one in inputs],
+            sender_id=self.name.sender_id,
+            in_reply_to=[one.input_id for one in inputs if not one.cause],
             status=ending.status,
             role="assistant",
             content=ending.content,
@@ -60,33 +67,40 @@ class SessionWriter:
             result=ending.result,
             entry_id=self.session.state.branch.entry_id_of(ending.source) if ending.source else None,
             run_id=inputs[0].run_id or None,
+            thread_id=self._thread_id,
+            cause=inputs[0].cause,
         )
         self._stage(reply, max(one.arrived for one in inputs))
 
     def refuse(self, refused: Input, error: AgentError) -> None:
         """Stored, because the same input might not be refused when it is redelivered."""
-        self._stage(refusal(self.session.id, refused.id, refused.key, error, refused.metadata), refused.arrived)
+        self._stage(refusal(self.name.sender_id, refused, error), refused.arrived)
 
     def resend(self, reply: Reply) -> None:
         self._held.append(reply)
 
-    async def save(self) -> None:
-        if not (self._held or self.session.is_dirty or self._failure):
+    async def save(self, *, refresh: bool = False) -> None:
+        """With `refresh`, the host is told of it even if nothing has changed."""
+        if not (self._held or self.session.is_dirty or self._failure or refresh):
             return
         async with self._saving:
             if self._failure:
                 raise self._failure
             try:
-                await self._flush()
+                await self._flush(refresh)
             except StorageError as error:
                 self._failure = error
                 raise
 
-    async def _flush(self) -> None:
+    async def _flush(self, refresh: bool) -> None:
         # What is held during the commit may describe later items, and waits for the next one.
         ready = len(self._held)
+        self._is_host_behind |= refresh or self.session.is_dirty
         if self.session.is_dirty:
             await self.session.commit()
+        if self._is_host_behind:  # it stays so if an abort cancels this
+            await self.host.on_saved()
+            self._is_host_behind = False
         while self._held and (ready > 0 or not self.session.is_dirty):
             item, ready = self._held[0], ready - 1
             if self.session.image_limits and references_in(item):
@@ -107,19 +121,3 @@ class SessionWriter:
     def _send(self, event: Event) -> None:
         self.host.on_event(event)
         self._hooks.publish(event)
-
-
-def refusal(sender_id: str, input_id: str, key: str, error: AgentError, metadata: dict[str, Any] | None) -> Reply:
-    return Reply(
-        id=refusal_id(key),
-        kind="refusal",
-        sender_id=sender_id,
-        in_reply_to=[input_id],
-        status="error",
-        role="assistant",
-        content=[],
-        usage=_NO_USAGE,
-        timestamp=timestamp(),
-        error=Failure(error.code, error.message),
-        metadata=None if metadata is None else {input_id: metadata},
-    )

@@ -13,19 +13,21 @@ from msgspec.structs import replace
 
 from natter.agent.callbacks import import_object
 from natter.agent.errors import AgentError, ConfigError, NatterError
-from natter.agent.events import Event, Reply, ToolApprovalRequested
+from natter.agent.events import Event, Reply, ToolApprovalRequested, ToolCallWaiting
 from natter.agent.hooks import HookChain
 from natter.agent.messages import Content, CustomMessage, Message, Text, Usage, UserMessage, paired, storable
 from natter.agent.model import DEFAULT_MODEL, Model, ModelRequest, ThinkingLevel
 from natter.agent.settings import Section, to_section
 from natter.agent.text import new_id, plain, well_formed
 from natter.agent.tool import Tool
-from natter.conversation.approvals import request_event
+from natter.conversation.schedules import schedule_views
 from natter.conversation.settings import AgentSettings, Budget
-from natter.conversation.setup import Setup
+from natter.conversation.setup import AgentDefinition, Setup
+from natter.conversation.waits import wait_events
 from natter.library.host import LocalHost
 from natter.llm.function import FunctionModel
-from natter.protocol.inputs import Abort, Command, Continue, Input, Mode, Prompt, Reset
+from natter.protocol.inputs import Abort, Command, Continue, Input, Mode, Reset
+from natter.protocol.responses import ScheduleView
 from natter.resources.settings import ResourceSettings, load_resources
 from natter.session.compaction import CompactionSettings
 from natter.session.store import MemoryStore, Store
@@ -57,6 +59,9 @@ class AgentState:
     thinking_level: ThinkingLevel | None
     tools: Sequence[str] | None
     usage: Usage
+    waiting_calls: Sequence[ToolCallWaiting] = ()
+    schedules: Sequence[ScheduleView] = ()
+    paused: bool = False
 
 
 class Agent:
@@ -107,8 +112,12 @@ class Agent:
         """Allows or refuses a tool call that waits for approval."""
         return self.command("approve", call_id=call_id, approved=approved, reason=reason)
 
+    def resolve(self, call_id: str, content: object, *, is_error: bool = False) -> asyncio.Future[Reply]:
+        """Delivers the result of a call that was deferred."""
+        return self.command("resolve", call_id=call_id, content=content, is_error=is_error)
+
     def command(self, type: str, **fields: Any) -> asyncio.Future[Reply]:
-        """Any command of the protocol, such as `command("configure", model="fast")`."""
+        """Any command of the protocol, with an operator's rights, such as `command("configure", model="fast")`."""
         try:
             return self._send(msgspec.convert(plain(fields) | {"type": type}, Command))
         except msgspec.ValidationError as error:
@@ -124,6 +133,10 @@ class Agent:
         """The listener gets every event, in order, and must not block. Returns the function that unsubscribes."""
         return self._host.listeners.add(listener)
 
+    def subscribe_replies(self, listener: Callable[[Reply], object]) -> Callable[[], None]:
+        """Like `subscribe`, for every reply: also those with a `cause`, which no future waits for."""
+        return self._host.reply_listeners.add(listener)
+
     async def wait_for_idle(self) -> None:
         """Returns once nothing runs or waits."""
         await self._host.wait_for_idle()
@@ -132,17 +145,20 @@ class Agent:
     def state(self) -> AgentState:
         """A stored session shows once the agent has been entered or used."""
         state, conversation = self._host.state, self._host.conversation
-        branch, run = state.branch, state.run
+        branch, waits = state.branch, wait_events(state)
         return AgentState(
             messages=tuple(branch.messages),
             entry_ids=tuple(branch.entry_ids),
             is_running=not self._host.is_idle,
-            waiting=len(conversation.waiting.inputs) if conversation else 0,
-            pending_approvals=[request_event(run, asked) for asked in run.asked.values()] if run else [],
+            waiting=len(conversation.queue.inputs) if conversation else 0,
+            pending_approvals=[one for one in waits if isinstance(one, ToolApprovalRequested)],
             model=self._setup.model_name(branch.model),
             thinking_level=branch.thinking_level,
             tools=branch.active_tools,
             usage=state.totals.usage,
+            waiting_calls=[one for one in waits if isinstance(one, ToolCallWaiting)],
+            schedules=schedule_views(state),
+            paused=state.paused,
         )
 
     async def aclose(self) -> None:
@@ -152,7 +168,7 @@ class Agent:
                 await self.abort()
         finally:
             await self._host.close(NatterError(_CLOSED))
-            await self._setup.hooks.aclose()
+            await self._setup.agent.hooks.aclose()
             _open_agents.discard(self)
             for model in self._setup.models.values():
                 if not any(model is used for other in _open_agents for used in other._setup.models.values()):
@@ -166,15 +182,19 @@ class Agent:
         await self.aclose()
 
     def _say(self, content: Said, mode: Mode, metadata: dict[str, Any] | None) -> asyncio.Future[Reply]:
-        return self._send(Prompt(to_prompt(content), mode), to_metadata(metadata))
+        return self._submit(Input(message=to_prompt(content), mode=mode, metadata=to_metadata(metadata)))
 
-    def _send(self, body: Prompt | Command, metadata: dict[str, Any] | None = None) -> asyncio.Future[Reply]:
+    def _send(self, command: Command) -> asyncio.Future[Reply]:
+        return self._submit(Input(command=command, from_operator=True))
+
+    def _submit(self, new: Input) -> asyncio.Future[Reply]:
         try:
             asyncio.get_running_loop()
         except RuntimeError:
             raise RuntimeError("call the agent from its event loop; a sync tool or hook runs on a thread") from None
-        input_id = new_id()
-        return self._host.send(Input(input_id, input_id, body, time.time_ns(), metadata=metadata))
+        new.id = new.key = new_id()
+        new.arrived = new.first_arrived = time.time_ns()
+        return self._host.send(new)
 
 
 class _Settings(Section, frozen=True):
@@ -204,15 +224,16 @@ def build_setup(
     named_hooks = [import_object(path, "agent.hooks") for path in agent.hooks]
     workspace = load_workspace(settings.workspace, settings.tools.max_result_chars)
     catalogue = Catalogue(settings.tools, all_tools, list_tools=settings.tools.discovery == "lazy", workspace=workspace)
+    resources = load_resources(settings.resources, catalogue, settings.tools.max_result_chars)
     return Setup(
         {name: _as_model(one) for name, one in {**models, DEFAULT_MODEL: model}.items()},
-        catalogue,
-        HookChain([*named_hooks, *hooks], agent.hook_timeout_s),
+        AgentDefinition(
+            agent.system_prompt, catalogue, HookChain([*named_hooks, *hooks], agent.hook_timeout_s), resources
+        ),
         agent,
         settings.tools,
         settings.budget,
         settings.compaction,
-        load_resources(settings.resources, catalogue, settings.tools.max_result_chars),
     )
 
 

@@ -4,34 +4,40 @@ import asyncio
 import collections
 import inspect
 from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
 
 import structlog
 
 from natter.agent.errors import AgentError, NatterError
 from natter.agent.events import Event, Reply
-from natter.agent.messages import Message
+from natter.agent.messages import Message, UserMessage
 from natter.agent.text import describe
+from natter.conversation.budgets import SenderLimits
 from natter.conversation.conversation import Conversation
+from natter.conversation.schedules import Alarm
 from natter.conversation.setup import Setup
-from natter.protocol.inputs import Input, Prompt
+from natter.protocol.inputs import Input, Timer
+from natter.protocol.subjects import SessionId
 from natter.session.branch import Branch
+from natter.session.journal import Deleted
 from natter.session.session import Session
 from natter.session.state import State
 from natter.session.store import Store
 from natter.tools.catalogue import erase_files
 
 log = structlog.get_logger()
+T = TypeVar("T")
 
 _MAX_UNSUBMITTED = 1000
 _MAX_LISTENER_TASKS = 10_000
 
 
-class Listeners:
+class Listeners(Generic[T]):
     def __init__(self) -> None:
-        self._listeners: dict[object, Callable[[Event], object]] = {}
+        self._listeners: dict[object, Callable[[T], object]] = {}
         self._tasks: set[asyncio.Future[object]] = set()
 
-    def add(self, listener: Callable[[Event], object]) -> Callable[[], None]:
+    def add(self, listener: Callable[[T], object]) -> Callable[[], None]:
         handle = object()
         self._listeners[handle] = listener
 
@@ -40,7 +46,7 @@ class Listeners:
 
         return unsubscribe
 
-    def tell(self, event: Event) -> None:
+    def tell(self, event: T) -> None:
         for listener in list(self._listeners.values()):
             try:
                 if len(self._tasks) >= _MAX_LISTENER_TASKS:
@@ -60,13 +66,15 @@ class Listeners:
 class LocalHost:
     def __init__(self, setup: Setup, store: Store, session_id: str, seed: Sequence[Message]) -> None:
         self.conversation: Conversation | None = None
-        self.listeners = Listeners()
+        self.listeners, self.reply_listeners = Listeners[Event](), Listeners[Reply]()
         self._setup, self._store, self._session_id, self._seed = setup, store, session_id, seed
         self._mailbox: collections.deque[Input] = collections.deque()
         self._futures: dict[str, asyncio.Future[Reply]] = {}
         self._reader: asyncio.Task[None] | None = None
         self._opening = asyncio.Lock()
         self._idle = asyncio.Event()
+        self._alarm = Alarm(self._on_timer)
+        self._is_resumed = False
         self._closed: NatterError | None = None
 
     @property
@@ -75,7 +83,7 @@ class LocalHost:
 
     @property
     def is_idle(self) -> bool:
-        return self._reader is None and not (self.conversation and self.conversation.is_working)
+        return self._reader is None and not self._futures and not (self.conversation and self.conversation.is_working)
 
     async def open(self) -> Conversation:
         async with self._opening:
@@ -86,7 +94,10 @@ class LocalHost:
                         session.add_message(message)
                     await session.commit()
                 self._seed = ()
-                self.conversation = Conversation(self._setup, session, self)
+                self.conversation = Conversation(self._setup, SessionId(session.id), session, self, SenderLimits())
+                self._is_resumed = False
+                if not session.state.run:  # one that was cut short waits for `resume`
+                    await self.on_saved()
             return self.conversation
 
     def send(self, new: Input) -> asyncio.Future[Reply]:
@@ -101,10 +112,10 @@ class LocalHost:
     async def resume(self) -> asyncio.Future[Reply] | None:
         """The reply of a stored run that nobody is working on, if there is one."""
         conversation = await self.open()
-        if not (run := conversation.session.state.run) or conversation.is_working:
+        if not (run := conversation.session.state.run) or conversation.is_working or not run.input_ids:
             return None
-        reply = self._expect(run.inputs[0].input_id)
-        await conversation.resume()
+        reply = self._futures.get(run.inputs[0].input_id) or self._expect(run.inputs[0].input_id)
+        await self._resume(conversation)
         return reply
 
     async def wait_for_idle(self) -> None:
@@ -114,6 +125,7 @@ class LocalHost:
 
     async def close(self, reason: NatterError) -> None:
         self._closed = reason
+        self._alarm.set(None)
         if self.conversation:
             await self.conversation.close()
         self._fail_all(reason)
@@ -122,6 +134,7 @@ class LocalHost:
         self.listeners.tell(event)
 
     async def on_reply(self, reply: Reply) -> None:
+        self.reply_listeners.tell(reply)
         for input_id in reply.in_reply_to:
             if (future := self._futures.pop(input_id, None)) and not future.done():
                 if reply.error:
@@ -129,20 +142,43 @@ class LocalHost:
                 else:
                     future.set_result(reply)
 
+        self._idle.set()
+
+    async def on_saved(self) -> None:
+        if self.conversation:
+            self._alarm.set(self.state.next_deadline(self.conversation.waits.timer_at))
+
+    def inputs_to_park(self, input_ids: list[str]) -> list[Input]:
+        return []
+
+    def acknowledge(self, inputs: list[Input]) -> None:
+        pass
+
     def on_idle(self, error: Exception | None) -> None:
         if error:
             self._break(error)
         self._idle.set()
 
-    async def fetch(self, waiting: Input) -> Prompt:
-        assert isinstance(waiting.body, Prompt)
-        return waiting.body
+    async def fetch(self, waiting: Input) -> UserMessage:
+        raise AssertionError("the library's messages come with their content")
 
     async def wait_for_lease(self) -> bool:
         return False
 
-    async def erase_other_data(self) -> None:
-        await erase_files(self._setup.toolbox, self._session_id)
+    async def erase_other_data(self, marker: Deleted, *, all_threads: bool) -> None:
+        await erase_files(self._setup.agent.toolbox, self._session_id)
+
+    def _on_timer(self, timer: Timer) -> None:
+        self._mailbox.append(Input(command=timer))
+        self._reader = self._reader or asyncio.create_task(self._read_mailbox())
+
+    async def _resume(self, conversation: Conversation) -> None:
+        if not self._is_resumed:
+            self._is_resumed = True
+            await self.on_saved()
+            await conversation.resume()
+            conversation.waits.announce()
+            await conversation.writer.save()
 
     def _expect(self, input_id: str) -> asyncio.Future[Reply]:
         future = self._futures[input_id] = asyncio.get_running_loop().create_future()
@@ -152,7 +188,7 @@ class LocalHost:
         try:
             while self._mailbox:
                 conversation = await self.open()
-                await conversation.resume()
+                await self._resume(conversation)
                 if self._mailbox:
                     await conversation.submit(self._mailbox.popleft())
         except Exception as error:

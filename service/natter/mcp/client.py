@@ -201,6 +201,7 @@ class McpServer:
     async def _send(self, params: dict[str, Any], context: ToolContext, repeatable: bool = False) -> bytes:
         """Delivers the call at most once. Nothing is awaited before the first try: the lease was checked just now."""
         meta = {wire.SENDER_ID: context.sender_id, wire.IDEMPOTENCY_KEY: context.idempotency_key}
+        meta |= {wire.THREAD_ID: context.thread_id, wire.CALL_ID: context.call_id}
         if trace := trace_context.get():
             meta |= {key: trace[key] for key in ("traceparent", "tracestate") if key in trace}
         pauses = iter(_NO_RESPONDER_BACKOFF_S)

@@ -30,6 +30,8 @@ def read_result(result: Any) -> ToolResult:
     content = _read_content(blocks if isinstance(blocks, list) else [blocks], result.get("structuredContent"))
     is_error, meta = result.get("isError") in (True, "true"), wire.as_object(result.get("_meta"))
     content = _separated(content) or [Text("The tool failed and gave no reason." if is_error else "(no output)")]
+    if meta.get(wire.DEFERRED) is True and not is_error:
+        return ToolResult(content, waits_for="result", timeout_s=meta.get(wire.TIMEOUT))
     return ToolResult(content, is_error, meta.get(wire.DETAILS), meta.get(wire.TERMINATE) is True)
 
 
@@ -37,6 +39,8 @@ def write_result(result: ToolResult) -> dict[str, Any]:
     written: dict[str, Any] = {"content": [_write_block(part) for part in result.content], "isError": result.is_error}
     if result.details is not None or result.terminate:
         written["_meta"] = {wire.DETAILS: result.details, wire.TERMINATE: result.terminate}
+    if result.waits_for:
+        written["_meta"] = {wire.DEFERRED: True, wire.TIMEOUT: result.timeout_s}
     return dict(plain(written))
 
 

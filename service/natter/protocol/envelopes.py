@@ -1,38 +1,16 @@
 """The chat formats of older frontends: msgMeta and msghandler. Nothing past the edge knows of them."""
 
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
-from msgspec import Struct
 
 from natter.agent.events import Reply
 from natter.agent.messages import Image, Text
 from natter.agent.text import cut, parse_json
 from natter.protocol import msghandler
-from natter.protocol.inputs import Command, Delete, Open
+from natter.protocol.inputs import Contents, Delete, Envelope, Link, Open, Part
 
 _PAYLOAD_TYPES = ("text", "dictionary", "image")
-
-
-class Link(Struct, frozen=True):
-    """A msghandler payload that lies on a file server."""
-
-    url: str
-    payload_type: str
-
-
-Contents = tuple[dict[str, Any], list[Any], Command | Open | None]
-"""The fields of a native message, further content parts, and a command in place of both."""
-
-
-class Envelope(Protocol):
-    def address(self) -> dict[str, Any]:
-        """`id`, `sender_id`, `reply_to` and `metadata`, under their native names."""
-
-    def contents(self) -> Contents:
-        """Hands them over, once. The envelope is kept until the reply, and should not hold a photo for that long."""
-
-    def wrap(self, reply: Reply, text: str, subject: str, agent_name: str) -> dict[str, Any]: ...
 
 
 def detect(fields: dict[str, Any]) -> Envelope | None:
@@ -59,6 +37,9 @@ class _MsgMeta:
     def address(self) -> dict[str, Any]:
         meta = self._meta
         return {"id": meta.get("msgId") or None, "sender_id": meta.get("senderId"), "reply_to": meta.get("replyTopic")}
+
+    def head(self) -> dict[str, Any]:
+        return {"msgMeta": {"msgId": self._meta.get("msgId")}}
 
     def contents(self) -> Contents:
         purpose = self._meta.get("msgPurpose")
@@ -91,6 +72,9 @@ class _MsgHandler:
         named = {"id": head.msg_id, "sender_id": head.sender_id, "reply_to": head.reply_to, "metadata": head.metadata}
         return {key: value or None for key, value in named.items()}
 
+    def head(self) -> dict[str, Any]:
+        return dict(msgspec.to_builtins(self._head))
+
     def contents(self) -> Contents:
         payloads, self._fields = msghandler.decode(self._fields).payloads, {}
         for payload in payloads:
@@ -99,7 +83,7 @@ class _MsgHandler:
                 raise ValueError(f"a payload of type {name!r} cannot be read; send {', '.join(_PAYLOAD_TYPES)}")
         if len(payloads) == 1 and payloads[0].payload_type == "dictionary" and not payloads[0].link:
             return user_message(payloads[0].read()), [], None
-        parts = [
+        parts: list[Part] = [
             Link(one.link, one.payload_type) if one.link else payload_part(one.payload_type, one.read())
             for one in payloads
         ]

@@ -1,24 +1,23 @@
 """What a sender can say to a conversation. The commands are also their own wire format."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Protocol
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from natter.agent.messages import CustomMessage, UserMessage
+from natter.agent.errors import AgentError
+from natter.agent.events import Failure, Reply
+from natter.agent.messages import DEFAULT_THREAD, CustomMessage, Image, Text, Usage, UserMessage
 from natter.agent.model import ThinkingLevel
 from natter.agent.settings import Count, Section
+from natter.agent.text import timestamp
 
 Mode = Literal["steer", "follow_up", "interrupt", "reject"]
-CommandName = Literal[
+SenderCommand = Literal[
     "abort", "approve", "reset", "continue", "compact", "configure", "navigate", "label", "name", "delete"
 ]
-
-
-class Prompt(Struct, frozen=True):
-    message: UserMessage | CustomMessage | None
-    """None while the host keeps it elsewhere. It is fetched when its turn comes."""
-    mode: Mode | None = None
+CommandName = Literal[SenderCommand, "resolve", "schedule", "unschedule", "append", "pause", "unpause"]
 
 
 class _Command(Struct, frozen=True, tag_field="type"):
@@ -34,7 +33,40 @@ class Approve(_Command, frozen=True, tag="approve"):
     approved: bool
     reason: str | None = None
     arguments: Any = None
-    """If given, they must be those that were shown."""
+    """From an operator, a correction. From the sender, they must be those that were shown."""
+    by: str | None = None
+
+
+class Resolve(_Command, frozen=True, tag="resolve"):
+    call_id: str
+    content: Any
+    is_error: bool = False
+
+
+class Schedule(_Command, frozen=True, tag="schedule"):
+    content: str
+    at: str | None = None
+    cron: str | None = None
+    timezone: str | None = None
+    schedule_id: str | None = None
+
+
+class Unschedule(_Command, frozen=True, tag="unschedule"):
+    schedule_id: str
+
+
+class Append(_Command, frozen=True, tag="append"):
+    role: Literal["user", "assistant", "note"]
+    content: Any
+    by: str | None = None
+
+
+class Pause(_Command, frozen=True, tag="pause"):
+    pass
+
+
+class Unpause(_Command, frozen=True, tag="unpause"):
+    pass
 
 
 class Reset(_Command, frozen=True, tag="reset"):
@@ -70,35 +102,125 @@ class SetName(_Command, frozen=True, tag="name"):
 
 
 class Delete(_Command, frozen=True, tag="delete"):
-    pass
+    thread_id: str | int | None = None
+    """Without it, all of the sender's threads are erased."""
+
+
+class Timer(_Command, frozen=True, tag="timer"):
+    """natter's own, and not answered: the Unix time `at` has come, so what was due by then is to be done."""
+
+    at: float
 
 
 class Open(_Command, frozen=True, tag="open"):
     """Starts the session and does nothing else. Only envelopes can express it."""
 
 
-Command = Abort | Approve | Reset | Continue | Compact | Configure | Navigate | SetLabel | SetName | Delete
+Command = (
+    Abort
+    | Approve
+    | Reset
+    | Continue
+    | Compact
+    | Configure
+    | Navigate
+    | SetLabel
+    | SetName
+    | Delete
+    | Resolve
+    | Schedule
+    | Unschedule
+    | Append
+    | Pause
+    | Unpause
+)
 
 
-class Input(Struct, frozen=True):
-    """`id` is the sender's name for it. `key` is natter's: new for each sending, the same on a redelivery."""
+class File(Struct, frozen=True, tag="object"):
+    """An object in the files bucket."""
 
-    id: str
-    key: str
-    body: Prompt | Command | Open
-    arrived: int
-    """Nanoseconds, by the clock of whatever queued it."""
-    sequence: int = 0
-    first_arrived: int | None = None
-    """For input that was queued a second time, under its sender's own subject."""
+    name: str
+
+
+class Link(Struct, frozen=True):
+    """A msghandler payload that lies on a file server."""
+
+    url: str
+    payload_type: str
+
+
+Part = Text | Image | File | Link
+
+
+@dataclass(slots=True, eq=False)
+class Input:
+    """A message or a command. It is filled in as far as it can be read, so that even a refusal finds its way back.
+
+    `id` is the sender's name for it. `key` is natter's: new for each sending, the same on a redelivery.
+    """
+
+    id: str = ""
+    key: str = ""
+    thread_id: str = DEFAULT_THREAD
+    command: Command | Open | Timer | None = None
+    parts: list[Part] = field(default_factory=list)
+    """A message's content as it was sent."""
+    message: UserMessage | CustomMessage | None = None
+    """The content with its files read. While it is None, the host fetches it when its turn comes."""
+    mode: Mode | None = None
+    client_tools: list[dict[str, Any]] | None = None
     metadata: dict[str, Any] | None = None
+    reply_to: list[str] = field(default_factory=list)
+    envelope: "Envelope | None" = None
+    error: AgentError | None = None
     from_operator: bool = False
+    arrived: int = 0
+    """Nanoseconds, by the clock of whatever queued it."""
+    first_arrived: int = 0
+    """Earlier for input that was queued a second time, under its sender's own subject."""
+    sequence: int = 0
     trace_headers: Mapping[str, str] | None = None
+
+
+Contents = tuple[dict[str, Any], list[Part], Command | Open | None]
+"""The fields of a native message, further content parts, and a command in place of both."""
+
+
+class Envelope(Protocol):
+    """The format of an older frontend, around one input."""
+
+    def address(self) -> dict[str, Any]:
+        """`id`, `sender_id`, `reply_to` and `metadata`, under their native names."""
+
+    def head(self) -> dict[str, Any]:
+        """An empty envelope that wraps a reply in the same way."""
+
+    def contents(self) -> Contents:
+        """Hands them over, once. The envelope is kept until the reply, and should not hold a photo for that long."""
+
+    def wrap(self, reply: Reply, text: str, subject: str, agent_name: str) -> dict[str, Any]: ...
 
 
 def refusal_id(key: str) -> str:
     """A redelivered input is refused under the same ID."""
     return f"{key}-refusal"
+
+
+def refusal(sender_id: str, refused: Input, error: AgentError) -> Reply:
+    return Reply(
+        id=refusal_id(refused.key),
+        kind="refusal",
+        sender_id=sender_id,
+        in_reply_to=[refused.id],
+        status="error",
+        role="assistant",
+        content=[],
+        usage=Usage(),
+        timestamp=timestamp(),
+        error=Failure(error.code, error.message),
+        metadata=None if refused.metadata is None else {refused.id: refused.metadata},
+        thread_id=None if refused.thread_id == DEFAULT_THREAD else refused.thread_id,
+    )
 
 
 class Limits(Section, frozen=True):
@@ -108,6 +230,8 @@ class Limits(Section, frozen=True):
     file_bytes: Count = 20 << 20
     json_depth: Annotated[int, Meta(ge=4, le=100)] = 32
     messages_per_minute: Count = 100
+    threads: Count = 10_000
+    running_threads: Count = 4
     model_calls: Count = 256
     input_bytes: Count = 64 << 20
     session_loads: Count = 32

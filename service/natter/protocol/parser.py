@@ -4,20 +4,18 @@ import codecs
 import contextlib
 import json
 import re
-from dataclasses import dataclass, field
-from typing import Any, get_args
+from collections.abc import Sequence
+from typing import Annotated, Any, Protocol, get_args
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from natter.agent.errors import AgentError
-from natter.agent.messages import Image, Text
+from natter.agent.messages import Content, Image, Text
 from natter.agent.text import cut, nested_deeper_than, parse_json, plain
-from natter.conversation.settings import AgentSettings
 from natter.protocol import envelopes
-from natter.protocol.envelopes import Envelope, Link
-from natter.protocol.inputs import Command, CommandName, Limits, Mode, Open, Reset
-from natter.protocol.subjects import is_allowed, to_token
+from natter.protocol.inputs import Command, CommandName, File, Input, Limits, Mode, Open, Part, Reset, Resolve, Timer
+from natter.protocol.subjects import check_thread, is_allowed, to_token
 
 REPLY_TO_HEADER = "Natter-Reply-To"
 RELAYED_HEADER = "Natter-Relayed"
@@ -26,12 +24,10 @@ RELAYED_HEADER = "Natter-Relayed"
 _MAX_ID_CHARS = 256
 _MAX_METADATA_BYTES = 16 << 10
 _MAX_PARTS = 100
+_MAX_CLIENT_TOOLS = 64
+_MAX_CLIENT_TOOLS_BYTES = 64 << 10
 _COMMANDS = get_args(CommandName)
 _IMAGE_URL = re.compile(r"https?://\S+\Z|data:image/[\w.+-]+;base64,[A-Za-z0-9+/]", re.IGNORECASE)
-
-
-class File(Struct, frozen=True, tag="object"):
-    name: str
 
 
 class _Url(Struct, frozen=True):
@@ -49,30 +45,36 @@ class _Message(Struct, frozen=True):
     role: str | None = None
 
 
-Part = Text | Image | File | Link
+class _ClientTool(Struct, frozen=True):
+    name: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_-]{1,64}\Z")]
+    description: str = ""
+    parameters: dict[str, Any] = {}
 
 
-@dataclass(slots=True)
-class Body:
-    """Filled in as far as the input can be read, so that even a refusal names its ID and reaches its `reply_to`."""
+class _Offer(Struct, frozen=True):
+    client_tools: Annotated[list[_ClientTool], Meta(max_length=_MAX_CLIENT_TOOLS)]
 
-    id: str | None = None
-    metadata: dict[str, Any] | None = None
-    reply_to: list[str] = field(default_factory=list)
-    envelope: Envelope | None = None
-    command: Command | Open | None = None
-    parts: list[Part] = field(default_factory=list)
-    mode: Mode | None = None
-    error: AgentError | None = None
+
+class SenderRights(Protocol):
+    """The keys of `[agent]` that say what a sender may send."""
+
+    @property
+    def chat_commands(self) -> Sequence[str]: ...
+
+    @property
+    def reset_phrases(self) -> Sequence[str]: ...
+
+    @property
+    def client_tools(self) -> bool: ...
 
 
 class Parser:
-    def __init__(self, limits: Limits, agent: AgentSettings, reply_subjects: list[str]) -> None:
+    def __init__(self, limits: Limits, agent: SenderRights, reply_subjects: list[str]) -> None:
         self._limits, self._agent, self._reply_subjects = limits, agent, reply_subjects
         self._reset_phrases = {phrase.strip().casefold() for phrase in agent.reset_phrases}
 
-    def read(self, data: bytes, sender_id: str, *, from_operator: bool = False, reply_to: str | None = None) -> Body:
-        body = Body()
+    def read(self, data: bytes, sender_id: str, *, from_operator: bool = False, reply_to: str | None = None) -> Input:
+        body = Input(from_operator=from_operator)
         try:
             try:
                 self._read(body, data, sender_id)
@@ -85,7 +87,7 @@ class Parser:
             body.error = AgentError("invalid_message", cut(str(error), 500))
         return body
 
-    def _read(self, body: Body, data: bytes, sender_id: str) -> None:
+    def _read(self, body: Input, data: bytes, sender_id: str) -> None:
         text = _text(data)
         fields = self._read_addressing(body, text, sender_id) if text.startswith("{") else {"content": text}
         if len(data) > self._limits.message_bytes:
@@ -97,19 +99,23 @@ class Parser:
         kind = fields.get("type")
         if kind in _COMMANDS:
             body.command = msgspec.convert(fields, Command)
+        elif kind == "timer" and body.from_operator:
+            body.command = msgspec.convert(fields, Timer)
         elif kind not in (None, "message", "text"):
             raise ValueError(f"unknown `type` {cut(str(kind), 50)!r}; the commands are: {', '.join(_COMMANDS)}")
         elif not body.command:
             self._read_message(body, fields, sender_id)
 
-    def _read_addressing(self, body: Body, text: str, sender_id: str) -> dict[str, Any]:
+    def _read_addressing(self, body: Input, text: str, sender_id: str) -> dict[str, Any]:
         try:
             fields: dict[str, Any] = parse_json(text.encode())
         except msgspec.DecodeError:
             # Python writes NaN, and people write raw line breaks. The refusal should still find its way back.
             with contextlib.suppress(ValueError, RecursionError):
                 lenient = json.loads(text, strict=False)
-                self._read_return_address(body, {key: plain(lenient.get(key)) for key in ("id", "reply_to")})
+                self._read_return_address(
+                    body, {key: plain(lenient.get(key)) for key in ("id", "reply_to", "thread_id")}
+                )
             raise
         body.envelope = envelopes.detect(fields)
         address = body.envelope.address() if body.envelope else fields
@@ -122,21 +128,25 @@ class Parser:
             raise ValueError("`sender_id` differs from the sender that the subject names")
         return fields
 
-    def _read_return_address(self, body: Body, address: dict[str, Any]) -> None:
-        body.id = _name(address.get("id"), "id")
-        if body.id is not None and not 1 <= len(body.id) <= _MAX_ID_CHARS:
-            body.id = None
+    def _read_return_address(self, body: Input, address: dict[str, Any]) -> None:
+        given = _name(address.get("id"), "id")
+        if given is not None and not 1 <= len(given) <= _MAX_ID_CHARS:
             raise ValueError(f"`id` has 1 to {_MAX_ID_CHARS} characters")
-        self._add_reply_to(body, address.get("reply_to"))
+        body.id = given or ""
+        try:
+            self._add_reply_to(body, address.get("reply_to"))
+        finally:
+            if (thread_id := _name(address.get("thread_id"), "thread_id")) is not None:
+                body.thread_id = check_thread(thread_id)
 
-    def _add_reply_to(self, body: Body, subject: object) -> None:
+    def _add_reply_to(self, body: Input, subject: object) -> None:
         if subject is None or subject == "" or subject in body.reply_to:
             return
         if not isinstance(subject, str) or not is_allowed(subject, self._reply_subjects):
             raise ValueError(f"`reply_to` must be a subject that matches {' or '.join(self._reply_subjects)}")
         body.reply_to.append(subject)
 
-    def _read_message(self, body: Body, fields: dict[str, Any], sender_id: str) -> None:
+    def _read_message(self, body: Input, fields: dict[str, Any], sender_id: str) -> None:
         given = (*message_parts(fields), *body.parts)
         parts = [part for part in given if not isinstance(part, Text) or part.text.strip()]
         if any(isinstance(part, File) and not part.name.startswith(f"{to_token(sender_id)}/") for part in parts):
@@ -146,14 +156,26 @@ class Parser:
         if len(parts) > _MAX_PARTS:
             raise AgentError("too_large", f"`content` has more than {_MAX_PARTS} parts")
         body.parts, body.mode = parts, fields.get("mode")
+        if fields.get("client_tools"):
+            body.client_tools = self._client_tools(fields)
         if self._reset_phrases and len(parts) == 1 and isinstance(parts[0], Text):
             body.command = Reset() if parts[0].text.strip().casefold() in self._reset_phrases else None
 
-    def _check_channel(self, body: Body, from_operator: bool) -> None:
+    def _client_tools(self, fields: dict[str, Any]) -> list[dict[str, Any]]:
+        if not self._agent.client_tools:
+            raise ValueError("`client_tools` needs `agent.client_tools = true`")
+        tools = msgspec.convert(fields, _Offer).client_tools
+        if len(msgspec.json.encode(tools)) > _MAX_CLIENT_TOOLS_BYTES:
+            raise AgentError("too_large", f"`client_tools` has more than {_MAX_CLIENT_TOOLS_BYTES} bytes")
+        if len({tool.name for tool in tools}) < len(tools):
+            raise ValueError("two of `client_tools` have the same name")
+        return list(msgspec.to_builtins(tools))
+
+    def _check_channel(self, body: Input, from_operator: bool) -> None:
         if body.command is None:
             if from_operator:
                 raise ValueError("the control subject takes only commands")
-        elif not from_operator and not isinstance(body.command, Open):
+        elif not from_operator and not isinstance(body.command, Open | Resolve):  # who may, depends on the call
             name = body.command.__struct_config__.tag
             if name not in self._agent.chat_commands:
                 raise ValueError(f"only an operator may send `{name}`")
@@ -165,6 +187,14 @@ def message_parts(fields: dict[str, Any]) -> list[Part]:
         raise ValueError(f'`role` must be "user", not {cut(message.role, 50)!r}')
     content = message.text if message.content is None else message.content
     return [Text(content)] if isinstance(content, str) else [_part(part) for part in content or ()]
+
+
+def inline_content(content: object) -> list[Content]:
+    """The `content` of a command: text, or parts as in a message. Raises `ValueError`."""
+    parts = message_parts({"content": content})
+    if len(parts) > _MAX_PARTS or not all(isinstance(part, Text | Image) for part in parts):
+        raise ValueError(f"`content` is text, or up to {_MAX_PARTS} `text` and `image_url` parts")
+    return [part for part in parts if isinstance(part, Image) or (isinstance(part, Text) and part.text.strip())]
 
 
 def sender_in(data: bytes) -> str:

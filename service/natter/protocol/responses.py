@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from natter.agent.events import Failure
+from natter.agent.messages import DEFAULT_THREAD, WaitsFor
 from natter.agent.model import ThinkingLevel
 from natter.agent.text import cut
 from natter.session.entries import Entry
@@ -33,11 +34,61 @@ class RunView(Struct):
     turns: int
 
 
-class PendingApproval(Struct):
+class PendingApproval(Struct, omit_defaults=True):
     call_id: str
     tool_name: str
     arguments: dict[str, Any]
     expires_at: str
+    reason: str = ""
+    operator: bool = False
+
+
+class WaitingCall(Struct):
+    """A call that waits for the command `resolve`."""
+
+    call_id: str
+    tool_name: str
+    arguments: dict[str, Any]
+    waits_for: WaitsFor
+    expires_at: str
+    note: str = ""
+
+
+class ScheduleView(Struct, omit_defaults=True):
+    """A schedule has `at` if it fires once, and else `cron` and `timezone`."""
+
+    schedule_id: str
+    content: str
+    next_at: str
+    at: str | None = None
+    cron: str | None = None
+    timezone: str | None = None
+
+
+class Schedules(Struct):
+    """A thread's schedules, the next one first."""
+
+    sender_id: str
+    thread_id: str
+    schedules: list[ScheduleView]
+
+
+class ThreadSummary(Struct, frozen=True):
+    """A thread is `running` while a run works, and `waiting` while any of its calls waits."""
+
+    thread_id: str
+    name: str | None
+    updated_at: str
+    running: bool
+    waiting: bool
+
+
+class Threads(Struct):
+    """Newest first. For the next page, pass the last thread's ID as `before`."""
+
+    sender_id: str
+    threads: list[ThreadSummary]
+    has_more: bool
 
 
 class TemplateView(Struct):
@@ -58,6 +109,9 @@ class SessionState(Struct):
     tools: list[str] | None
     context_tokens: int
     templates: list[TemplateView] = []
+    thread_id: str = DEFAULT_THREAD
+    waiting_calls: list[WaitingCall] = []
+    paused: bool = False
 
 
 class Stats(Struct):

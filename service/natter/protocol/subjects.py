@@ -2,6 +2,9 @@
 
 import re
 import urllib.parse
+from typing import NamedTuple, Self
+
+from natter.agent.messages import DEFAULT_THREAD
 
 MAX_SENDER_BYTES = 256
 RESERVED_PREFIX = "synadia:"
@@ -28,6 +31,45 @@ def check_native(sender_id: str) -> None:
 def from_token(token: str) -> str:
     """Raises `ValueError` if the decoded bytes are not UTF-8."""
     return urllib.parse.unquote_to_bytes(token).decode() if "%" in token else token
+
+
+class SessionId(NamedTuple):
+    """Names a session. Two threads of a sender share nothing but the sender's limits."""
+
+    sender_id: str
+    thread_id: str = DEFAULT_THREAD
+
+    @property
+    def named_thread(self) -> str | None:
+        """What replies and events say of the thread."""
+        return None if self.thread_id == DEFAULT_THREAD else self.thread_id
+
+    @property
+    def token(self) -> str:
+        """What stands for it in the subjects of the journal. The default thread has the sender's own."""
+        sender = to_token(self.sender_id)
+        return f"{sender}.t.{to_token(self.thread_id)}" if self.named_thread else sender
+
+    @property
+    def tokens(self) -> str:
+        """The sender's token and the thread's, for the subjects that always have both."""
+        return f"{to_token(self.sender_id)}.{to_token(self.thread_id)}"
+
+    @classmethod
+    def from_token(cls, token: str) -> Self | None:
+        """None for a token that natter would not write."""
+        try:
+            session = cls(*map(from_token, token.split(".t.", 1)))
+            return session if session.token == token else None
+        except ValueError:
+            return None
+
+
+def check_thread(thread_id: str) -> str:
+    """Raises `ValueError` for an ID that is empty or too long."""
+    if not 1 <= (size := len(thread_id.encode())) <= MAX_SENDER_BYTES:
+        raise ValueError(f"`thread_id` has 1 to {MAX_SENDER_BYTES} bytes, not {size}")
+    return thread_id
 
 
 def partition_of(token: str, partitions: int) -> int:
@@ -63,6 +105,7 @@ class Names:
         self.snapshot_stream = f"{stem}_SNAPSHOTS"
         self.outbox_stream = f"{stem}_OUTBOX"
         self.dead_stream = f"{stem}_DEAD"
+        self.index_stream = f"{stem}_INDEX"
         self.files_bucket = f"{stem}_FILES"
         self.members_bucket = f"{stem}_MEMBERS"
         # Neither matches a sender's journal or its parts, so listings and retention pass over them.
@@ -101,7 +144,10 @@ class Names:
         return f"{self.prefix}.journal.{token}.part"
 
     def snapshot(self, token: str) -> str:
-        return f"{self.prefix}.snapshot.{token}"
+        return f"{self.prefix}.snapshot.{token.replace('.t.', '~')}"
+
+    def index(self, *tokens: object) -> str:
+        return ".".join(map(str, (self.prefix, "index", *tokens)))
 
     def partition(self, number: int) -> str:
         return f"{self.prefix}.in.{number}.>"

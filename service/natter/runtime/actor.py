@@ -1,226 +1,189 @@
-"""One sender in the service: feeds deliveries to the conversation, and is its `Host`.
-
-There is one way to recover from anything: load the session again and submit what is unanswered.
-"""
+"""One sender in the service: reads their input in order, and hands each to its thread."""
 
 import asyncio
+import collections
 import contextlib
-import time
 from collections.abc import Callable
 from typing import Literal
 
 import structlog
 
-from natter.agent.errors import AgentError, BusError, StorageError, Suspended, UnreadableSession
-from natter.agent.events import (
-    Event,
-    MessageEnd,
-    Reply,
-    SessionEnd,
-    SessionStart,
-    ToolApprovalRequested,
-    ToolApprovalResolved,
-)
-from natter.bus.inbox import Delivery, DirectDelivery
-from natter.bus.journal import JetStreamJournal
-from natter.bus.storage import STORAGE_FULL
+from natter.agent.errors import AgentError, BusError, StorageError, UnreadableSession
+from natter.agent.events import Event, SessionEnd
+from natter.agent.messages import DEFAULT_THREAD
+from natter.bus.erasure import erase_sender_data
+from natter.bus.inbox import Delivery
+from natter.bus.index import ThreadList
+from natter.conversation.budgets import SenderLimits
 from natter.conversation.conversation import Conversation
-from natter.protocol.inputs import Delete, Input, Open, Prompt
-from natter.runtime.mailbox import Mailbox, Received
+from natter.protocol.inputs import Delete, Input, Timer
+from natter.protocol.subjects import SessionId
+from natter.runtime.mailbox import Mailbox
 from natter.runtime.replica import Replica
+from natter.runtime.thread import Thread
 from natter.session.journal import Deleted
-from natter.session.session import Session
-from natter.session.state import State
 from natter.tools.catalogue import erase_files
 
 log = structlog.get_logger()
 
-_BASE_BYTES = 8 << 10
-_BYTES_IN_MEMORY_FOR_EACH_STORED = 3
-_FAULTS_BEFORE_GIVING_UP = 3
-_HELD_POLL_S = 0.1
+_IDLE_THREADS = 8
+_BUSY_THREADS = 64
+_RETRY_S = 0.05
+
+EndReason = Literal["idle", "memory", "moved"]
 
 
 class Actor:
     def __init__(
         self, replica: Replica, sender_id: str, token: str, partition: int, on_idle: Callable[["Actor"], None]
     ) -> None:
-        self.sender_id, self.token, self.partition = sender_id, token, partition
-        self.conversation: Conversation | None = None
-        self._replica, self._on_idle = replica, on_idle
-        self._mailbox = Mailbox(replica, sender_id, token)
+        self.replica, self.sender_id, self.token, self.partition = replica, sender_id, token, partition
+        self.mailbox = Mailbox(replica, sender_id, token)
+        self.limits = SenderLimits(replica.limits.messages_per_minute, replica.limits.running_threads)
+        self.thread_list = ThreadList(replica.index, token)
+        self.threads: dict[str, Thread] = {}
+        """Those in memory, the one that was used last at the end."""
+        self.is_suspended = self.is_handed_over = False
+        self.decided_at = 0
+        self._on_idle = on_idle
+        self._alarms: collections.deque[Input] = collections.deque()
         self._reader: asyncio.Task[None] | None = None
-        self._failure: Exception | None = None
-        self._journal: JetStreamJournal | None = None
-        self._discarding: asyncio.Task[None] | None = None
-        self._faults = self._decided_at = 0
-        self._announced = self._suspended = self._handed_over = False
+        self._is_waiting = False
+
+    @property
+    def conversations(self) -> list[Conversation]:
+        return [thread.conversation for thread in self.threads.values() if thread.conversation]
 
     @property
     def is_idle(self) -> bool:
-        return self._reader is None and not (self.conversation and self.conversation.is_working)
+        return self._reader is None and not any(thread.is_working for thread in self.threads.values())
+
+    @property
+    def may_leave_memory(self) -> bool:
+        """False while input or a timer waits that only this process knows of."""
+        return self.mailbox.is_empty and not any(thread.alarm.is_set for thread in self.threads.values())
 
     @property
     def size_bytes(self) -> int:
-        stored = self.conversation.session.size_bytes if self.conversation else 0
-        return _BASE_BYTES + _BYTES_IN_MEMORY_FOR_EACH_STORED * stored
+        return sum(thread.size_bytes for thread in self.threads.values())
 
     @property
     def unanswered_since(self) -> int | None:
         """In nanoseconds. The time up to the last approval was a person's, and does not count."""
-        arrived = self._mailbox.oldest_arrival
-        return None if arrived is None or self._awaits_approval else max(arrived, self._decided_at)
-
-    def erase_for_room(self) -> None:
-        """With no room at all, a `delete` would wait behind writes that need the room which it frees."""
-        conversation = self.conversation
-        if (
-            not (conversation and self._journal)
-            or self._suspended
-            or (self._discarding and not self._discarding.done())
-        ):
-            return
-        state = conversation.session.state
-        for received in self._mailbox.deletions():
-            delivery = received.delivery
-            _place(delivery, state)
-            is_old = _is_erased(delivery, state) or _is_forgotten(delivery, state)
-            if not (is_old or conversation.knows(received.id, received.key)):
-                marker = Deleted(delivery.sequence, delivery.arrived)
-                self._discarding = self._journal.discard(marker, self._erase_stored)
-                return
+        arrived = self.mailbox.oldest_arrival(but=[one.id for one in self.threads.values() if one.is_parked])
+        return None if arrived is None else max(arrived, self.decided_at)
 
     def deliver(self, delivery: Delivery) -> None:
-        self._mailbox.add(delivery)
-        self._wake()
+        self.mailbox.add(delivery)
+        self.wake()
 
-    def tell(self, event: Event) -> None:
-        """News from outside the session. One that was deleted stays silent."""
-        if self._announced and self.conversation:
-            self.conversation.writer.emit(event)
+    def ring(self, timer: Input) -> None:
+        """For a timer that did not come through the inbox."""
+        self._alarms.append(timer)
+        self.wake()
 
-    def pause(self) -> None:
-        self._suspended = True
-        if self.conversation:
-            self.conversation.pause()
-        elif self._reader:
+    def wake(self, _: object = None) -> None:
+        """Starts the reader if it has work, or else reports an actor that has none at all."""
+        if self._reader is None and self._has_work:
+            self._reader = asyncio.create_task(self._read_mailbox())
+            self._reader.add_done_callback(self._reader_done)
+        elif self.is_idle:
+            self._on_idle(self)
+
+    def tell(self, make_event: Callable[[], Event]) -> None:
+        """News from outside the sessions. One that was deleted stays silent."""
+        for thread in self.threads.values():
+            _tell(thread, make_event())
+
+    def check_busy_threads(self) -> None:
+        """Raises `AgentError` to refuse a message that would set yet another thread to work."""
+        if self._has_most_threads_busy:
+            raise AgentError("busy", f"{_BUSY_THREADS} of this sender's threads already have work")
+
+    def erase_for_room(self) -> None:
+        """Lets deletions go first, for a store that has no room left."""
+        for deletion, is_direct in self.mailbox.deletions() if not self.is_suspended else ():
+            assert isinstance(deletion.command, Delete)
+            for thread in self.threads.values():
+                if deletion.command.thread_id is None or thread.id == deletion.thread_id:
+                    thread.discard_for(deletion, is_direct)
+
+    async def free_room(self) -> None:
+        """The part of a `delete` that needs no write."""
+        await self.replica.files.erase(self.token)
+        await self.replica.outbox.erase(self.token)
+
+    async def erase_all(self, marker: Deleted) -> None:
+        """All but the default thread's journal. What the other threads have unanswered is aborted first."""
+        replica = self.replica
+        if not replica.index.problem:
+            record = await self.thread_list.read()
+            for listed in await self.thread_list.newest(record.count, None, None):
+                if listed.waiting or listed.running:
+                    with contextlib.suppress(UnreadableSession):
+                        await self._open(self._thread(listed.thread_id), resume=False)
+        for thread in [one for one in self.threads.values() if one.id != DEFAULT_THREAD]:
+            if thread.conversation and not thread.failure:
+                with contextlib.suppress(StorageError):
+                    await thread.conversation.abort()
+            self.threads.pop(thread.id).abandon()
+            self.mailbox.ack_kept(thread.id)
+            self.mailbox.read_again(self.mailbox.inputs(thread.id))  # to be found erased
+        await erase_sender_data(self.thread_list, replica.index, self.token, marker, replica.ownership.wait_for_lease)
+        await replica.ownership.wait_for_lease()
+        await erase_files(replica.setup.agent.toolbox, self.sender_id)
+
+    def suspend(self) -> None:
+        self.is_suspended = True
+        for conversation in self.conversations:
+            conversation.suspend()
+        if self._reader and self._is_waiting:
             self._reader.cancel()  # nothing has begun, so the next owner can have it at once
 
     async def finish_step(self, seconds: float) -> None:
-        """Goes on with the step under way after the partition has gone. The next owner publishes any reply."""
+        """Goes on with the steps under way after the partition has gone. The next owner publishes any reply."""
         await self._stop_reading()
-        if self.conversation:
+        for conversation in self.conversations:
             with contextlib.suppress(StorageError, BusError):
-                await self.conversation.hold(seconds)
-        self._handed_over = True
-        self._mailbox.release()
+                await conversation.hold(seconds)
+        self.is_handed_over = True
+        self.mailbox.release()
 
-    def evict(self, reason: Literal["idle", "memory", "moved"]) -> None:
-        if self._announced and self.conversation:
-            self.conversation.writer.emit(SessionEnd(reason))
-        self._mailbox.release()
-        self.conversation = None
+    def evict(self, reason: EndReason) -> None:
+        for thread in list(self.threads.values()):
+            self._evict(thread, reason)
+        self.mailbox.release()
 
     async def release(self) -> None:
         """Cuts short what has not finished in time."""
         await self._stop_reading()
-        if self.conversation:
-            with contextlib.suppress(StorageError, BusError, TimeoutError):
-                async with asyncio.timeout(1):
-                    await self.conversation.release()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                await asyncio.gather(*(one.release() for one in self.conversations), return_exceptions=True)
 
     def abandon(self) -> None:
         """Stops at once and writes nothing more."""
-        self._suspended = True
-        for task in (self._reader, self._discarding):
-            if task:
-                task.cancel()
-        if self.conversation:
-            self.conversation.abandon()
-        self._mailbox.release()
-        self._replica.admission.count(self, 0)
-
-    def on_event(self, event: Event) -> None:
-        self._replica.outbox.event(self.token, event)
-        self._replica.telemetry.event(event)
-        if isinstance(event, MessageEnd):
-            if event.message_id and (received := self._mailbox.joined_run(event.message_id)):
-                self._replica.telemetry.joined_run(received.first_arrived)
-            self._count_size()
-        elif isinstance(event, ToolApprovalRequested):
-            # Were these to fill the input budget, the approvals that they wait for could not be pulled.
-            self._mailbox.stop_counting()
-            self._count_size()
-        elif isinstance(event, ToolApprovalResolved):
-            self._decided_at = time.time_ns()
-
-    async def on_reply(self, reply: Reply) -> None:
-        if not self._handed_over:
-            await self._mailbox.settle(reply)
-            self._faults = 0
-
-    def on_idle(self, error: Exception | None) -> None:
-        if error and not self._suspended:
-            self._failure = error
-            self._wake()
-        elif self.is_idle:
-            self._become_idle()
-
-    async def fetch(self, waiting: Input) -> Prompt:
-        if not (received := self._mailbox.find(waiting.key)):
-            raise Suspended  # the partition has gone
-        try:
-            return await self._mailbox.prompt(received)
-        except AgentError:
-            self._mailbox.read_copies_again(received)
-            self._wake()
-            raise
-
-    async def wait_for_lease(self) -> bool:
-        return await self._replica.ownership.wait_for_lease()
-
-    async def erase_other_data(self) -> None:
-        self._announced = False
-        # After a freeze, what is there may belong to the sender's next session.
-        await self.wait_for_lease()
-        await self._replica.files.erase(self.token)
-        await self.wait_for_lease()
-        await self._replica.outbox.erase(self.token)
-        await self.wait_for_lease()
-        await erase_files(self._replica.setup.toolbox, self.sender_id)
-
-    async def _erase_stored(self) -> None:
-        await self._replica.files.erase(self.token)
-        await self._replica.outbox.erase(self.token)
-
-    def _wake(self) -> None:
-        if self._reader is None and not self._suspended:
-            self._reader = asyncio.create_task(self._read_mailbox())
-            self._reader.add_done_callback(self._reader_done)
-
-    def _reader_done(self, _: object) -> None:
-        self._reader = None
-        if self._has_work:
-            self._wake()
-        elif self.is_idle:
-            self._become_idle()
+        self.is_suspended = True
+        if self._reader:
+            self._reader.cancel()
+        for thread in self.threads.values():
+            thread.abandon()
+        self.mailbox.release()
 
     @property
     def _has_work(self) -> bool:
-        return bool(self._mailbox.unread or self._failure) and not self._suspended
+        has_input = self.mailbox.unread or self._alarms
+        return not self.is_suspended and bool(has_input or any(thread.failure for thread in self.threads.values()))
 
     @property
-    def _awaits_approval(self) -> bool:
-        run = self.conversation and self.conversation.session.state.run
-        return bool(run and run.asked)
+    def _has_most_threads_busy(self) -> bool:
+        return (
+            len(self.threads) > _BUSY_THREADS and sum(one.is_working for one in self.threads.values()) >= _BUSY_THREADS
+        )
 
-    def _count_size(self) -> None:
-        """A session that waits for a person must not keep others out, as the decision may be behind them."""
-        self._replica.admission.count(self, 0 if self._suspended or self._awaits_approval else self.size_bytes)
-
-    def _become_idle(self) -> None:
-        self._replica.admission.count(self, 0)
-        self._on_idle(self)
+    def _reader_done(self, _: object) -> None:
+        self._reader = None
+        self.wake()
 
     async def _stop_reading(self) -> None:
         if self._reader:
@@ -229,144 +192,49 @@ class Actor:
 
     async def _read_mailbox(self) -> None:
         while self._has_work:
+            thread = next((thread for thread in self.threads.values() if thread.failure), None)
             try:
-                if self._failure:
-                    await self._start_over(self._failure)
-                elif self.conversation is None:
-                    await self._open()
-                elif received := await self._mailbox.read_next():
-                    await self._submit(self.conversation, received)
+                if thread and thread.failure:
+                    await thread.start_over(thread.failure)
+                elif one := self._alarms.popleft() if self._alarms else await self.mailbox.read_next():
+                    thread = self._thread(one.thread_id)
+                    self._evict_idle_threads()
+                    await self._open(thread, resume=True, is_timer=isinstance(one.command, Timer))
+                    if not self.is_suspended:
+                        await thread.submit(one)
             except Exception as error:
-                self._failure = error
+                (thread or self._thread(DEFAULT_THREAD)).failure = error
 
-    async def _open(self) -> None:
-        replica = self._replica
-        journal = JetStreamJournal(replica.js, replica.names, self.token, self.wait_for_lease, replica.storage)
-        replica.admission.count(self, 0)
-        async with replica.admission.load():
-            started = time.monotonic()
-            session = await Session.load(self.sender_id, journal, replica.image_limits)
-        if journal.position:
-            replica.metrics.recovery.observe(time.monotonic() - started)
-        if await self._wait_for_holder(session, journal) or self._suspended:
-            return
-        self.conversation, self._journal = Conversation(replica.setup, session, self), journal
-        self._count_size()
-        if session.state.run:
-            self._announce(self.conversation)
-            await self.conversation.resume()
+    def _thread(self, thread_id: str) -> Thread:
+        thread = self.threads.pop(thread_id, None) or Thread(self, SessionId(self.sender_id, thread_id))
+        self.threads[thread_id] = thread
+        return thread
 
-    async def _wait_for_holder(self, session: Session, journal: JetStreamJournal) -> bool:
-        """Waits while the previous owner is finishing a step. True if it has written since."""
-        if not (held := session.state.held):
-            return False
-        position, deadline = journal.position, time.monotonic() + held.seconds
-        while (
-            held.replica in self._replica.ownership.members.alive
-            and time.monotonic() < deadline
-            and not self._suspended
-        ):
-            await asyncio.sleep(_HELD_POLL_S)
-            await journal.open()
-            if journal.position != position:
-                return True
-        return False
-
-    async def _submit(self, conversation: Conversation, received: Received) -> None:
-        state, delivery = conversation.session.state, received.delivery
-        is_known = conversation.knows(received.id, received.key)
-        _place(delivery, state)
-        if _is_erased(delivery, state):
-            self._mailbox.ack(received)
+    async def _open(self, thread: Thread, *, resume: bool, is_timer: bool = False) -> None:
+        """A timer cannot be refused, so it waits for room among the sender's threads."""
+        if thread.conversation:
             return
-        if not is_known and _is_forgotten(delivery, state):
-            await self._mailbox.dead_letter(received, "redelivered after its ID was forgotten; not run again")
-            self._mailbox.ack(received)
-            return
-        if received.body.error:
-            await self._mailbox.refuse(received, received.body.error)
-            return
-        if not is_known and not isinstance(received.body.command, Delete):
-            self._announce(conversation)
+        self._is_waiting = resume
         try:
-            said = Open() if is_known else await self._prompt_for(conversation, received)
-        except AgentError as error:
-            # Through the journal, since the file may be there by the time the input is redelivered.
-            conversation.writer.refuse(self._mailbox.to_input(received), error)
-            await conversation.writer.save()
-            return
-        if is_known:
-            self._mailbox.keep_copy(received)
-        await conversation.submit(self._mailbox.to_input(received, said))
-        if self._awaits_approval:
-            delivery.limit_charge(0)  # like the input that was here when the approval was requested
+            while is_timer and self._has_most_threads_busy:
+                await asyncio.sleep(_RETRY_S)
+            while not (thread.conversation or self.is_suspended):
+                await thread.open()
+        finally:
+            self._is_waiting = False
+        if resume and thread.conversation:
+            await thread.resume()
 
-    async def _prompt_for(self, conversation: Conversation, received: Received) -> Prompt | None:
-        """None for a command, and for a large message that has to wait."""
-        if received.body.command:
-            return None
-        if (storage := self._replica.storage).is_full:
-            await storage.look()
-            if storage.is_full:
-                raise AgentError("busy", f"{STORAGE_FULL}, so no new message is taken; send it again later")
-        if conversation.is_working and received.is_large:
-            self._mailbox.leave_in_inbox(received)
-            return None
-        return await self._mailbox.prompt(received)
+    def _evict_idle_threads(self) -> None:
+        for thread in list(self.threads.values())[:-_IDLE_THREADS]:
+            if not (thread.is_working or thread.failure or thread.alarm.is_set or self.mailbox.inputs(thread.id)):
+                self._evict(thread, "memory")
 
-    def _announce(self, conversation: Conversation) -> None:
-        if not self._announced:
-            self._announced = True
-            conversation.writer.emit(SessionStart(restored=conversation.session.state.header is not None))
-
-    async def _start_over(self, error: Exception) -> None:
-        if self.conversation:
-            await self.conversation.close()
-        if self._discarding:  # without its marker, what was unanswered would run again
-            await asyncio.gather(self._discarding, return_exceptions=True)
-        self.conversation = self._failure = self._discarding = None
-        if isinstance(error, UnreadableSession):
-            log.error("session_unreadable", session_id=self.sender_id, error=str(error))
-            await self._give_up(str(error))
-        elif isinstance(error, StorageError | BusError):
-            log.warning("session_reloaded", session_id=self.sender_id, error=str(error))
-            await asyncio.sleep(0.05)
-        else:
-            log.error("session_failed", session_id=self.sender_id, exc_info=error)
-            self._faults += 1
-            await asyncio.sleep(0.05)
-            if self._faults >= _FAULTS_BEFORE_GIVING_UP:
-                await self._give_up(
-                    "an unexpected error keeps this session from running; the service's log has details"
-                )
-        self._mailbox.start_over()
-
-    async def _give_up(self, reason: str) -> None:
-        """Leaves the journal as it is. The dead letters keep the input for when the session can be served."""
-        self._mailbox.start_over()
-        while self._mailbox.unread:
-            if received := await self._mailbox.read_next():
-                await self._mailbox.dead_letter(received, reason)
-                await self._mailbox.refuse(received, AgentError("internal", reason))
+    def _evict(self, thread: Thread, reason: EndReason) -> None:
+        _tell(thread, SessionEnd(reason))
+        self.threads.pop(thread.id).abandon()
 
 
-def _place(delivery: Delivery, state: State) -> None:
-    """Puts a direct command after all input in the journal, some of which a new owner may not have pulled yet."""
-    if isinstance(delivery, DirectDelivery):
-        delivery.arrived = max(
-            delivery.arrived,
-            state.forgotten_until,
-            state.deleted.arrived if state.deleted else 0,
-            *(arrived for _, arrived in state.answered.values()),
-            *(one.arrived for one in (state.run.inputs if state.run else ())),
-        )
-
-
-def _is_erased(delivery: Delivery, state: State) -> bool:
-    deleted = state.deleted
-    is_before = deleted is not None and delivery.sequence < deleted.sequence and delivery.arrived <= deleted.arrived
-    return is_before and not isinstance(delivery, DirectDelivery)
-
-
-def _is_forgotten(delivery: Delivery, state: State) -> bool:
-    return delivery.arrived <= state.forgotten_until and not isinstance(delivery, DirectDelivery)
+def _tell(thread: Thread, event: Event) -> None:
+    if thread.is_announced and thread.conversation:
+        thread.conversation.writer.emit(event)

@@ -74,11 +74,11 @@ class Actors:
             actor.abandon()
 
     async def hand_over(self, partition: int) -> None:
-        """A slow step does not hold the partition back: its session lingers here, and only that sender waits."""
+        """A slow step does not hold the partition back: its session stays here, and only that sender waits."""
         actors = self._take_out(partition)
         self._leaving.update(actors)
         for actor in actors:
-            actor.pause()
+            actor.suspend()
         await self._until_idle(actors, _GRACE_S)
         slow, seconds = [actor for actor in actors if not actor.is_idle], self._time_to_finish()
         for actor in actors:
@@ -106,7 +106,7 @@ class Actors:
         self._drain_deadline = time.monotonic() + seconds
         actors = [*self.actors.values(), *self._leaving]
         for actor in actors:
-            actor.pause()
+            actor.suspend()
         await self._finish(actors, seconds)
         for actor in list(self.actors.values()):
             self._forget(actor).evict("moved")
@@ -133,7 +133,7 @@ class Actors:
     def _router(self, partition: int) -> Router:
         if partition not in self._routers:
             parts = self._replica
-            router = Router(parts.js, parts.names, parts.inbox, parts.outbox, parts.reader, parts.telemetry.count)
+            router = Router(parts.js, parts.names, parts.inbox, parts.outbox, parts.parser, parts.telemetry.count)
             self._routers[partition] = router
         return self._routers[partition]
 
@@ -144,7 +144,10 @@ class Actors:
         size = actor.size_bytes
         self.size_bytes += size - self._sizes.get(actor, 0)
         self._sizes[actor] = size
-        self._idle_since[actor] = time.monotonic()
+        if actor.may_leave_memory:
+            self._idle_since[actor] = time.monotonic()
+        else:
+            self._idle_since.pop(actor, None)
         while self.size_bytes > self._settings.cache_bytes and self._idle_since:
             self._forget(next(iter(self._idle_since))).evict("memory")
 
@@ -165,7 +168,7 @@ class Actors:
             return max(0.0, self._drain_deadline - time.monotonic())
         # This process stays, so nothing need be cut short before its own timeout.
         setup = self._replica.setup
-        return max([setup.agent.drain_timeout_s, *(tool.timeout_s + 1 for tool in setup.toolbox.tools)])
+        return max([setup.settings.drain_timeout_s, *(tool.timeout_s + 1 for tool in setup.agent.toolbox.tools)])
 
     async def _finish(self, actors: list[Actor], seconds: float) -> None:
         await self._until_idle(actors, seconds)

@@ -2,46 +2,42 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Annotated
+from typing import TypeVar
 
 import msgspec
 import structlog
-from msgspec import Meta, Struct
 from msgspec.structs import replace
 from nats.aio.msg import Msg
 from nats.micro.request import Request
 
 from natter.agent.errors import AgentError, BusError, JetStreamError, NotSent, PayloadTooLarge, StorageError
 from natter.agent.events import Failure
-from natter.agent.messages import visible
-from natter.agent.text import cut, decode_json, new_id, timestamp
+from natter.agent.messages import DEFAULT_THREAD
+from natter.agent.text import decode_json, new_id
+from natter.bus.index import ThreadList
 from natter.bus.journal import JetStreamJournal
 from natter.bus.nats_py import GuardedService, message_of
 from natter.bus.storage import STORAGE_FULL, is_out_of_room, is_out_of_storage
 from natter.cluster.router import trace_headers
-from natter.conversation.setup import Setup, offered_tools, system_prompt
-from natter.conversation.writer import refusal
-from natter.protocol.inputs import Delete
+from natter.conversation.schedules import schedule_views
+from natter.protocol.inputs import Delete, refusal
 from natter.protocol.parser import REPLY_TO_HEADER
 from natter.protocol.responses import (
     ApiError,
-    History,
-    PendingApproval,
-    RunView,
-    SessionState,
-    Stats,
-    TemplateView,
+    Schedules,
+    Threads,
     fit,
 )
-from natter.protocol.subjects import check_native, from_token, is_allowed, to_token
+from natter.protocol.subjects import SessionId, check_native, from_token, is_allowed, to_token
 from natter.runtime.direct import Direct, may_go_direct
 from natter.runtime.replica import Replica
-from natter.session.branch import fixed_tokens
-from natter.session.entries import Entry, MessageEntry
-from natter.session.images import read_images, stored_size
+from natter.runtime.thread import summary_of
+from natter.runtime.views import About, Page, ThreadPage, history_view, state_view, stats_view
+from natter.session.images import read_images
 from natter.session.session import Session
-from natter.session.tree import Tree, read_recent
+from natter.session.tree import read_recent
 
+T = TypeVar("T")
 log = structlog.get_logger()
 
 _MAX_ASKS = 4096
@@ -50,96 +46,6 @@ _READS_AT_ONCE = 16
 _READ_TIMEOUT_S = 30
 _STATUS = {"invalid_message": "400", "not_found": "404", "too_large": "413", "busy": "503", "timeout": "504"}
 Endpoint = Callable[[str, Msg], Awaitable[object]]
-
-
-class Page(Struct):
-    """Pages go forwards from the start or from `after`, and backwards from the `latest` entry or from `before`."""
-
-    after: str | None = None
-    before: str | None = None
-    latest: bool = False
-    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
-
-    def __post_init__(self) -> None:
-        if bool(self.after) + bool(self.before) + self.latest > 1:
-            raise ValueError("give only one of `after`, `before` and `latest`")
-
-    @property
-    def goes_backwards(self) -> bool:
-        return self.latest or bool(self.before)
-
-    def lies_within(self, recent: Tree) -> bool:
-        """Whether this much of the journal's end gives the same answer as all of it."""
-        path = recent.path(recent.leaf_id)
-        if recent.entries and (recent.leaf_id is None or (path and path[0].parent_id is None)):
-            return True
-        if self.after:
-            return self.after in recent.entries
-        if self.before:
-            return any(entry.id == self.before for entry in path[self.limit + 1 :])
-        return self.latest and len(path) > self.limit
-
-
-def history_view(sender_id: str, tree: Tree, page: Page, show_reasoning: bool, max_bytes: int) -> History:
-    step = -1 if page.goes_backwards else 1
-    ahead = tree.path(tree.leaf_id)[::step]
-    if start := page.after or page.before:
-        ids = [entry.id for entry in ahead]
-        if start not in ids:
-            raise AgentError("not_found", f"the current branch has no entry {cut(start, 100)!r}")
-        ahead = ahead[ids.index(start) + 1 :]
-    entries: list[Entry] = []
-    for entry in ahead[: page.limit]:
-        shown = (
-            replace(entry, message=visible(entry.message, show_reasoning)) if isinstance(entry, MessageEntry) else entry
-        )
-        max_bytes -= len(msgspec.json.encode(shown)) + stored_size([shown])
-        if entries and max_bytes < 0:
-            break
-        entries.append(shown)
-    labels = {entry.id: tree.labels[entry.id] for entry in entries if entry.id in tree.labels}
-    return History(sender_id, entries[::step], len(entries) < len(ahead), labels)
-
-
-def state_view(session: Session, setup: Setup) -> SessionState:
-    state, branch, run = session.state, session.state.branch, session.state.run
-    asked = run.asked.values() if run else ()
-    return SessionState(
-        sender_id=session.id,
-        running=run is not None,
-        run=RunView(run.id, [one.input_id for one in run.inputs], run.turns) if run else None,
-        pending_approvals=[
-            PendingApproval(one.call_id, one.tool_name, one.arguments, timestamp(one.expires)) for one in asked
-        ],
-        name=state.name,
-        leaf_id=state.leaf_id,
-        model=setup.model_name(branch.model),
-        thinking_level=branch.thinking_level,
-        tools=branch.active_tools,
-        context_tokens=branch.tokens(fixed_tokens(system_prompt(setup, branch), offered_tools(setup, branch))),
-        templates=[TemplateView(*one) for one in setup.resources.describe_templates()] if setup.resources else [],
-    )
-
-
-def stats_view(session: Session) -> Stats:
-    totals, usage = session.state.totals, session.state.totals.usage
-    return Stats(
-        sender_id=session.id,
-        messages=totals.user_messages + totals.assistant_messages + totals.tool_results,
-        user_messages=totals.user_messages,
-        assistant_messages=totals.assistant_messages,
-        tool_results=totals.tool_results,
-        compactions=totals.compactions,
-        input_tokens=usage.input_tokens,
-        cached_tokens=usage.cache_read_tokens,
-        uncached_tokens=usage.input_tokens - usage.cache_read_tokens,
-        output_tokens=usage.output_tokens,
-        total_tokens=usage.total_tokens,
-        cost=usage.cost,
-    )
-
-
-_PAGE = msgspec.json.Decoder(Page)
 
 
 class Api:
@@ -159,6 +65,7 @@ class Api:
         )
         await self._service.start()
         endpoints = {"ask": self._ask, "history": self._history, "state": self._state, "stats": self._stats}
+        endpoints |= {"threads": self._threads, "schedules": self._schedules}
         for verb, endpoint in endpoints.items():
             await self._service.add_endpoint(
                 name=verb, subject=names.api(verb, ">"), handler=self._handler(verb, endpoint)
@@ -226,15 +133,16 @@ class Api:
             error = AgentError("busy", f"{cause}: {failure}")
         else:
             return None
-        body = self._replica.reader.read(message.data, sender_id)
-        return refusal(sender_id, body.id or new_id(), new_id(), error, body.metadata)
+        body = self._replica.parser.read(message.data, sender_id)
+        body.id, body.key = body.id or new_id(), new_id()
+        return refusal(sender_id, body, error)
 
     async def _pass_on(self, sender_id: str, data: bytes, headers: dict[str, str]) -> None:
         token = to_token(sender_id)
         try:
             await self._store(token, data, headers)
         except JetStreamError as error:
-            body = self._replica.reader.read(data, sender_id, reply_to=headers.get(REPLY_TO_HEADER))
+            body = self._replica.parser.read(data, sender_id, reply_to=headers.get(REPLY_TO_HEADER))
             if not (is_out_of_room(error) and may_go_direct(body, data)):
                 raise
             if not is_out_of_storage(error):
@@ -243,7 +151,7 @@ class Api:
             if not isinstance(body.command, Delete):
                 raise  # it could not be journaled
             await self._direct.send(token, data, headers)
-            if await self._direct.erase_if_unserved(sender_id, body.id):
+            if body.command.thread_id is None and await self._direct.erase_if_unserved(sender_id, body.id):
                 await self._store(token, data, headers)  # for the reply, and for the sender's workspace
 
     async def _store(self, token: str, data: bytes, headers: dict[str, str]) -> None:
@@ -258,30 +166,46 @@ class Api:
             await js.publish(subject, data, headers)
 
     async def _history(self, sender_id: str, message: Msg) -> object:
-        try:
-            page = decode_json(message.data.strip() or b"{}", _PAGE)
-        except msgspec.DecodeError as error:
-            raise AgentError("invalid_message", str(error)) from None
+        page = _body(message, Page)
         async with self._read_slots:
-            journal = self._journal(sender_id)
+            journal = self._journal(SessionId(sender_id, page.thread))
             await journal.open()
             tree = await read_recent(journal, page.lies_within, references=True)
-        show_reasoning = self._replica.setup.agent.show_reasoning
+        show_reasoning = self._replica.setup.settings.show_reasoning
         view = history_view(sender_id, tree, page, show_reasoning, self._connection.max_payload // 2)
         return replace(view, entries=await read_images(journal, view.entries))
 
-    async def _state(self, sender_id: str, _: Msg) -> object:
-        return state_view(await self.load(sender_id), self._replica.setup)
+    async def _state(self, sender_id: str, message: Msg) -> object:
+        thread_id = _thread_in(message)
+        return state_view(await self.load(sender_id, thread_id), self._replica.setup, thread_id)
 
-    async def _stats(self, sender_id: str, _: Msg) -> object:
-        return stats_view(await self.load(sender_id))
+    async def _stats(self, sender_id: str, message: Msg) -> object:
+        return stats_view(await self.load(sender_id, _thread_in(message)))
 
-    async def load(self, sender_id: str) -> Session:
+    async def _schedules(self, sender_id: str, message: Msg) -> object:
+        thread_id = _body(message, About).thread
+        return Schedules(sender_id, thread_id, schedule_views((await self.load(sender_id, thread_id)).state))
+
+    async def _threads(self, sender_id: str, message: Msg) -> object:
+        page, index = _body(message, ThreadPage), self._replica.index
+        if index.problem:
+            raise AgentError("busy", f"threads cannot be used yet: {index.problem}")
+        default = summary_of(DEFAULT_THREAD, (await self.load(sender_id)).state)
         async with self._read_slots:
-            return await Session.load(sender_id, self._journal(sender_id), self._replica.image_limits)
+            found = await ThreadList(index, to_token(sender_id)).newest(page.limit + 1, page.before, default)
+        threads = found[: page.limit]
+        while len(msgspec.json.encode(threads)) > self._connection.max_payload // 2:
+            del threads[len(threads) // 2 :]
+        return Threads(sender_id, threads, len(threads) < len(found))
 
-    def _journal(self, sender_id: str) -> JetStreamJournal:
-        return JetStreamJournal(self._replica.js, self._replica.names, to_token(sender_id))
+    async def load(self, sender_id: str, thread_id: str = DEFAULT_THREAD) -> Session:
+        async with self._read_slots:
+            return await Session.load(
+                sender_id, self._journal(SessionId(sender_id, thread_id)), self._replica.image_limits
+            )
+
+    def _journal(self, session: SessionId) -> JetStreamJournal:
+        return JetStreamJournal(self._replica.js, self._replica.names, session.token)
 
     def _fail(self, message: Msg, error: AgentError) -> None:
         headers = {"Nats-Service-Error": error.code, "Nats-Service-Error-Code": _STATUS.get(error.code, "500")}
@@ -290,6 +214,18 @@ class Api:
     def _respond(self, message: Msg, answer: object, headers: dict[str, str] | None = None) -> None:
         if is_allowed(message.reply, self._reply_subjects):
             self._connection.notify(message.reply, fit(answer, self._connection.max_payload), headers=headers)
+
+
+def _body(message: Msg, kind: type[T]) -> T:
+    try:
+        return decode_json(message.data.strip() or b"{}", msgspec.json.Decoder(kind))
+    except msgspec.DecodeError as error:
+        raise AgentError("invalid_message", str(error)) from None
+
+
+def _thread_in(message: Msg) -> str:
+    """`state` and `stats` take any body, as long as it names no thread."""
+    return _body(message, About).thread if b"thread_id" in message.data else DEFAULT_THREAD
 
 
 def _sender(typed: str) -> str:

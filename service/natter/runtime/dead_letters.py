@@ -25,6 +25,7 @@ class Letter(Struct, kw_only=True, omit_defaults=True):
     subject: str
     timestamp: str
     sender_id: str | None = None
+    thread_id: str | None = None
     body: str | None = None
     body_base64: str | None = None
     truncated: bool = False

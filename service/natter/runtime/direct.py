@@ -16,8 +16,8 @@ from natter.bus.inbox import DirectDelivery, InputBudget
 from natter.bus.journal import JetStreamJournal
 from natter.bus.storage import STORAGE_FULL
 from natter.cluster.router import trace_headers
-from natter.protocol.inputs import Abort, Approve, Delete
-from natter.protocol.parser import REPLY_TO_HEADER, Body
+from natter.protocol.inputs import Abort, Approve, Delete, Input
+from natter.protocol.parser import REPLY_TO_HEADER
 from natter.protocol.subjects import check_native, from_token, partition_of, to_token
 from natter.runtime.actors import Actors
 from natter.runtime.replica import Replica
@@ -29,7 +29,7 @@ _HELD_BYTES = 16 << 20
 _OWNER_WAIT_S = 3.0
 
 
-def may_go_direct(body: Body, data: bytes) -> bool:
+def may_go_direct(body: Input, data: bytes) -> bool:
     """Only small commands that free something, from someone who may send them."""
     return not body.error and isinstance(body.command, Abort | Approve | Delete) and len(data) <= _COMMAND_BYTES
 
@@ -62,7 +62,7 @@ class Direct:
         except NotSent as error:
             raise AgentError("busy", f"the inbox did not take the command, and it was not passed on: {error}") from None
 
-    async def erase_if_unserved(self, sender_id: str, command_id: str | None) -> bool:
+    async def erase_if_unserved(self, sender_id: str, command_id: str) -> bool:
         """For a `delete` that was sent on. With no room for a heartbeat, nobody takes a dead replica's partitions."""
         replica, token = self._replica, to_token(sender_id)
         await asyncio.sleep(_OWNER_WAIT_S)
@@ -88,7 +88,7 @@ class Direct:
             return
         if channel == "chat":
             check_native(sender_id)
-        body = replica.reader.read(data, sender_id, from_operator=channel == "control", reply_to=reply_to)
+        body = replica.parser.read(data, sender_id, from_operator=channel == "control", reply_to=reply_to)
         if not may_go_direct(body, data):
             return
         end = (await replica.js.info(replica.names.inbox_stream)).state.last_seq

@@ -1,19 +1,20 @@
 """One sender's input between the inbox and the outbox."""
 
 import collections
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
 
 import structlog
 
 from natter.agent.errors import AgentError
 from natter.agent.events import Reply
 from natter.agent.messages import Content, Image, Text, UserMessage
+from natter.agent.state import ReturnAddress
 from natter.bus.inbox import Delivery, DirectDelivery
 from natter.bus.jetstream import with_retries
 from natter.cluster.router import is_from_operator, origin, trace_headers
-from natter.conversation.writer import refusal
-from natter.protocol.inputs import Delete, Input, Open, Prompt, refusal_id
-from natter.protocol.parser import REPLY_TO_HEADER, Body, Part
+from natter.protocol.envelopes import detect
+from natter.protocol.inputs import Delete, Input, Part, refusal, refusal_id
+from natter.protocol.parser import REPLY_TO_HEADER
 from natter.runtime.replica import Replica
 
 log = structlog.get_logger()
@@ -25,31 +26,8 @@ _MAX_COPIES = 16
 _MAX_DIRECT = 16
 
 
-@dataclass(slots=True, eq=False)
-class Received:
-    id: str
-    key: str
-    first_arrived: int
-    from_operator: bool
-    delivery: Delivery
-    body: Body
-
-    @property
-    def is_large(self) -> bool:
-        """Whether it is a message whose content takes room, here or once its files are read."""
-        parts = self.body.parts
-        return bool(parts) and (
-            len(self.delivery.data) > _SMALL_BYTES or not all(isinstance(part, Text | Image) for part in parts)
-        )
-
-    def is_answered_by(self, reply: Reply) -> bool:
-        if reply.kind == "refusal":
-            return reply.id == refusal_id(self.key)
-        return self.id in reply.in_reply_to and not self.body.error
-
-
 class Mailbox:
-    """An input is acknowledged only once the outbox has its reply, so the inbox is the list of unfinished work.
+    """An input is acknowledged only once the outbox has its reply, or the journal all that the reply needs.
 
     The inbox thus keeps whatever has to wait, and one sender's queue takes little memory however long it is.
     """
@@ -58,10 +36,16 @@ class Mailbox:
         self._replica, self._sender_id, self._token = replica, sender_id, token
         self.unread: collections.deque[Delivery] = collections.deque()
         self._deliveries: dict[tuple[int, int], Delivery] = {}
-        self._read: dict[Delivery, Received] = {}
+        self._read: dict[Input, Delivery] = {}
+        self._kept: dict[Input, Delivery] = {}
+        """Input that needs no further reply, and stays in the inbox to bring a replica back after a crash."""
         self._resolved: set[Delivery] = set()
         """The messages whose files are in memory, and not in the journal yet."""
         self._unread_bytes = 0
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._deliveries
 
     def add(self, delivery: Delivery) -> None:
         if known := self._deliveries.get(delivery.identity):
@@ -76,136 +60,155 @@ class Mailbox:
         self._unread_bytes += len(delivery.data)
         self.unread.append(delivery)
 
-    async def read_next(self) -> Received | None:
+    async def read_next(self) -> Input | None:
         """None if it has been answered or erased meanwhile."""
-        delivery = self.unread.popleft()
-        self._unread_bytes = max(0, self._unread_bytes - len(delivery.data)) if self.unread else 0
-        if delivery.identity not in self._deliveries:
+        delivery = self.unread[0]
+        size = len(delivery.data)
+        is_there = delivery.identity in self._deliveries and await self._restore(delivery)
+        if delivery not in self.unread:
             return None
-        if not await self._restore(delivery):
+        self.unread.remove(delivery)
+        self._unread_bytes = max(0, self._unread_bytes - size) if self.unread else 0
+        if not is_there:
             self._ack(delivery)
             return None
-        self._read[delivery] = self._received(delivery)
-        return self._read[delivery]
+        self._read[one := self._parse(delivery)] = delivery
+        return one
 
-    @property
-    def oldest_arrival(self) -> int | None:
-        """In nanoseconds."""
-        return next((one.arrived for one in self._deliveries.values() if not isinstance(one, DirectDelivery)), None)
+    def inputs(self, thread_id: str) -> list[Input]:
+        """The thread's unanswered input, as far as it has been read."""
+        return [one for one in self._read if one.thread_id == thread_id]
 
-    def deletions(self) -> list[Received]:
-        """The valid `delete` commands here, whether or not their turn has come."""
+    def is_direct(self, one: Input) -> bool:
+        return isinstance(self._read.get(one), DirectDelivery)
+
+    def oldest_arrival(self, but: Collection[str]) -> int | None:
+        """In nanoseconds, without the input of these threads."""
+        waiting = {delivery for one, delivery in self._read.items() if one.thread_id in but}
+        counted = (one for one in self._deliveries.values() if not (one in waiting or isinstance(one, DirectDelivery)))
+        return next((one.arrived for one in counted), None)
+
+    def deletions(self) -> list[tuple[Input, bool]]:
+        """The valid `delete` commands here, whether or not their turn has come, and whether each came directly."""
         likely = (one for one in self._deliveries.values() if len(one.data) <= _SMALL_BYTES and b"delete" in one.data)
-        found = map(self._received, likely)
-        return [one for one in found if isinstance(one.body.command, Delete) and not one.body.error]
+        found = ((self._parse(one), isinstance(one, DirectDelivery)) for one in likely)
+        return [(one, is_direct) for one, is_direct in found if isinstance(one.command, Delete) and not one.error]
 
-    def start_over(self) -> None:
-        self._release_files(*self._resolved)
-        self._read.clear()
-        self.unread = collections.deque(self._deliveries.values())
+    def read_again(self, inputs: Iterable[Input]) -> None:
+        """Puts them back at the front, in the order in which they came."""
+        again = {delivery for one in inputs if (delivery := self._read.pop(one, None))}
+        self._release_files(*again)
+        self.unread.extendleft(one for one in reversed(self._deliveries.values()) if one in again)
 
-    def to_input(self, received: Received, said: Prompt | Open | None = None) -> Input:
-        """Without `said`, a message stays in the inbox until `prompt` is asked for it."""
-        body, delivery = received.body, received.delivery
-        return Input(
-            received.id,
-            received.key,
-            body.command or said or Prompt(None, body.mode),
-            delivery.arrived,
-            delivery.sequence,
-            received.first_arrived,
-            body.metadata,
-            received.from_operator,
-            trace_headers(delivery.headers) if delivery.headers else None,
+    def start_over(self, thread_id: str) -> None:
+        for one in [one for one in self._kept if one.thread_id == thread_id]:
+            self._read[one] = self._kept.pop(one)
+        self.read_again(self.inputs(thread_id))
+
+    def is_large(self, one: Input) -> bool:
+        """Whether it is a message whose content takes room, here or once its files are read."""
+        return bool(one.parts) and (
+            len(self._read[one].data) > _SMALL_BYTES or not all(isinstance(part, Text | Image) for part in one.parts)
         )
 
-    async def prompt(self, received: Received) -> Prompt:
-        """Raises `AgentError` for a file that cannot be used."""
-        delivery, parts = received.delivery, received.body.parts
-        if not parts:
+    async def fetch(self, one: Input) -> UserMessage | None:
+        """The message with its files read; None if it is no longer held here. Raises `AgentError` to refuse it."""
+        if not (delivery := self._read.get(one)):
+            return None
+        if not (parts := one.parts):
             if not await self._restore(delivery):
                 raise AgentError("not_found", "the message was erased from the inbox while it waited")
-            parts = self._parse(delivery, received.from_operator).parts
+            parts = self._parse(delivery).parts
         content = await self._resolve(delivery, parts)
-        if (content != parts or not received.body.parts) and delivery.identity in self._deliveries:
+        if (content != parts or not one.parts) and delivery.identity in self._deliveries:
             size = sum(len(part.url if isinstance(part, Image) else part.text) for part in content)
             delivery.charge(extra_bytes=size)
-        return Prompt(UserMessage(content), received.body.mode)
+        return UserMessage(content)
 
-    def leave_in_inbox(self, received: Received) -> None:
-        received.body.parts = []
-        received.delivery.drop_data()
-        received.delivery.limit_charge(_SMALL_BYTES)
+    def leave_in_inbox(self, one: Input) -> None:
+        one.parts, one.message = [], None
+        self._read[one].drop_data()
+        self._read[one].limit_charge(_SMALL_BYTES)
 
-    def joined_run(self, input_id: str) -> Received | None:
+    def joined_run(self, thread_id: str, input_id: str) -> Input | None:
         """From here on the session has the content, and answers for its size."""
-        received = next((received for received in self._read.values() if received.id == input_id), None)
-        if received:
-            self._release_files(received.delivery)
-        if received and received.delivery.charged > _JOINED_BYTES:
-            self.leave_in_inbox(received)
-        return received
+        if found := next((one for one in self._read if one.id == input_id and one.thread_id == thread_id), None):
+            self._release_files(self._read[found])
+            if self._read[found].charged > _JOINED_BYTES:
+                self.leave_in_inbox(found)
+        return found
 
-    def keep_copy(self, copy: Received) -> None:
+    def copies(self, of: Input) -> list[Input]:
+        """The other valid inputs with its ID."""
+        return [one for one in self.inputs(of.thread_id) if one.id == of.id and one is not of and not one.error]
+
+    def keep_copy(self, copy: Input) -> None:
         """Of a message that is pending. It is kept for its reply subject, and in case the first is refused."""
-        if copy.is_large:
+        if self.is_large(copy):
             self.leave_in_inbox(copy)
-        copies = [one for one in self._read.values() if one.id == copy.id and not one.body.error][1:]
-        if len(copies) > _MAX_COPIES:
-            self.ack(copies[0])
+        if len(others := self.copies(copy)) > _MAX_COPIES:
+            self.ack(others[1])
 
-    def stop_counting(self) -> None:
-        for received in self._read.values():
-            received.delivery.limit_charge(0)
+    def stop_counting(self, thread_id: str) -> None:
+        for one in self.inputs(thread_id):
+            self._read[one].limit_charge(0)
 
-    def find(self, key: str) -> Received | None:
-        return next((received for received in self._read.values() if received.key == key), None)
-
-    async def settle(self, reply: Reply) -> None:
+    async def settle(
+        self, thread_id: str, reply: Reply, returns: Sequence[ReturnAddress] = (), *, keep: bool = False
+    ) -> None:
+        """Publishes the reply, and acknowledges what it answers, or with `keep` leaves that to `ack_kept`."""
         # A copy from a replica that was frozen could come after the outbox has forgotten the ID, or after `delete`.
         await self._replica.ownership.wait_for_lease()
-        answered = [received for received in self._read.values() if received.is_answered_by(reply)]
+        answered = [one for one in self._read if one.thread_id == thread_id and _answers(reply, one)]
         if reply.error and reply.result and reply.result.get("given_up"):
-            for received in answered:
-                await self.dead_letter(received, reply.error.message)
-        await self._replica.outbox.reply(self._token, reply, [received.body for received in answered])
-        for received in answered:
-            self.ack(received)
-            self._replica.telemetry.replied(reply, received.id, received.first_arrived)
+            for one in answered:
+                await self.dead_letter(one, reply.error.message)
+        parked = [
+            Input(one.input_id, reply_to=one.reply_to, envelope=detect(one.envelope or {}), first_arrived=one.arrived)
+            for one in returns
+        ]
+        await self._replica.outbox.reply(self._token, reply, answered + parked)
+        for one in answered:
+            (self.keep if keep else self.ack)(one)
+        for one in answered + parked:
+            self._replica.telemetry.replied(reply, one.id, one.first_arrived, was_parked=not one.key)
+        self._replica.telemetry.unasked(reply)
 
-    def read_copies_again(self, refused: Received) -> None:
-        """A refusal uses no ID up, so the copies that waited for this message's reply now stand for themselves."""
-        copies = [one.delivery for one in self._read.values() if one.id == refused.id and one is not refused]
-        for copy in reversed(copies):
-            del self._read[copy]
-            self.unread.appendleft(copy)
-
-    async def refuse(self, received: Received, error: AgentError) -> None:
+    async def refuse(self, one: Input, error: AgentError) -> None:
         """Needs no journal: a redelivery is refused for the same reason, under the same ID."""
-        await self.settle(refusal(self._sender_id, received.id, received.key, error, received.body.metadata))
+        await self.settle(one.thread_id, refusal(self._sender_id, one, error))
 
-    async def dead_letter(self, received: Received, reason: str) -> None:
-        await self._restore(received.delivery)
-        await self._replica.outbox.dead_letter(received.delivery, received.key, reason, self._token, self._sender_id)
+    async def dead_letter(self, one: Input, reason: str) -> None:
+        await self._restore(delivery := self._read[one])
+        await self._replica.outbox.dead_letter(delivery, one.key, reason, self._token, self._sender_id, one.thread_id)
         self._replica.metrics.dead_letters.inc()
-        log.warning("dead_letter", session_id=self._sender_id, message_id=received.id, reason=reason)
+        log.warning("dead_letter", session_id=self._sender_id, message_id=one.id, reason=reason)
 
-    def ack(self, received: Received) -> None:
-        self._ack(received.delivery)
+    def ack(self, one: Input) -> None:
+        if delivery := self._read.pop(one, None):
+            self._ack(delivery)
+
+    def keep(self, one: Input) -> None:
+        if delivery := self._read.pop(one, None):
+            self._kept[one] = delivery
+            delivery.limit_charge(_SMALL_BYTES)
+
+    def ack_kept(self, thread_id: str) -> None:
+        for one in [one for one in self._kept if one.thread_id == thread_id]:
+            self._ack(self._kept.pop(one))
 
     def release(self) -> None:
         """Whoever serves the partition next gets them all again."""
         self._release_files(*self._resolved)
-        self.unread.clear()
-        self._read.clear()
+        for held in (self.unread, self._read, self._kept):
+            held.clear()
         while self._deliveries:
             self._deliveries.popitem()[1].limit_charge(0)
 
     def _ack(self, delivery: Delivery) -> None:
-        self._deliveries.pop(delivery.identity, None)
-        self._read.pop(delivery, None)
         self._release_files(delivery)
-        delivery.ack(self._replica.js.connection)
+        if self._deliveries.pop(delivery.identity, None):
+            delivery.ack(self._replica.js.connection)
 
     def _limit_direct(self) -> None:
         """The oldest gives way, since its caller has most likely sent it again."""
@@ -214,11 +217,14 @@ class Mailbox:
             self.unread.remove(direct[0])
             self._ack(direct[0])
 
-    def _received(self, delivery: Delivery) -> Received:
-        key, first_arrived = origin(delivery, self._replica.inbox)
-        from_operator = is_from_operator(delivery, self._replica.names)
-        body = self._parse(delivery, from_operator)
-        return Received(body.id or key, key, first_arrived, from_operator, delivery, body)
+    def _parse(self, delivery: Delivery) -> Input:
+        replica, headers = self._replica, delivery.headers
+        from_operator, reply_to = is_from_operator(delivery, replica.names), headers.get(REPLY_TO_HEADER)
+        one = replica.parser.read(delivery.data, self._sender_id, from_operator=from_operator, reply_to=reply_to)
+        one.key, one.first_arrived = origin(delivery, replica.inbox)
+        one.id, one.arrived, one.sequence = one.id or one.key, delivery.arrived, delivery.sequence
+        one.trace_headers = trace_headers(headers) if headers else None
+        return one
 
     async def _resolve(self, delivery: Delivery, parts: list[Part]) -> list[Content]:
         """The sender has one share of the memory for files, so that messages which join together never deadlock."""
@@ -237,10 +243,6 @@ class Mailbox:
         if not self._resolved:
             self._replica.files.release(self)
 
-    def _parse(self, delivery: Delivery, from_operator: bool) -> Body:
-        reply_to = delivery.headers.get(REPLY_TO_HEADER)
-        return self._replica.reader.read(delivery.data, self._sender_id, from_operator=from_operator, reply_to=reply_to)
-
     async def _restore(self, delivery: Delivery) -> bool:
         """Reads dropped data again. False if the inbox no longer has it."""
         if delivery.has_data:
@@ -251,3 +253,9 @@ class Mailbox:
             return False
         delivery.data, delivery.has_data = stored.data, True
         return True
+
+
+def _answers(reply: Reply, one: Input) -> bool:
+    if reply.kind == "refusal":
+        return reply.id == refusal_id(one.key)
+    return one.id in reply.in_reply_to and not one.error

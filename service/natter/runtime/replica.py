@@ -3,13 +3,16 @@
 from dataclasses import dataclass
 
 from natter.bus.files import Files
+from natter.bus.index import Index
 from natter.bus.jetstream import JetStream
 from natter.bus.outbox import Outbox
 from natter.bus.storage import Storage
 from natter.bus.streams import Inbox
 from natter.cluster.admission import Admission
 from natter.cluster.ownership import Ownership
+from natter.cluster.timers import Timers
 from natter.conversation.setup import Setup
+from natter.protocol.inputs import Limits
 from natter.protocol.parser import Parser
 from natter.protocol.subjects import Names
 from natter.runtime.observability.metrics import Metrics, Telemetry
@@ -22,7 +25,7 @@ class Replica:
     names: Names
     inbox: Inbox
     outbox: Outbox
-    reader: Parser
+    parser: Parser
     files: Files
     ownership: Ownership
     admission: Admission
@@ -31,3 +34,6 @@ class Replica:
     metrics: Metrics
     telemetry: Telemetry
     storage: Storage
+    index: Index
+    timers: Timers
+    limits: Limits

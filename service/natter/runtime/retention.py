@@ -28,13 +28,13 @@ async def keep_sweeping(replica: Replica, retention_days: float) -> None:
         """The journal is erased by now, so the line is due whatever becomes of the workspace."""
         outcome = "failed"
         try:
-            await erase_files(replica.setup.toolbox, sender_id)
+            await erase_files(replica.setup.agent.toolbox, sender_id)
             outcome = "ok"
         finally:
             audit("erasure", "retention", outcome, session_id=sender_id)
 
     def new_sweep() -> Sweep:
-        return Sweep(replica.js, replica.names, replica.inbox, keep, is_mine, erase_workspace)
+        return Sweep(replica.js, replica.names, replica.inbox, keep, is_mine, erase_workspace, replica.index)
 
     await repeat_sweep(new_sweep, is_mine, interval_s)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import re
 import socket
 import sys
@@ -23,14 +24,16 @@ from natter.bus.account import check_subscriptions
 from natter.bus.connection import Connection
 from natter.bus.files import Files
 from natter.bus.inbox import InputBudget
+from natter.bus.index import Index
 from natter.bus.jetstream import JetStream
 from natter.bus.outbox import Outbox
 from natter.bus.settings import connect_options
 from natter.bus.storage import STORAGE_FULL, Storage
-from natter.bus.streams import Inbox, ensure_streams, read_inbox, watch_streams
+from natter.bus.streams import Inbox, ensure_index, ensure_streams, read_inbox, watch_streams
 from natter.cluster.admission import Admission
 from natter.cluster.ownership import Ownership
-from natter.conversation.setup import Setup
+from natter.cluster.timers import Timers
+from natter.conversation.setup import AgentDefinition, Setup
 from natter.llm.models import build_models
 from natter.mcp.client import McpServer
 from natter.protocol.parser import Parser
@@ -61,6 +64,7 @@ log = structlog.get_logger()
 
 _STUCK_S = 120
 _RECHECK_STREAMS_S = 2.0
+_RECHECK_INDEX_S = 30.0
 
 
 class Service:
@@ -80,17 +84,17 @@ class Service:
                 config.limits.model_calls,
                 self.metrics.watch_models,
             ),
-            tracing.toolbox(self.catalogue),
-            build_hooks(config, hooks),
+            AgentDefinition(
+                config.agent.system_prompt, tracing.toolbox(self.catalogue), build_hooks(config, hooks), self._resources
+            ),
             config.agent,
             config.tools,
             config.budget,
             config.compaction,
-            resources=self._resources,
             can_show=lambda arguments: fits_with_room(arguments, self.connection.max_payload),
             tools_may_come=lambda: bool(self.catalogue.problems),
             watch_run=tracing.watch_run,
-            messages_per_minute=config.limits.messages_per_minute,
+            why_not_upgraded=self._why_not_upgraded,
             replica=_replica_name(),
         )
         self.sessions: Actors | None = None
@@ -100,6 +104,7 @@ class Service:
         self._budget = InputBudget(config.limits.input_bytes)
         self.ownership = Ownership(self._js, self._names, self.setup.replica, self._budget)
         self.storage = Storage(self._js, self._names, config.nats.inbox_max_bytes)
+        self.index = Index(self._js, self._names, self.storage)
         self.ownership.membership.on_no_room = self.storage.note_refusal
         self._stopping, self._reload_wanted = asyncio.Event(), asyncio.Event()
         self._tasks: list[asyncio.Task[Any]] = []
@@ -162,16 +167,41 @@ class Service:
             self.metrics,
             self._tracing.telemetry(self.metrics, self.catalogue),
             self.storage,
+            self.index,
+            Timers(self.index, inbox, self.ownership),
+            config.limits,
         )
 
     async def _wait_for_streams(self) -> Inbox:
         while True:
             self._check_open()
             try:
-                return await ensure_streams(self._js, self.config.nats)
+                return await self._ensure_streams()
             except BusError as error:
                 log.warning("waiting_for_jetstream", error=str(error))
                 await asyncio.sleep(0.5)
+
+    async def _ensure_streams(self) -> Inbox:
+        inbox = await ensure_streams(self._js, self.config.nats)
+        await self._ensure_index()
+        return inbox
+
+    async def _ensure_index(self) -> None:
+        known, self.index.problem = self.index.problem, await ensure_index(self._js, self.config.nats)
+        if self.index.problem and self.index.problem != known:
+            log.warning("index_unavailable", error=self.index.problem)
+
+    async def _keep_trying_index(self) -> None:
+        while True:
+            await asyncio.sleep(_RECHECK_INDEX_S)
+            if self.index.problem:
+                with contextlib.suppress(BusError):
+                    await self._ensure_index()
+
+    def _why_not_upgraded(self) -> str | None:
+        if self.ownership.members.older:
+            return "a replica of an older version is still running"
+        return self.index.problem
 
     async def _serve(self, replica: Replica, stack: contextlib.AsyncExitStack) -> None:
         sessions = self.sessions = Actors(replica, self.config.session)
@@ -187,6 +217,8 @@ class Service:
         self._spawn(reload_on_request(self._reload_wanted, self._resources, sessions))
         self._spawn(watch_backlog(replica, sessions))
         self._spawn(sessions.keep_room())
+        self._spawn(replica.timers.run())
+        self._spawn(self._keep_trying_index())
         self._spawn(watch_streams(self._js, self.config.nats))
         if retention_days := self.config.session.retention_days:
             self._spawn(keep_sweeping(replica, retention_days))
@@ -220,7 +252,7 @@ class Service:
                     # NATS may have come back with an empty store.
                     log.warning("waiting_for_jetstream", error=str(error))
                     with contextlib.suppress(NatterError):
-                        await ensure_streams(self._js, self.config.nats)
+                        await self._ensure_streams()
                     checked_at = time.monotonic()
             self._ticked_at = time.monotonic()
             sessions.drop_idle()
@@ -254,14 +286,14 @@ class Service:
         await self._cancel_tasks()
         await self.ownership.close()
         await self.catalogue.aclose()
-        await self.setup.hooks.aclose()
+        await self.setup.agent.hooks.aclose()
         for model in self.setup.models.values():
             await model.aclose()
         await self.connection.close()
 
 
 async def _briefly(work: Coroutine[Any, Any, None]) -> None:
-    """Courtesies on the way out, which an unreachable NATS must not hold up."""
+    """For steps on the way out, which an unreachable NATS must not hold up."""
     with contextlib.suppress(TimeoutError, nats.errors.Error):
         async with asyncio.timeout(2):
             await work
@@ -293,18 +325,18 @@ def _import_from_working_directory() -> None:
         sys.path.append(folder)
 
 
-async def reload_on_request(wanted: asyncio.Event, shelf: "ResourceLibrary | None", sessions: Actors) -> None:
+async def reload_on_request(wanted: asyncio.Event, library: "ResourceLibrary | None", sessions: Actors) -> None:
     while await wanted.wait():
         wanted.clear()
-        if not shelf:
+        if not library:
             log.info("nothing_to_reload")
             continue
         try:
-            await shelf.reload()
+            await library.reload()
         except Exception as error:
             log.error("resources_not_reloaded", error=describe(error))
             continue
-        skills, templates = list(shelf.skills), list(shelf.templates)
+        skills, templates = list(library.skills), list(library.templates)
         for actor in list(sessions.actors.values()):
-            actor.tell(ResourcesUpdate(skills, templates))
+            actor.tell(functools.partial(ResourcesUpdate, skills, templates))
             await asyncio.sleep(0)

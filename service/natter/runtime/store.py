@@ -10,10 +10,10 @@ from msgspec import Struct
 
 from natter.agent.errors import BusError, Fenced, NoAnswer, StorageError, UnreadableSession
 from natter.agent.text import new_id
-from natter.bus.files import Files
+from natter.bus.erasure import erase_sender_data
+from natter.bus.index import Index, ThreadList
 from natter.bus.jetstream import JetStream, Response, with_retries
 from natter.bus.journal import JetStreamJournal
-from natter.bus.outbox import Outbox
 from natter.bus.storage import StorageFull, is_out_of_room, is_reserve_spent, spend_reserve
 from natter.cluster.membership import read_members
 from natter.protocol.subjects import Names, from_token, to_token
@@ -133,8 +133,8 @@ class JetStreamStore(Store):
         await journal.open()
 
         async def erase_others() -> None:
-            await Files(js, names, [], 0).erase(token)
-            await Outbox(js, names, "").erase(token)
+            index = await Index(js, names).check()
+            await erase_sender_data(ThreadList(index, token), index, token, None)  # the inbox has nothing for a marker
 
         try:
             try:

@@ -16,10 +16,11 @@ from natter.gateways.synadia.relay import Backend
 from natter.gateways.synadia.request import ONE_OFF
 from natter.protocol.responses import SessionState
 from natter.protocol.subjects import to_token
-from natter.runtime.api import Api, state_view
+from natter.runtime.api import Api
 from natter.runtime.config import Config
 from natter.runtime.replica import Replica
 from natter.runtime.retention import repeat_sweep
+from natter.runtime.views import state_view
 from natter.tools.catalogue import erase_files
 
 _LAST_CHUNKS_S = 0.5
@@ -92,5 +93,5 @@ class Synadia:
     def _new_sweep(self) -> OneOffSweep:
         """It spares a session for as long as some replica may still send its prompt again."""
         replica, keep = self._replica, datetime.timedelta(seconds=self._config.synadia.timeout_s)
-        erase_workspace = functools.partial(erase_files, replica.setup.toolbox)
+        erase_workspace = functools.partial(erase_files, replica.setup.agent.toolbox)
         return OneOffSweep(replica.js, replica.names, replica.inbox, keep, self._is_sweeper, erase_workspace)

@@ -8,7 +8,17 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from natter.agent.messages import AssistantMessage, CustomMessage, Image, Message, Text, ToolCall, ToolMessage
+from natter.agent.messages import (
+    PERSON,
+    AssistantMessage,
+    CustomMessage,
+    Image,
+    Message,
+    Text,
+    ToolCall,
+    ToolMessage,
+    text_of,
+)
 from natter.agent.model import ThinkingLevel
 from natter.agent.tool import LIST_TOOLS, Tool
 from natter.session.entries import (
@@ -97,6 +107,7 @@ class Branch(Struct):
     def _add(self, entry_id: str, message: Message) -> None:
         if isinstance(message, AssistantMessage):
             self._drop_empty_answer()
+            message = self._joined_to_last(message) if message.api == PERSON else message
             self.refused_last &= message.stop_reason == "content_filter"
         elif len(message.content) != 1 or type(message.content[0]) is Image:
             self.stored_image_bytes += stored_size([message])
@@ -116,9 +127,19 @@ class Branch(Struct):
     def _drop_empty_answer(self) -> None:
         """The model was asked again. Many servers refuse two of its messages in a row."""
         if self.messages and isinstance(last := self.messages[-1], AssistantMessage) and last.is_empty:
-            del self.messages[-1], self.entry_ids[-1]
-            self.size_bytes -= len(msgspec.json.encode(last))
-            self.estimated_tokens -= message_tokens(last)
+            self._pop()
+
+    def _joined_to_last(self, message: AssistantMessage) -> AssistantMessage:
+        """For the same reason, what a person adds to an answer becomes part of it."""
+        if not (self.messages and isinstance(self.messages[-1], AssistantMessage)):
+            return message
+        return replace(message, content=[Text(f"{text_of(self._pop().content)}\n\n{text_of(message.content)}")])
+
+    def _pop(self) -> Message:
+        last, _ = self.messages.pop(), self.entry_ids.pop()
+        self.size_bytes -= len(msgspec.json.encode(last))
+        self.estimated_tokens -= message_tokens(last)
+        return last
 
     def _compact(self, entry: Compaction) -> None:
         ids = self.entry_ids

@@ -7,8 +7,14 @@ from msgspec import Struct
 
 from natter.agent.messages import Content, ModelMessage, Usage
 from natter.agent.model import ThinkingLevel
+from natter.agent.state import Stored
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest format that can be read. Each record is written in the lowest one that can express it."""
+
+NOTE = "natter.note"
+"""The `custom_type` of a message that only the model and operators may read."""
+
 
 WITHHELD = "natter.withheld"
 """The `custom_type` of an entry that takes refused content out of the context. Its data is a `Withheld`."""
@@ -19,12 +25,6 @@ class Withheld(Struct, frozen=True, omit_defaults=True):
     images: bool
     answer_ids: list[str] = []
     """The model's own messages, which go with their calls' results. Apart, so that older versions pass them over."""
-
-
-class Stored(Struct, frozen=True, omit_defaults=True, tag_field="type"):
-    @property
-    def type(self) -> str:
-        return str(self.__struct_config__.tag)
 
 
 class _Entry(Stored, frozen=True):
@@ -38,6 +38,8 @@ class MessageEntry(_Entry, frozen=True, tag="message"):
 
     message: ModelMessage
     message_id: str | None = None
+    by: str | None = None
+    """Who appended it."""
 
 
 class ModelChange(_Entry, frozen=True, tag="model_change"):
@@ -61,12 +63,23 @@ class Compaction(_Entry, frozen=True, tag="compaction"):
     first_kept_id: str | None
     tokens_before: int
     usage: Usage
+    private: bool = False
+    """It may tell of a note."""
+
+    @property
+    def format(self) -> int:
+        return 2 if self.private else 1
 
 
 class BranchSummary(_Entry, frozen=True, tag="branch_summary"):
     summary: str
     from_id: str | None
     usage: Usage
+    private: bool = False
+
+    @property
+    def format(self) -> int:
+        return 2 if self.private else 1
 
 
 class Custom(_Entry, frozen=True, tag="custom"):
@@ -80,6 +93,10 @@ class CustomMessageEntry(_Entry, frozen=True, tag="custom_message"):
     custom_type: str
     content: Sequence[Content]
     details: Any = None
+
+    @property
+    def format(self) -> int:
+        return 2 if self.custom_type == NOTE else 1
 
 
 class Label(_Entry, frozen=True, tag="label"):

@@ -22,8 +22,9 @@ from natter.agent.messages import (
     ToolMessage,
     UserMessage,
 )
+from natter.agent.state import CallFinished
 from natter.session.entries import CustomMessageEntry, MessageEntry
-from natter.session.journal import CallFinished, Journal, Replied
+from natter.session.journal import Journal, Replied
 from natter.session.semaphores import ByteSemaphore
 
 T = TypeVar("T")

@@ -3,13 +3,28 @@
 These types are stored, so a field is never renamed or removed.
 """
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 from natter.agent.events import Reply
-from natter.agent.messages import ToolMessage
-from natter.session.entries import Entry, Stored
+from natter.agent.state import (
+    ApprovalAsked,
+    ApprovalDecided,
+    CallFinished,
+    CallLeftOpen,
+    CallStarted,
+    Joined,
+    Prepared,
+    ResultAwaited,
+    ResultDelivered,
+    ReturnAddress,
+    Stored,
+    StoredV2,
+)
+from natter.agent.text import cut
+from natter.session.entries import Entry
 
 
 class Header(Stored, frozen=True, tag="session"):
@@ -20,52 +35,9 @@ class Header(Stored, frozen=True, tag="session"):
     metadata: dict[str, Any]
 
 
-class Joined(Stored, frozen=True, tag="joined"):
-    """An input is now part of this run. The first one starts it. `arrived` is in nanoseconds."""
-
-    run_id: str
-    input_id: str
-    arrived: int
-    metadata: dict[str, Any] | None = None
-    is_command: bool = False
-    inherited: dict[str, Any] | None = None
-    """For `continue`: the metadata of the messages that it answers."""
-
-
-class Prepared(Stored, frozen=True, tag="prepared"):
-    """The `before_run` hooks have had their say."""
-
-    system_prompt: str | None
-
-
 class Attempted(Stored, frozen=True, tag="attempted"):
     input_id: str
     replica: str
-
-
-class CallStarted(Stored, frozen=True, tag="call_started"):
-    """Written before a call goes out."""
-
-    call_id: str
-
-
-class CallFinished(Stored, frozen=True, tag="call_finished"):
-    result: ToolMessage
-
-
-class ApprovalAsked(Stored, frozen=True, tag="approval_asked"):
-    call_id: str
-    tool_name: str
-    arguments: dict[str, Any]
-    expires: float
-    server: str | None = None
-    """Whose tool it is, as another server may come to offer one of that name."""
-
-
-class ApprovalDecided(Stored, frozen=True, tag="approval_decided"):
-    call_id: str
-    approved: bool
-    reason: str = ""
 
 
 class Held(Stored, frozen=True, tag="held"):
@@ -76,7 +48,37 @@ class Held(Stored, frozen=True, tag="held"):
 
 
 class Released(Stored, frozen=True, tag="released"):
-    """The replica left the run on purpose, so the next attempt does not follow a crash."""
+    """The replica left the run on purpose, so the next attempt does not follow a crash.
+
+    Parking is said in fields of this note, which format 1 passes over: it then resumes the run, and waits in memory.
+    """
+
+    parked_on: Sequence[str] = ()
+    returns: Sequence[ReturnAddress] = ()
+    """Of the run's inputs that are acknowledged now."""
+    seconds: float = 0.0
+    published: Sequence[str] = ()
+    """The owed replies that the outbox has."""
+
+
+class Scheduled(StoredV2, frozen=True, tag="scheduled"):
+    """Makes a schedule, replaces it, or moves it on to its next time."""
+
+    schedule_id: str
+    content: str
+    next_at: float
+    cron: str | None = None
+    timezone: str | None = None
+    by_sender: bool = False
+    metadata: dict[str, Any] | None = None
+
+
+class Unscheduled(StoredV2, frozen=True, tag="unscheduled"):
+    schedule_id: str
+
+
+class PauseChanged(StoredV2, frozen=True, tag="pause_changed"):
+    paused: bool
 
 
 class Replied(Stored, frozen=True, tag="replied"):
@@ -100,12 +102,30 @@ Note = (
     | CallFinished
     | ApprovalAsked
     | ApprovalDecided
+    | ResultAwaited
+    | ResultDelivered
+    | CallLeftOpen
+    | Scheduled
+    | Unscheduled
+    | PauseChanged
     | Held
     | Released
     | Replied
     | Deleted
 )
 Item = Entry | Note
+
+
+def ends_run(note: Replied, first: Joined) -> bool:
+    """Whether this is the reply of the run that began with `first`."""
+    return note.reply.run_id == first.run_id or first.input_id in note.reply.in_reply_to
+
+
+def describe_unreadable(error: Exception) -> str:
+    """Why an item could not be decoded. A type that is not known here is no damage."""
+    if found := re.fullmatch(r"Invalid value '(\w{1,50})' - at `\$(\[\d+\])?\.type`", str(error)):
+        return f"was written by a newer natter (it has an item of the type {found[1]!r})"
+    return f"is damaged: {cut(str(error), 300)}"
 
 
 class Journal(ABC):
@@ -137,5 +157,5 @@ class Journal(ABC):
     def wants_snapshot(self, size_bytes: int, *, urgent: bool) -> bool:
         return False
 
-    def save_snapshot(self, state: bytes) -> None:
+    def save_snapshot(self, state: bytes, format: int) -> None:
         raise NotImplementedError

@@ -11,7 +11,7 @@ from natter.agent.events import Reply
 from natter.agent.messages import CustomMessage, Message, last_prompts, open_calls, since_last_prompt
 from natter.agent.text import new_id, timestamp
 from natter.session.branch import Branch
-from natter.session.entries import FORMAT_VERSION, CustomMessageEntry, Entry, Leaf, MessageEntry
+from natter.session.entries import CustomMessageEntry, Entry, Leaf, MessageEntry
 from natter.session.images import ImageLimits, by_reference, read_images, references_in, stored_size
 from natter.session.journal import Deleted, Header, Item, Journal, Replied
 from natter.session.state import State
@@ -71,7 +71,7 @@ class Session:
 
     def stage(self, item: Item) -> None:
         if self.state.header is None and not isinstance(item, Header | Replied):
-            self.stage(Header(FORMAT_VERSION, self.id, timestamp(), None, {}))
+            self.stage(Header(1, self.id, timestamp(), None, {}))
         self._apply(item, self._journal.position)
         if self.image_limits and references_in(item):
             self._has_staged_references = True
@@ -131,7 +131,7 @@ class Session:
         await self._journal.append(items)
         self.is_dirty = bool(self._staged)
         if not self.is_dirty and self._journal.wants_snapshot(self.size_bytes, urgent=self._snapshot_is_urgent):
-            self._journal.save_snapshot(self._snapshot())
+            self._journal.save_snapshot(self._snapshot(), self.state.format)
             self._snapshot_is_urgent = False
 
     async def read_images(self, values: Sequence[T]) -> list[T]:
@@ -155,6 +155,9 @@ class Session:
             return await self._find_reply(self.state.refused[refusal_id], lambda reply: reply.id == refusal_id)
         position, _ = self.state.answered[input_id]
         return await self._find_reply(position, lambda reply: reply.kind != "refusal" and input_id in reply.in_reply_to)
+
+    async def owed_reply(self, reply_id: str) -> Reply:
+        return await self._find_reply(self.state.owed[reply_id].position, lambda reply: reply.id == reply_id)
 
     async def _find_reply(self, position: int, is_wanted: Callable[[Reply], bool]) -> Reply:
         async with contextlib.aclosing(self._journal.read(position)) as batches:

@@ -1,42 +1,65 @@
 """All that a running session needs to know: a fold over its journal. Its size does not grow with the past."""
 
+from typing import Any
+
 from msgspec import Struct, field
 
 from natter.agent.messages import AssistantMessage, ToolMessage, Usage
-from natter.session.branch import Branch
-from natter.session.entries import BranchSummary, Compaction, Entry, Leaf, MessageEntry, SessionInfo
-from natter.session.journal import (
+from natter.agent.state import (
+    CALL_RESULT,
     ApprovalAsked,
     ApprovalDecided,
+    CallLeftOpen,
+    Calls,
+    Joined,
+    ResultDelivered,
+    ReturnAddress,
+    RunState,
+    Wait,
+)
+from natter.session.branch import Branch
+from natter.session.entries import (
+    NOTE,
+    BranchSummary,
+    Compaction,
+    CustomMessageEntry,
+    Entry,
+    Leaf,
+    MessageEntry,
+    SessionInfo,
+)
+from natter.session.journal import (
     Attempted,
-    CallFinished,
-    CallStarted,
     Deleted,
     Header,
     Held,
     Item,
-    Joined,
-    Prepared,
+    PauseChanged,
     Released,
     Replied,
+    Scheduled,
+    Unscheduled,
+    ends_run,
 )
 
 REMEMBERED_IDS = 1000
 
 
-class RunState(Struct):
-    id: str
-    inputs: list[Joined] = []
-    turns: int = 0
-    usage: Usage = Usage()
-    prepared: Prepared | None = None
-    started: set[str] = set()
-    finished: dict[str, ToolMessage] = {}
-    asked: dict[str, ApprovalAsked] = {}
-    """Approvals that have no decision yet."""
-    decided: dict[str, ApprovalDecided] = {}
-    shown: dict[str, ApprovalAsked] = {}
-    """Every request for approval, decided or not."""
+class OpenCalls(Calls):
+    """The calls that runs have gone on without, each with its run's metadata."""
+
+    metadata: dict[str, dict[str, Any] | None] = field(default_factory=dict)
+
+    @property
+    def settled(self) -> list[str]:
+        return [call_id for call_id in self.metadata if not self.wait_of(call_id)]
+
+
+class OwedReply(Struct):
+    """A reply that no input in the inbox would bring back after a crash. It lies past `position`."""
+
+    position: int
+    returns: list[ReturnAddress]
 
 
 class Attempt(Struct):
@@ -85,19 +108,30 @@ class State(Struct):
     """For each recent refusal's own ID: the journal position before it."""
     forgotten_until: int = 0
     """The latest arrival among the inputs that have dropped out of `answered`."""
+    format: int = 1
+    """The highest among its items."""
+    updated_at: str = ""
+    open_calls: OpenCalls = field(default_factory=OpenCalls)
+    schedules: dict[str, Scheduled] = {}
+    owed: dict[str, OwedReply] = {}
+    paused: bool = False
+    has_notes: bool = False
 
     def apply(self, item: Item, position: int) -> "State":
         """The state after the item, which lies past `position`. Only a deletion gives a new object."""
+        if item.format > self.format:
+            self.format = item.format
         match item:
             case MessageEntry():
                 self._apply_entry(item)
                 self._count_message(item)
             case Joined():
-                self.run = self.run or RunState(item.run_id)
-                self.run.inputs.append(item)
+                self._join(item)
             case Attempted():
                 self.attempt = Attempt(item.input_id, item.replica, self.crashes(item.input_id, item.replica) + 1)
                 self.held = None
+                if self.run:
+                    self.run.parked_on = []
             case Replied():
                 self._remember(item, position)
             case Header():
@@ -105,14 +139,46 @@ class State(Struct):
             case Held():
                 self.held = item
             case Released():
-                self.attempt = self.held = None
+                self._release(item)
             case Deleted():
                 return State(deleted=item)
+            case Scheduled():
+                self.schedules[item.schedule_id] = item
+            case Unscheduled():
+                self.schedules.pop(item.schedule_id, None)
+            case PauseChanged():
+                self.paused = item.paused
+            case ApprovalDecided() | ResultDelivered() if item.call_id in self.open_calls.metadata:
+                self.open_calls.apply(item)
+            case CallLeftOpen() if self.run:
+                self.run.move(item.call_id, self.open_calls)
+                self.open_calls.metadata[item.call_id] = item.metadata
             case _ if isinstance(item, Entry):
                 self._apply_entry(item)
             case _ if self.run:
-                self._apply_to_run(self.run, item)
+                self.run.apply(item)
+                if isinstance(item, ApprovalAsked):
+                    self.attempt = None  # a crash during the wait is not this input's doing
         return self
+
+    @property
+    def waits(self) -> list[Wait]:
+        """What all of the session's calls wait for."""
+        return [*self.open_calls.waits, *(self.run.waits if self.run else ())]
+
+    @property
+    def may_wait(self) -> bool:
+        """False if it certainly has no waits and no schedules. Quicker than looking."""
+        return bool(self.schedules or self.open_calls.metadata or (self.run and (self.run.asked or self.run.awaited)))
+
+    def calls_with(self, call_id: str) -> Calls:
+        """Where the notes of this call are, if there are any."""
+        return self.open_calls if call_id in self.open_calls.metadata or not self.run else self.run
+
+    def next_deadline(self, after: float) -> float | None:
+        """When a wait next expires or a schedule is next due."""
+        times = [*(wait.expires for wait in self.waits), *(one.next_at for one in self.schedules.values())]
+        return min((time for time in times if time > after), default=None)
 
     @property
     def is_complete(self) -> bool:
@@ -127,7 +193,26 @@ class State(Struct):
             return 0
         return attempt.count - (attempt.replica == replica)
 
+    def _join(self, note: Joined) -> None:
+        run = self.run = self.run or RunState(note.run_id)
+        run.inputs.append(note)
+        if note.cause and note.cause.type == "call":
+            run.late_call_id = note.cause.id
+            self.open_calls.move(note.cause.id, run)
+            self.open_calls.metadata.pop(note.cause.id, None)
+
+    def _release(self, note: Released) -> None:
+        for reply_id in note.published:
+            self.owed.pop(reply_id, None)
+        if not note.published:
+            self.attempt = self.held = None
+        if self.run and note.parked_on:
+            self.run.parked_on = list(note.parked_on)
+            self.run.returns += note.returns
+            self.run.seconds += note.seconds
+
     def _apply_entry(self, entry: Entry) -> None:
+        self.updated_at = entry.timestamp
         if isinstance(entry, Leaf):
             self.leaf_id, self.branch = entry.target_id, Branch()
             self.branch_is_stale = entry.target_id is not None
@@ -137,6 +222,11 @@ class State(Struct):
         self.branch.apply(entry)
         if isinstance(entry, SessionInfo):
             self.name = entry.name.strip() or None
+        elif isinstance(entry, CustomMessageEntry):
+            self.has_notes |= entry.custom_type == NOTE
+            if entry.custom_type == CALL_RESULT and self.run and self.run.late_call_id:
+                self.run.close_call(self.run.late_call_id)
+                self.run.late_call_id = None
         elif isinstance(entry, Compaction | BranchSummary):
             self.totals.compactions += isinstance(entry, Compaction)
             self._spend(entry.usage, entry.timestamp)
@@ -151,9 +241,7 @@ class State(Struct):
         elif isinstance(message, ToolMessage):
             self.totals.tool_results += 1
             if run:
-                run.started.discard(message.call_id)
-                run.finished.pop(message.call_id, None)
-                run.asked.pop(message.call_id, None)
+                run.close_call(message.call_id)
         else:
             self.totals.user_messages += 1
 
@@ -161,21 +249,6 @@ class State(Struct):
         self.totals.spend(usage, timestamp)
         if self.run:
             self.run.usage += usage
-
-    def _apply_to_run(self, run: RunState, note: Item) -> None:
-        match note:
-            case CallStarted():
-                run.started.add(note.call_id)
-            case CallFinished():
-                run.finished[note.result.call_id] = note.result
-            case Prepared():
-                run.prepared = note
-            case ApprovalAsked():
-                run.asked[note.call_id] = run.shown[note.call_id] = note
-                self.attempt = None  # a crash during the wait is not this input's doing
-            case ApprovalDecided():
-                run.asked.pop(note.call_id, None)
-                run.decided[note.call_id] = note
 
     def _remember(self, note: Replied, position: int) -> None:
         reply = note.reply
@@ -189,7 +262,10 @@ class State(Struct):
         while len(self.answered) > REMEMBERED_IDS:
             _, arrived = self.answered.pop(next(iter(self.answered)))
             self.forgotten_until = max(self.forgotten_until, arrived)
-        if self.run and self.run.inputs[0].input_id in reply.in_reply_to:
+        ended = self.run if self.run and ends_run(note, self.run.inputs[0]) else None
+        if reply.cause or (ended and ended.returns):
+            self.owed[reply.id] = OwedReply(position, ended.returns if ended else [])
+        if ended:
             self.run = self.held = None
-        if self.attempt and self.attempt.input_id in reply.in_reply_to:
+        if self.attempt and (ended or self.attempt.input_id in reply.in_reply_to):
             self.attempt = self.held = None

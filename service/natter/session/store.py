@@ -10,7 +10,7 @@ from natter.agent.errors import AgentError, Fenced
 from natter.agent.messages import UserMessage
 from natter.agent.text import new_id, plain, timestamp, well_formed
 from natter.session.branch import message_in
-from natter.session.entries import FORMAT_VERSION, Entry, Label, MessageEntry, SessionInfo
+from natter.session.entries import Entry, Label, MessageEntry, SessionInfo
 from natter.session.journal import Deleted, Header, Item, Journal
 from natter.session.session import Session
 from natter.session.transfer import export_tree, import_tree
@@ -40,7 +40,7 @@ class Store(ABC):
 
     async def create(self, session_id: str, *, metadata: Mapping[str, Any] | None = None) -> None:
         """Needed only for `metadata`: an agent makes its session when it first writes."""
-        await self._begin(Header(FORMAT_VERSION, session_id, timestamp(), None, plain(dict(metadata or {}))), ())
+        await self._begin(Header(1, session_id, timestamp(), None, plain(dict(metadata or {}))), ())
 
     async def open(self, session_id: str) -> Tree:
         """The session as it is now, with every branch, to be read."""
@@ -55,7 +55,7 @@ class Store(ABC):
         """Copies the whole tree, the branch down to the entry `at`, or the branch `before` a user message."""
         source = await self.open(source_id)
         assert source.header
-        header = Header(FORMAT_VERSION, new_id, timestamp(), source_id, source.header.metadata)
+        header = Header(1, new_id, timestamp(), source_id, source.header.metadata)
         await self._begin(header, forked_entries(source, at, before))
 
     async def export_jsonl(self, session_id: str) -> bytes:

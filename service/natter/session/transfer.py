@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from natter.agent.errors import UnreadableSession
 from natter.agent.messages import AssistantMessage, ToolMessage
-from natter.agent.text import cut, decode_json, decode_text
+from natter.agent.text import decode_json, decode_text
 from natter.session.branch import message_in
 from natter.session.entries import (
     FORMAT_VERSION,
@@ -21,7 +22,7 @@ from natter.session.entries import (
     MessageEntry,
     Withheld,
 )
-from natter.session.journal import Deleted, Header, Item
+from natter.session.journal import Deleted, Header, Item, describe_unreadable
 from natter.session.tree import Tree
 
 # JSON allows these as they are, but terminals act on them and some readers end a line there.
@@ -108,13 +109,14 @@ def _decode(line: bytes, number: int) -> Item:
     try:
         item: Item = decode_json(line, _ITEM)
     except msgspec.DecodeError as error:
-        raise UnreadableSession(f"line {number} is damaged: {cut(str(error), 300)}") from None
+        raise UnreadableSession(f"line {number} {describe_unreadable(error)}") from None
     return item
 
 
 def export_tree(tree: Tree) -> bytes:
     assert tree.header
-    return encode_lines([tree.header, *tree.copied_entries()])
+    entries = tree.copied_entries()
+    return encode_lines([replace(tree.header, version=max((one.format for one in entries), default=1)), *entries])
 
 
 def import_tree(data: bytes) -> Tree:

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable
 
 from natter.agent.errors import AgentError
 from natter.agent.messages import AssistantMessage, Text, ToolCall, ToolMessage, open_calls
+from natter.agent.state import CallFinished, CallStarted, Joined
 from natter.agent.text import cut, new_id, timestamp
 from natter.session.entries import Entry, Label, Leaf, MessageEntry, SessionInfo
 from natter.session.images import by_reference
-from natter.session.journal import CallFinished, CallStarted, Deleted, Header, Item, Joined, Journal, Replied
+from natter.session.journal import Deleted, Header, Item, Journal, Replied, ends_run
 
 _FIRST_STRETCH = 16
 _NOT_STARTED = Text("The conversation was copied before this call had started, and it was not run here.")
@@ -54,7 +55,7 @@ class Tree:
                 self._run = self._run or item
                 if not item.is_command:
                     self.inputs[self.leaf_id] = item
-            case Replied() if self._run and self._run.input_id in item.reply.in_reply_to:
+            case Replied() if self._run and ends_run(item, self._run):
                 self._run = None
             case MessageEntry(message=AssistantMessage(calls=calls)) if self._run:  # imported entries have no notes
                 self._not_started.update(call.id for call in calls)

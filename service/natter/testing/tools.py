@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from msgspec import Struct
 
+from natter.agent.messages import DEFAULT_THREAD
 from natter.agent.text import new_id
 from natter.agent.tool import Progress, Tool, ToolContext
 from natter.bus.connection import Connection
@@ -83,7 +84,8 @@ class _Functions:
         del self._calls[:-_MAX_RECORDED]
         if name not in self._tools:
             raise wire.RpcError(wire.INVALID_PARAMS, f"Unknown tool: {name}")
-        context = ToolContext(sender_id, key, key, progress)
+        call_id, thread_id = str(meta.get(wire.CALL_ID, key)), str(meta.get(wire.THREAD_ID, DEFAULT_THREAD))
+        context = ToolContext(sender_id, call_id, key, progress, thread_id=thread_id)
         return write_result(await call_directly(self._tools[name], arguments, context))
 
 

@@ -126,6 +126,8 @@ class Catalogue:
         await self.refresh()
         if self._settings.approval and not self.problems and not any(tool.needs_approval for tool in self.tools):
             log.warning("approval_matches_no_tool", patterns=self._settings.approval)
+        if self._settings.operator_approval and not (self.problems or any(tool.needs_operator for tool in self.tools)):
+            log.warning("approval_matches_no_tool", patterns=self._settings.operator_approval)
 
     async def refresh(self) -> None:
         """Lists every source again. One that is down keeps the tools it had."""
@@ -159,6 +161,8 @@ class Catalogue:
 
     def _configure(self, candidate: Candidate, name: str) -> Tool:
         settings, tool = self._settings, candidate.tool
+        needs_operator = tool.needs_operator or _matches(settings.operator_approval, *_aliases(candidate, name))
+        needs_approval = tool.needs_approval or _matches(settings.approval, *_aliases(candidate, name))
         tool = dataclasses.replace(
             tool,
             name=name,
@@ -166,7 +170,8 @@ class Catalogue:
             read_only=tool.read_only or _matches(settings.read_only, name, tool.name),
             idempotent=tool.idempotent or _matches(settings.idempotent, name, tool.name),
             parallel=tool.parallel or _matches(settings.parallel, name, tool.name),
-            needs_approval=tool.needs_approval or _matches(settings.approval, *_aliases(candidate, name)),
+            needs_approval=needs_approval or needs_operator,
+            needs_operator=needs_operator,
         )
         if isinstance(tool, RemoteTool) and tool.repeatable:
             return dataclasses.replace(tool, execute=tool.execute_repeatable)

@@ -10,7 +10,7 @@ import msgspec
 
 from natter.agent.messages import Content, Image, Text
 from natter.agent.text import plain
-from natter.agent.tool import ToolResult
+from natter.agent.tool import Deferred, ToolResult
 from natter.tools.annotations import is_pydantic_type
 
 _MAX_ITEMS = 10_000
@@ -45,11 +45,14 @@ async def drain_async(iterator: AsyncIterator[Any]) -> list[Any]:
 
 def to_result(value: Any) -> ToolResult:
     """A list that ends in a `ToolResult`, as a generator's may, is that result with the other items before it."""
+    if isinstance(value, Deferred):
+        return ToolResult([Text(str(value.note))], waits_for="result", timeout_s=value.timeout_s)
     if isinstance(value, ToolResult):
         return value if value.details is None else msgspec.structs.replace(value, details=jsonable(value.details))
-    if isinstance(value, list) and value and isinstance(value[-1], ToolResult):
+    if isinstance(value, list) and value and isinstance(value[-1], ToolResult | Deferred):
+        last = to_result(value[-1])
         earlier = [part for item in value[:-1] for part in _content(item)]
-        return msgspec.structs.replace(to_result(value[-1]), content=[*earlier, *value[-1].content])
+        return msgspec.structs.replace(last, content=[*earlier, *last.content])
     return ToolResult(_content(value))
 
 

@@ -242,7 +242,7 @@ async def test_when_off_nothing_is_wrapped_or_passed_on(rig, cellar):
 
     await rig.reply(send(rig, "call look wine", W3C))
 
-    assert service.setup.toolbox is service.catalogue and service.setup.watch_run is None
+    assert service.setup.agent.toolbox is service.catalogue and service.setup.watch_run is None
     assert TRACE not in str([rig.model.headers, cellar.metas, cellar.requests[-1].headers])
 
 

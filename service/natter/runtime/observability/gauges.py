@@ -31,12 +31,13 @@ def export_gauges(replica: Replica, sessions: Actors, budget: InputBudget, is_re
     metrics = replica.metrics
     metrics.ready.set_function(is_ready)
     metrics.busy.set_function(lambda: _count_busy(sessions))
-    metrics.sessions.set_function(lambda: len(sessions.actors))
+    metrics.sessions.set_function(lambda: sum(max(1, len(one.threads)) for one in sessions.actors.values()))
     metrics.cache_bytes.set_function(lambda: sessions.size_bytes)
     metrics.input_bytes.set_function(lambda: budget.held_bytes)
     metrics.running_bytes.set_function(lambda: replica.admission.running_bytes)
     metrics.waiting.set_function(lambda: replica.admission.waiting)
     metrics.owned.set_function(lambda: replica.ownership.owned)
+    metrics.timer_lag.set_function(lambda: replica.timers.lateness_s)
     metrics.storage_full.set_function(lambda: replica.storage.is_full)
     metrics.unanswered_age.set_function(lambda: _oldest_unanswered(sessions)[0])
 
@@ -48,9 +49,8 @@ def _oldest_unanswered(sessions: Actors) -> tuple[float, str | None]:
 
 def _count_busy(sessions: Actors) -> int:
     """More replicas would not help a session that waits for a person."""
-    working = (actor.conversation for actor in sessions.actors.values() if not actor.is_idle)
-    runs = (conversation.session.state.run if conversation else None for conversation in working)
-    return sum(not (run and run.asked) for run in runs)
+    busy = (actor for actor in sessions.actors.values() if not actor.is_idle)
+    return sum(max(1, sum(thread.is_working for thread in actor.threads.values())) for actor in busy)
 
 
 async def watch_loop_lag(metrics: Metrics) -> None:

@@ -9,7 +9,15 @@ import structlog
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from natter.agent.errors import AgentError, ErrorCode
-from natter.agent.events import Compacted, Event, LlmRetry, Reply, ToolExecutionEnd
+from natter.agent.events import (
+    Compacted,
+    Event,
+    LlmRetry,
+    Reply,
+    ToolApprovalRequested,
+    ToolCallWaiting,
+    ToolExecutionEnd,
+)
 from natter.agent.messages import AssistantMessage
 from natter.agent.model import DeltaKind, Model, ModelRequest
 from natter.agent.tool import Toolbox
@@ -45,6 +53,12 @@ class Metrics:
         self.running_bytes = gauge("natter_session_running_bytes", "Estimated size of the sessions at work.")
         self.waiting = gauge("natter_sessions_waiting", "Senders whose session waits for its turn to be loaded.")
         self.compactions = counter("natter_compactions", "Histories summarised.")
+        self.waits = counter(
+            "natter_waits", "Calls that began to wait: for an approval, a result or the client.", "kind"
+        )
+        self.timers = counter("natter_timers", "Timers that reached their session.")
+        self.timer_lag = gauge("natter_timer_lag_seconds", "How overdue the first timer is that has yet to be sent.")
+        self.unasked = counter("natter_unasked_runs", "Runs that a schedule or a late call started.", "cause", "status")
         self.tool_latency = histogram("natter_tool_latency_seconds", "Tool calls.", _SLOW, "tool")
 
         self.model_failing = Gauge("natter_model_failing", "1 while it is skipped.", ["model"], registry=self.registry)
@@ -170,23 +184,36 @@ class Telemetry:
     def event(self, event: Event) -> None:
         if isinstance(event, ToolExecutionEnd):
             self._tool_ended(event)
+        elif isinstance(event, ToolApprovalRequested | ToolCallWaiting):
+            self._metrics.waits.labels(getattr(event, "waits_for", "approval")).inc()
         elif isinstance(event, Compacted):
             self._metrics.compactions.inc()
             log.info("compaction", session_id=event.sender_id, before=event.tokens_before, after=event.tokens_after)
         elif isinstance(event, LlmRetry):
             log.warning("llm_retry", session_id=event.sender_id, attempt=event.attempt, delay_s=event.delay_s)
 
+    def timer_fired(self) -> None:
+        self._metrics.timers.inc()
+
+    def unasked(self, reply: Reply) -> None:
+        """For a reply that no message asked for, which `replied` never sees."""
+        if reply.cause and reply.run_id:
+            outcome = reply.error.code if reply.error else reply.status
+            self._metrics.unasked.labels(reply.cause.type, reply.status).inc()
+            log.info("answer", session_id=reply.sender_id, **_thread(reply), cause=reply.cause.type, outcome=outcome)
+
     def joined_run(self, arrived: int) -> None:
         self._metrics.queue_wait.observe(_seconds_since(arrived))
 
-    def replied(self, reply: Reply, input_id: str, arrived: int) -> None:
+    def replied(self, reply: Reply, input_id: str, arrived: int, was_parked: bool = False) -> None:
         outcome, latency = reply.error.code if reply.error else reply.status, _seconds_since(arrived)
         self._metrics.inputs.labels(outcome).inc()
-        if reply.kind != "refusal":
+        if reply.kind != "refusal" and not was_parked:
             self._metrics.latency.observe(latency)
         log.info(
             reply.kind,
             session_id=reply.sender_id,
+            **_thread(reply),
             message_id=input_id,
             outcome=outcome,
             latency_ms=round(latency * 1000, 1),
@@ -210,6 +237,10 @@ class Telemetry:
             is_error=event.is_error,
             latency_ms=event.latency_ms,
         )
+
+
+def _thread(reply: Reply) -> dict[str, str]:
+    return {"thread_id": reply.thread_id} if reply.thread_id else {}
 
 
 def _seconds_since(arrived: int) -> float:

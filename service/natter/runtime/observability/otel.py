@@ -23,6 +23,7 @@ from natter.bus.connection import Connection
 from natter.llm.provider import Provider
 from natter.mcp.client import trace_context
 from natter.protocol.inputs import Input
+from natter.protocol.subjects import SessionId
 from natter.runtime.observability.metrics import Metrics, Telemetry
 from natter.runtime.observability.propagation import read_context
 from natter.runtime.observability.spans import RunSpan, TracedModel, TracedToolbox, log_fields
@@ -101,18 +102,19 @@ class OtelTracing(Tracing):
         except TimedOut:
             log.warning("spans_not_flushed", waited_s=_FLUSH_S)
 
-    def _start_run(self, sender_id: str, run_id: str, first: Input | None) -> RunSpan:
+    def _start_run(self, session: SessionId, run_id: str, first: Input | None) -> RunSpan:
         headers = (first and first.trace_headers) or {}
         attributes = {
             "gen_ai.operation.name": "invoke_agent",
             "gen_ai.agent.name": self._agent_name,
-            "gen_ai.conversation.id": sender_id,
+            "gen_ai.conversation.id": session.sender_id,
+            **({"natter.thread.id": session.thread_id} if session.named_thread else {}),
             "natter.run.id": run_id,
             "natter.run.resumed": first is None,
         }
         name = f"invoke_agent {self._agent_name}"
         span = self._tracer.start_span(name, read_context(headers), attributes=attributes)  # type: ignore[arg-type]
-        return RunSpan(span, headers, functools.partial(self._remember, sender_id, log_fields(span)))
+        return RunSpan(span, headers, functools.partial(self._remember, session.sender_id, log_fields(span)))
 
     def _remember(self, sender_id: str, fields: dict[str, str], input_ids: list[str]) -> None:
         self._unlogged.update({(sender_id, input_id): fields for input_id in input_ids})
@@ -136,6 +138,6 @@ class _TracedTelemetry(Telemetry):
         super().__init__(metrics, toolbox)
         self._unlogged = unlogged
 
-    def replied(self, reply: Reply, input_id: str, arrived: int) -> None:
+    def replied(self, reply: Reply, input_id: str, arrived: int, was_parked: bool = False) -> None:
         with structlog.contextvars.bound_contextvars(**self._unlogged.pop((reply.sender_id, input_id), {})):
-            super().replied(reply, input_id, arrived)
+            super().replied(reply, input_id, arrived, was_parked)

@@ -53,6 +53,13 @@ class RunSpan:
         self._on_finish(input_ids)
         self._end(ending.status, ending.error.code if ending.error else ending.status)
 
+    def park(self) -> None:
+        """The run gets another span when it is woken."""
+        if self._worker:
+            self._worker.remove_done_callback(self._interrupt)
+        self._span.set_attribute("natter.run.status", "waiting")
+        self._span.end()
+
     def _interrupt(self, _: object) -> None:
         self._end("interrupted", "interrupted")
 

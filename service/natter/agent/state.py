@@ -1,0 +1,221 @@
+"""How far a run has got: the notes that it journals, and their fold.
+
+These types are stored, so a field is never renamed or removed.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from natter.agent.events import Cause
+from natter.agent.messages import Content, ToolCall, ToolMessage, Usage, WaitsFor
+
+CALL_RESULT = "natter.call_result"
+"""The `custom_type` of the message that gives the outcome of a call which was left open."""
+
+
+class Stored(Struct, frozen=True, omit_defaults=True, tag_field="type"):
+    """An item of a journal."""
+
+    @property
+    def type(self) -> str:
+        """Its tag in JSON."""
+        return str(self.__struct_config__.tag)
+
+    @property
+    def format(self) -> int:
+        """The lowest format whose readers do right by it. They pass over fields that they do not know."""
+        return 1
+
+
+class StoredV2(Stored, frozen=True):
+    @property
+    def format(self) -> int:
+        return 2
+
+
+class Joined(Stored, frozen=True, tag="joined"):
+    """An input is now part of this run. The first one starts it. `arrived` is in nanoseconds."""
+
+    run_id: str
+    input_id: str
+    arrived: int
+    metadata: dict[str, Any] | None = None
+    is_command: bool = False
+    inherited: dict[str, Any] | None = None
+    """The metadata of the messages that the run goes on from."""
+    cause: Cause | None = None
+    """For a run that no message started. Nobody knows its `input_id`."""
+    client_tools: list[dict[str, Any]] | None = None
+
+    @property
+    def format(self) -> int:
+        return 2 if self.cause or self.client_tools else 1
+
+
+class Prepared(Stored, frozen=True, tag="prepared"):
+    """The `before_run` hooks have had their say."""
+
+    system_prompt: str | None
+
+
+class CallStarted(Stored, frozen=True, tag="call_started"):
+    """Written before a call goes out."""
+
+    call_id: str
+
+
+class CallFinished(Stored, frozen=True, tag="call_finished"):
+    """A result that cannot enter the history until those before it have."""
+
+    result: ToolMessage
+
+
+class ApprovalAsked(Stored, frozen=True, tag="approval_asked"):
+    call_id: str
+    tool_name: str
+    arguments: dict[str, Any]
+    expires: float
+    server: str | None = None
+    """Whose tool it is, as another server may come to offer one of that name."""
+    reason: str = ""
+    operator: bool = False
+    outlasts_messages: bool = False
+
+    @property
+    def format(self) -> int:
+        return 2 if self.operator else 1
+
+
+class ApprovalDecided(Stored, frozen=True, tag="approval_decided"):
+    call_id: str
+    approved: bool
+    reason: str = ""
+    by: str = ""
+    arguments: dict[str, Any] | None = None
+    """An operator's correction."""
+
+    @property
+    def format(self) -> int:
+        return 1 if self.arguments is None else 2
+
+
+class ResultAwaited(StoredV2, frozen=True, tag="result_awaited"):
+    """The call went out, and its result comes later."""
+
+    call_id: str
+    tool_name: str
+    arguments: dict[str, Any]
+    expires: float
+    waits_for: WaitsFor
+    note: str = ""
+
+
+class ResultDelivered(StoredV2, frozen=True, tag="result_delivered"):
+    call_id: str
+    content: Sequence[Content]
+    is_error: bool = False
+
+
+class CallLeftOpen(StoredV2, frozen=True, tag="call_left_open"):
+    """The run goes on without this call. Once it is settled, a run of its own starts with this `metadata`."""
+
+    call_id: str
+    metadata: dict[str, Any] | None = None
+
+
+Wait = ApprovalAsked | ResultAwaited
+
+
+class ReturnAddress(Struct, frozen=True, omit_defaults=True):
+    """What the reply needs of an input that is acknowledged before it is answered."""
+
+    input_id: str
+    arrived: int
+    reply_to: list[str] = []
+    envelope: dict[str, Any] | None = None
+
+
+class Calls(Struct, kw_only=True, omit_defaults=True):
+    """What calls wait for, and how that ended, by their IDs."""
+
+    shown: dict[str, ApprovalAsked] = {}
+    """Every request for approval, decided or not."""
+    asked: dict[str, ApprovalAsked] = {}
+    """Those that have no decision yet."""
+    decided: dict[str, ApprovalDecided] = {}
+    awaited: dict[str, ResultAwaited] = {}
+    delivered: dict[str, ResultDelivered] = {}
+
+    def wait_of(self, call_id: str) -> Wait | None:
+        """What the call still waits for."""
+        return self.asked.get(call_id) or (None if call_id in self.delivered else self.awaited.get(call_id))
+
+    @property
+    def waits(self) -> list[Wait]:
+        return [*self.asked.values(), *(one for one in self.awaited.values() if one.call_id not in self.delivered)]
+
+    def call(self, call_id: str) -> ToolCall:
+        """A call that has waited, with the arguments that it went out with or was shown with."""
+        wait = self.awaited.get(call_id) or self.shown[call_id]
+        return ToolCall(call_id, wait.tool_name, wait.arguments)
+
+    def apply(self, note: Stored) -> None:
+        match note:
+            case ApprovalAsked():
+                self.asked[note.call_id] = self.shown[note.call_id] = note
+            case ApprovalDecided():
+                self.asked.pop(note.call_id, None)
+                self.decided[note.call_id] = note
+            case ResultAwaited():
+                self.awaited[note.call_id] = note
+            case ResultDelivered():
+                self.delivered[note.call_id] = note
+
+    def move(self, call_id: str, to: "Calls") -> None:
+        for name in Calls.__struct_fields__:
+            if note := getattr(self, name).pop(call_id, None):
+                getattr(to, name)[call_id] = note
+
+
+class RunState(Calls):
+    id: str
+    inputs: list[Joined] = []
+    turns: int = 0
+    usage: Usage = Usage()
+    prepared: Prepared | None = None
+    started: set[str] = set()
+    finished: dict[str, ToolMessage] = {}
+    late_call_id: str | None = None
+    """The call of an earlier run that this one was started to finish."""
+    parked_on: list[str] = []
+    returns: list[ReturnAddress] = []
+    seconds: float = 0.0
+    """How long it has worked, up to the last time it was parked."""
+
+    @property
+    def is_parked(self) -> bool:
+        """Whether it has stopped at calls that wait, and all of them still do."""
+        return bool(self.parked_on) and all(map(self.wait_of, self.parked_on))
+
+    @property
+    def input_ids(self) -> list[str]:
+        return [one.input_id for one in self.inputs if not one.cause]
+
+    def apply(self, note: Stored) -> None:
+        match note:
+            case CallStarted():
+                self.started.add(note.call_id)
+            case CallFinished():
+                self.finished[note.result.call_id] = note.result
+            case Prepared():
+                self.prepared = note
+            case _:
+                super().apply(note)
+
+    def close_call(self, call_id: str) -> None:
+        """Its result is in the history."""
+        self.started.discard(call_id)
+        for notes in (self.finished, self.asked, self.awaited, self.delivered):
+            notes.pop(call_id, None)

@@ -1,0 +1,132 @@
+"""What a run sends its model: the system prompt, the tools and the history, within the model's window."""
+
+import contextlib
+import functools
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import structlog
+
+from natter.agent.errors import AgentError
+from natter.agent.hooks import Request, RunStart, checked_start
+from natter.agent.messages import AssistantMessage, Message
+from natter.agent.model import ModelRequest
+from natter.agent.state import Prepared
+from natter.agent.tool import Tool, ToolContext, ToolResult
+from natter.conversation.job import with_images
+from natter.conversation.setup import offered_tools, system_prompt
+from natter.conversation.summaries import compact
+from natter.session.branch import fixed_tokens
+from natter.session.compaction import is_due
+from natter.tools.schema import ArgumentSchema
+
+if TYPE_CHECKING:
+    from natter.conversation.run import AgentRun
+
+log = structlog.get_logger()
+
+
+class RunContext:
+    """The loop's `Context`. `memo` outlasts the run, so that a provider keeps what it has encoded."""
+
+    def __init__(self, run: "AgentRun", memo: dict[object, Any]) -> None:
+        settings = run.setup.settings
+        self.show_reasoning, self.max_repeats = settings.show_reasoning, settings.max_repeats
+        self._run, self._setup, self._session, self._memo = run, run.setup, run.session, memo
+        self.model_names: Collection[str] = run.setup.models
+        self._compaction_failed = False
+
+    @property
+    def active_tools(self) -> Sequence[str] | None:
+        return self._session.state.branch.active_tools
+
+    @property
+    def tools(self) -> tuple[Tool, ...]:
+        """With the frontend's own, as the run's latest message that names any has them."""
+        tools = offered_tools(self._setup, self._session.state.branch)
+        for one in reversed(self._run.state.inputs):
+            if one.client_tools:
+                return _with_client_tools(tools, self._setup.agent.toolbox.tools, msgspec.json.encode(one.client_tools))
+        return tools
+
+    async def next_request(self) -> Request:
+        run, setup = self._run, self._setup
+        if "before_run" in run.hooks and not run.state.prepared and not run.state.turns:
+            await self._before_run()
+        branch = self._session.state.branch
+        model, prompt, tools = setup.model_name(branch.model), self._system_prompt(), self.tools
+        fixed = fixed_tokens(prompt, tools)
+        if is_due(branch, fixed, setup.models[model].context_window, setup.compaction):
+            await self._compact_in_time(fixed)
+        return Request(run.state.turns + 1, model, branch.thinking_level, prompt, branch.messages, tools)
+
+    def with_images(self, messages: Sequence[Message]) -> contextlib.AbstractAsyncContextManager[Sequence[Message]]:
+        return with_images(self._run, messages)
+
+    async def complete(self, model: str, request: ModelRequest) -> AssistantMessage:
+        request.memo = self._memo
+        return await self._run.complete(model, request)
+
+    async def make_room(self, window: int | None) -> bool:
+        if not self._setup.compaction.enabled:
+            return False
+        outcome = await compact(self._run, fixed_tokens(self._system_prompt(), self.tools), "overflow", window=window)
+        await self._run.save()
+        return not isinstance(outcome, str)
+
+    def _system_prompt(self) -> str:
+        prepared = self._run.state.prepared
+        if prepared and prepared.system_prompt is not None:
+            return prepared.system_prompt
+        return system_prompt(self._setup, self._session.state.branch)
+
+    async def _before_run(self) -> None:
+        run = self._run
+        prompts = sum(not one.is_command for one in run.inputs)
+        async with self.with_images(run.messages[len(run.messages) - prompts :]) as prompt:
+            offered = RunStart(self._system_prompt(), prompt)
+            start = await run.hooks.pass_along("before_run", run.info, value=offered, check=checked_start)
+        for message in start.messages:
+            run.add(message)
+        self._session.stage(Prepared(None if start.system_prompt == offered.system_prompt else start.system_prompt))
+        await run.save()
+
+    async def _compact_in_time(self, fixed: int) -> None:
+        """The request may well fit all the same, so a failure here does not end the run."""
+        if self._compaction_failed:
+            return
+        try:
+            await compact(self._run, fixed, "threshold")
+        except AgentError as error:
+            self._compaction_failed = True
+            log.warning("compaction_failed", session_id=self._session.id, code=error.code)
+        await self._run.save()
+
+
+def check_client_tools(described: list[dict[str, Any]], catalogue: tuple[Tool, ...]) -> None:
+    """Raises the `AgentError` that refuses the message."""
+    taken = {tool.name for tool in catalogue}
+    for one in described:
+        try:
+            if one["name"] in taken:
+                raise ValueError("the agent has a tool of that name")
+            ArgumentSchema(one["parameters"], one["name"])
+        except ValueError as error:
+            raise AgentError("invalid_message", f"`client_tools`: {one['name']!r}: {error}") from None
+
+
+@functools.lru_cache(maxsize=64)  # providers encode a tuple of tools once, and know it by its identity
+def _with_client_tools(offered: tuple[Tool, ...], catalogue: tuple[Tool, ...], described: bytes) -> tuple[Tool, ...]:
+    taken = {tool.name for tool in catalogue}  # a server may have come up since the message was checked
+    return (*offered, *(_client_tool(**one) for one in msgspec.json.decode(described) if one["name"] not in taken))
+
+
+def _client_tool(name: str, description: str, parameters: dict[str, Any]) -> Tool:
+    """Nothing happens until the wait is stored, so the call can safely be made again."""
+    schema = ArgumentSchema(parameters, name)
+    return Tool(name, description, schema.schema, _leave_to_client, schema.prepare, read_only=True)
+
+
+async def _leave_to_client(_: dict[str, Any], __: ToolContext) -> ToolResult:
+    return ToolResult([], waits_for="client")
