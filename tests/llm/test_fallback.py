@@ -5,13 +5,14 @@ import contextlib
 
 import pytest
 
-from natter.agent.errors import ModelUnavailable
+from natter.agent.errors import ModelRejected, ModelUnavailable
 from natter.agent.model import ModelRequest
 from natter.llm import fallback
 from natter.llm.fallback import WithFallbacks
 from natter.llm.retry import FailedAttempt, with_retries
 from natter.llm.settings import ModelSettings
 from natter.runtime.observability.metrics import Metrics
+from tests.llm.wire import RawServer, error
 
 
 class Flaky:
@@ -95,3 +96,15 @@ async def test_a_lone_model_is_never_skipped():
     assert model.is_failing
     flaky.down = False
     assert await ask(model, "a") == "lone" and not model.is_failing
+
+
+@pytest.mark.parametrize(("status", "raised"), [(404, ModelRejected), (402, ModelRejected), (503, ModelUnavailable)])
+async def test_a_fallbacks_refusal_stands_if_waiting_cannot_help_the_first_model(server, connect, status, raised):
+    async with RawServer() as spare:
+        server.answers = [error(status, "not now") for _ in range(5)]
+        spare.answers = [error(400, "Invalid image data") for _ in range(5)]
+        first, second = (fallback.CircuitBreaker(connect(each, attempts=1), 1) for each in (server, spare))
+        for sender in "abcde":  # The last two find the first model skipped.
+            with pytest.raises(raised, match="Invalid image data") as failure:
+                await ask(WithFallbacks(first, [second]), sender)
+            assert raised is ModelUnavailable or failure.value.blames_content

@@ -72,7 +72,22 @@ def test_a_written_call_becomes_the_call_and_is_never_shown(written):
             assert text_of(message.content) == shown == lead
 
 
-@pytest.mark.parametrize("written", [CALL, f"[{CALL}]", '[look(wine="1990", n=2)]'])
+@pytest.mark.parametrize(
+    "written",
+    [
+        CALL,
+        f"[{CALL}]",
+        '[look(wine="1990", n=2)]',
+        f'{{"tool_calls": [{CALL}]}}',
+        json.dumps({"role": "assistant", "content": None, "tool_calls": [{"id": "1", "function": json.loads(CALL)}]}),
+        json.dumps({"function_call": {"name": "look", "arguments": ARGUMENTS}}),
+        f'{{"tool": "look", "args": {ARGUMENTS}}}',
+        f'{{"action": "look", "action_input": {ARGUMENTS}}}',
+        f'{{"tool_uses": [{{"recipient_name": "functions.look", "parameters": {ARGUMENTS}}}]}}',
+        f"to=functions.look {ARGUMENTS}",
+        f"commentary to=functions.look json{ARGUMENTS}",
+    ],
+)
 def test_a_call_with_no_tag_counts_as_the_whole_answer(written):
     message, shown = hear(written, 1)
     assert (calls_of(message), text_of(message.content), shown) == ([LOOK], "", "")
@@ -101,8 +116,17 @@ def test_several_calls_keep_their_order_and_may_hold_tags():
         ('<|python_start|>[look(wine=open("x"))]<|python_end|>', "cannot be read"),
         ('<tool_call>{"a":' + "[" * 5000, "cannot be read"),
         ("<tool_call>\n<look><wine>1990</wine></look>\n</tool_call>", "cannot be read"),
+        (f'{{"tool_calls": [{{"id": "1", "function": {CALL[:-5]}', "cannot be read"),
+        ('{"tool": "look", "args": {"wi', "cannot be read"),
+        ('to=functions.look {"wi', "cannot be read"),
+        ("look(n=1)", "does not run"),
+        ("look(n=1);\nnow()\n", "does not run"),
+        ("functions.look({n: 1, wine: null})", "does not run"),
+        ("print(default_api.look(n=1))", "does not run"),
+        (f"Action: look\nAction Input: {ARGUMENTS}", "does not run"),
+        ("Thought: I should look.\nAction: look\nAction Input: 1990\nObservation: 12", "does not run"),
     ],
-    ids=range(13),
+    ids=range(22),
 )
 def test_a_call_in_doubt_is_neither_run_nor_delivered(written, cause):
     with pytest.raises(FailedAttempt, match=f"tool call as text .*{cause}"):
@@ -124,6 +148,19 @@ def test_a_call_in_doubt_is_neither_run_nor_delivered(written, cause):
         '{"name": "look", "description": "Looks.", "parameters": {}}',
         "[look](https://example.com) at [1] <b>this</b> <tool",
         "\n",
+        "look(n=1) finds one bottle, as does look(n=2)",
+        "look(n=1) or now()",
+        "Call look(n=1)",
+        "`look(n=1)`",
+        "```python\nlook(n=1)\n```",
+        "sell(n=1)",
+        "look",
+        "to=functions.look is how gpt-oss begins a call.",
+        f"The form is:\nAction: look\nAction Input: {ARGUMENTS}",
+        "Action: look at the label first.",
+        '{"tool": "corkscrew", "args": {}}',
+        '{"tool_calls": 3, "most_used": "look"}',
+        '{"tool": "look", "calls": 3}',
     ],
 )
 def test_prose_about_calls_is_an_answer(text):

@@ -364,3 +364,15 @@ async def test_a_hook_that_edits_payloads_never_gets_another_format(server, conn
 def test_azure_has_responses_under_one_path(path, model):
     moved = for_responses(ModelSettings(model="m", base_url=f"https://a.openai.azure.com{path}"))
     assert (moved.base_url, moved.model, moved.query) == ("https://a.openai.azure.com/openai/v1", model, {})
+
+
+def test_an_incomplete_message_in_a_completed_response_is_cut_off():
+    item = said("Try", status="incomplete")
+    for body in (responses_sse(item), json.dumps(response(item)).encode()):
+        assert read(body).stop_reason == "max_tokens"
+
+
+@pytest.mark.parametrize("after", [[], [said("", "m2", phase="final_answer", content=[])]])
+def test_commentary_alone_is_no_answer(after):
+    with pytest.raises(FailedAttempt, match="neither a call nor an answer"):
+        read(responses_sse(said("Let me look.", phase="commentary"), *after))

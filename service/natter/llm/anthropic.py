@@ -22,11 +22,11 @@ from natter.agent.model import DeltaKind, ModelRequest, ThinkingLevel
 from natter.agent.text import cut, decode_json
 from natter.agent.tool import Tool
 from natter.llm.api import NO_TEXT, Api, CallIds, acceptable_name, not_blank
-from natter.llm.markup import split_whole
 from natter.llm.reader import AnswerReader, Part, argument_text, objects, string
 from natter.llm.retry import FailedAttempt, from_answer
 from natter.llm.settings import ModelSettings
 from natter.llm.signatures import ModelIdentity
+from natter.llm.think_tags import split_whole
 
 _BLOCK_OVERHEAD = 64
 _COUNTS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "cost")

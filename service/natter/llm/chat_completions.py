@@ -24,11 +24,11 @@ from natter.agent.model import DeltaKind, ModelRequest, ThinkingLevel
 from natter.agent.text import cut, parse_json
 from natter.agent.tool import Tool
 from natter.llm.api import NO_TEXT, Api, CallIds, acceptable_name, encode, not_blank
-from natter.llm.markup import ThinkTags, split_unopened
 from natter.llm.reader import AnswerReader, Part, argument_text, ending_of, objects, string
 from natter.llm.retry import FailedAttempt, from_answer
 from natter.llm.settings import ModelSettings
 from natter.llm.signatures import ModelIdentity
+from natter.llm.think_tags import ThinkTags, split_unopened
 from natter.llm.tool_selection import ToolLimits
 
 # Gemini refuses a call that it did not sign, unless it carries this documented stand-in.

@@ -1,4 +1,4 @@
-"""ToolLimits each model's concurrent calls, and turns to other models when it fails for a reason of its own."""
+"""Limits each model's concurrent calls, and turns to other models when it fails for a reason of its own."""
 
 import asyncio
 import contextlib
@@ -133,6 +133,8 @@ class WithFallbacks:
         """Raises `FallbackOverflow` if a shorter history is the only thing left to try."""
         causes: list[str] = []
         too_small: list[int] = []
+        first_is_unusable = False
+        refusal: ModelRejected | None = None
         # A skipped model goes to the end of the line, so that skipping never costs an answer.
         line = [(model, True) for model in (self._first, *self._others)]
         for place, (model, may_skip) in enumerate(line, 1):
@@ -145,14 +147,19 @@ class WithFallbacks:
                 return await model.complete(request)
             except (ModelUnavailable, ModelRejected, ContextOverflow) as failure:
                 overflows = isinstance(failure, ContextOverflow)
-                # A fallback's refusal must not cost the sender a message that the first model would take.
-                if model is self._first and (
-                    overflows or (isinstance(failure, ModelRejected) and failure.blames_content)
-                ):
-                    raise
+                if isinstance(failure, ModelRejected) and failure.blames_content:
+                    refusal = failure
+                if model is self._first:
+                    if overflows or failure is refusal:
+                        raise
+                    first_is_unusable = isinstance(failure, ModelRejected)
                 causes.append(f"{model.name}: {failure.message}")
                 too_small += [model.context_window] if overflows else []
                 line += [(model, False)] if isinstance(failure, Skipped) else []
+        # A fallback's refusal must not cost the sender a message that the first model would take after its outage.
+        # Waiting does not help a model that is retired or unpaid, though, and every later message would fail too.
+        if refusal and first_is_unusable:
+            raise refusal
         raise FallbackOverflow("; ".join(causes), max(too_small)) if too_small else ModelUnavailable("; ".join(causes))
 
     def _check_fits(self, request: ModelRequest, model: Model) -> None:

@@ -1,4 +1,4 @@
-"""Tool calls and `<think>` blocks that a model wrote as text, as when a server has no parser for its format."""
+"""Tool calls that a model wrote as text, as when a server has no parser for its format."""
 
 import ast
 import json
@@ -8,7 +8,6 @@ from typing import Any
 
 import msgspec
 
-from natter.agent.model import DeltaKind
 from natter.agent.text import cut, parse_json, plain
 from natter.agent.tool import Tool
 from natter.llm.retry import FailedAttempt
@@ -44,7 +43,7 @@ _HEADING = re.compile(
     rf"(?:<function={_NAME}>"  # Llama
     rf"|function<{_BAR}tool.sep{_BAR}>{_NAME}\s*```json"  # DeepSeek V3
     rf"|functions\.{_NAME}:\d+\s*<\|tool_call_argument_begin\|>"  # Kimi
-    rf"|(?:<\|channel\|>|assistant)(?:commentary|analysis) to=functions\.{_NAME}"  # gpt-oss
+    rf"|(?:<\|channel\|>|assistant)?(?:commentary |analysis )?to=functions\.{_NAME}"  # gpt-oss
     r" ?(?:<\|constrain\|>)?(?:json)?(?:<\|message\|>)?"
     rf"|{_NAME}(?:\[ARGS\]|<{_BAR}tool.sep{_BAR}>|\n)?"  # Mistral, DeepSeek V3.1
     r")\s*(?=\{)"
@@ -68,23 +67,29 @@ _LIKE_A_CALL = re.compile(
 )
 _CODE = re.compile(r"(````|```|~~~).*?(?:\1|\Z)|`[^`\n]*`", re.DOTALL)
 _FENCED = re.compile(r"```\w*\n(.*)```", re.DOTALL)
-_BARE_STARTS = tuple(f'{lead}{{"{key}":' for lead in ("", "[", "```json") for key in ("name", "type"))
+# The keys of a call in JSON: for its name, for its arguments, and for what holds calls.
+_NAME_KEYS = ("name", "tool", "tool_name", "function", "action", "recipient_name")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "params", "input", "tool_input", "action_input")
+_HOLDER_KEYS = ("tool_calls", "tool_call", "tool_uses", "function_call", "function")
+_IDLE_KEYS = ("id", "type", "index", "role")
+_BROKEN_JSON = re.compile(
+    r'\[?\s*\{{\s*(?:"(?:{holder})":[\s\[]*\{{.{{0,200}}?)?"(?:{name})":\s*"{tool}",\s*"(?:{arguments})":'.format(
+        holder="|".join(_HOLDER_KEYS), name="|".join(_NAME_KEYS), tool=_NAME, arguments="|".join(_ARGUMENT_KEYS)
+    ),
+    re.DOTALL,
+)
+_JSON_STARTS = tuple(
+    f'{lead}{{"{key}":'
+    for lead in ("", "[", "```json")
+    for key in (*_NAME_KEYS, *_ARGUMENT_KEYS, *_HOLDER_KEYS, *_IDLE_KEYS, "content")
+)
+_RECIPIENTS = ("to=functions.", "commentary to=functions.", "analysis to=functions.")
+_WORD_STARTS = (*_RECIPIENTS, "functions.", "Action:")
+_AS_CODE = re.compile(r"(?:print\()?(?:(?:functions|tools|default_api)\.)?([\w-]{1,256})\(")
+_AS_ACTION = re.compile(rf"(?:Thought:.{{0,4000}}?\n)?Action: *{_NAME}\s*\nAction Input:", re.DOTALL)
 _JSON = json.JSONDecoder(strict=False, parse_int=msgspec.json.decode)
 _MAX_MENTIONS = 64
 _MAX_PYTHON = 100_000
-
-_CLOSING = "</think>"
-_TAGS = {
-    "<think>": _CLOSING,
-    "<thinking>": "</thinking>",
-    "<thought>": "</thought>",
-    "<seed:think>": "</seed:think>",
-    "[THINK]": "[/THINK]",
-    "<|channel>thought": "<channel|>",
-}
-_MAX_LEADING_SPACE = 256
-# These models cannot answer without thinking, and their templates put the opening tag into the prompt.
-_ALWAYS_THINKS = re.compile(r"qwen.*thinking|qwq|deepseek-r1|minimax-m2", re.IGNORECASE)
 
 
 def find_calls(text: str, tools: Sequence[Tool]) -> tuple[int, list[WrittenCall] | FailedAttempt]:
@@ -147,9 +152,12 @@ class CallFilter:
         start = "".join(text[:256].split())
         if not start:
             return len(text) < 256
-        if start[0] not in "{[`":
+        if not self._tools:
             return False
-        starts = (*_BARE_STARTS, *(f"[{tool.name}(" for tool in self._tools))
+        if start[0] in "{[`":
+            starts = (*_JSON_STARTS, *[f"[{tool.name}(" for tool in self._tools])
+        else:
+            start, starts = text.lstrip(), (*_WORD_STARTS, *[f"{tool.name}(" for tool in self._tools])
         self._holding = start.startswith(starts)
         return self._holding or (len(text) < 256 and any(other.startswith(start) for other in starts))
 
@@ -179,15 +187,32 @@ def _bare_calls(text: str, offered: dict[str, Tool]) -> list[WrittenCall] | Fail
     """Llama and some small models write the call with no tag, as their whole answer."""
     fenced = _FENCED.fullmatch(text)
     text = fenced[1].strip() if fenced else text.removeprefix("functools")  # Phi's prefix
-    if not text.startswith(("{", "[", "<") if fenced else ("{", "[")):
+    if not fenced and _is_untagged_command(text, offered):
+        return _failure("in a form that natter does not run")
+    if not text.startswith(("{", "[", "<") if fenced else ("{", "[", *_RECIPIENTS)):
         return []
     calls, rest = _read_calls(text, offered)
     if not calls or any(name not in offered for name, _ in calls):
-        broken = re.match(rf'\[?\s*\{{\s*"name":\s*"{_NAME}",\s*"(?:arguments|parameters)":', text)
-        return _failure("that cannot be read") if broken and broken[1] in offered and not fenced else []
+        broken = (_HEADING if text.startswith(_RECIPIENTS) else _BROKEN_JSON).match(text)
+        names_a_tool = broken and broken[broken.lastindex or 0] in offered
+        return _failure("that cannot be read") if names_a_tool and not fenced else []
     if rest:
         return _failure("and went on after it")
     return _failure("in a code block") if fenced else calls
+
+
+def _is_untagged_command(text: str, offered: dict[str, Tool]) -> bool:
+    """Whether the text is nothing but `tool(...)`, or is an action in the ReAct style. Either could be an example."""
+    if action := _AS_ACTION.match(text):
+        return action[1] in offered
+    code = _AS_CODE.match(text)
+    if not code or code[1] not in offered or len(text) > _MAX_PYTHON:
+        return False
+    try:
+        statements = ast.parse(text.replace(code[1], "tool")).body  # A tool's name need not be one of Python's.
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+    return all(isinstance(each, ast.Expr) and isinstance(each.value, ast.Call) for each in statements)
 
 
 def _failure(how: str) -> FailedAttempt:
@@ -244,17 +269,22 @@ def _read_literal(text: str, start: int) -> tuple[list[WrittenCall], int]:
         listed = ast.parse(text[start:end], mode="eval").body
         return [_python_call(node) for node in (listed.elts if isinstance(listed, ast.List) else [listed])], end
     value, end = _JSON.raw_decode(text, start)
-    return [_json_call(item) for item in (value if isinstance(value, list) and value else [value])], end
+    return _json_calls(value), end
 
 
-def _json_call(value: Any) -> WrittenCall:
-    if isinstance(value, dict) and isinstance(value.get("function"), dict):
-        value = value["function"]
-    match value:
-        # Any other key, such as a description, makes it data about a tool.
-        case {"name": str(name), "arguments": given, **others} | {"name": str(name), "parameters": given, **others}:
-            if others.keys() <= {"id", "type"} and isinstance(given, dict | str):
-                return name, plain(given)
+def _json_calls(value: Any) -> list[WrittenCall]:
+    if isinstance(value, list) and value:
+        return [call for item in value for call in _json_calls(item)]
+    fields = value if isinstance(value, dict) else {}
+    for key in _HOLDER_KEYS:
+        if isinstance(fields.get(key), dict | list) and fields.keys() <= {key, "content", *_IDLE_KEYS}:
+            return _json_calls(fields[key])
+    name = next((fields[key] for key in _NAME_KEYS if key in fields), None)
+    key = next((key for key in _ARGUMENT_KEYS if key in fields), "")
+    is_arguments = isinstance(fields.get(key), dict | str if key in ("arguments", "parameters") else dict)
+    # Any other key, such as a description, makes it data about a tool.
+    if isinstance(name, str) and is_arguments and len(fields.keys() - _IDLE_KEYS) == 2:
+        return [(name.removeprefix("functions."), plain(fields[key]))]
     raise ValueError("not a call")
 
 
@@ -263,97 +293,3 @@ def _python_call(node: ast.expr) -> WrittenCall:
         case ast.Call(func=ast.Name(id=name), args=[], keywords=keywords) if all(k.arg for k in keywords):
             return name, plain({keyword.arg: ast.literal_eval(keyword.value) for keyword in keywords})
     raise ValueError("not a call")
-
-
-def split_unopened(text: str) -> tuple[str, str]:
-    """The reasoning before a `</think>` that nothing opened, and the reply. A tag that is only mentioned stays."""
-    before, closing, after = text.partition(_CLOSING)
-    if not closing or "<think>" in before or before.count("`") % 2:
-        return "", text
-    if before[-1:] in "\n":
-        closes = not after.startswith(" ")
-    else:
-        closes = before[-1] not in " \t\"'([*\u201c\u2018" or (before.endswith(". ") and after[:1] == "\n")
-    return (before, after.lstrip()) if closes else ("", text)
-
-
-def split_whole(text: str) -> tuple[str, str]:
-    """The reasoning and the reply in a whole text."""
-    tags = ThinkTags()
-    pieces = [*tags.feed(text), tags.end()]
-    reasoning, reply = ("".join(piece for kind, piece in pieces if kind == wanted) for wanted in ("reasoning", "text"))
-    return (reasoning, reply) if reply != text else split_unopened(text)
-
-
-class ThinkTags:
-    """Once `passed` is true, all further text is reply and need not come here.
-
-    The text of a model that always thinks is held back until its closing tag. `waiting` counts those characters.
-    """
-
-    __slots__ = ("_closing", "_held", "_model", "_unopened", "passed", "thought", "waiting")
-
-    def __init__(self, model: str = "") -> None:
-        self.passed = False
-        self.thought = False
-        self.waiting = 0
-        self._model = model
-        self._held = ""
-        self._closing = ""
-        self._unopened: list[str] = []
-
-    def reasoning_came_apart(self) -> None:
-        """The server parses reasoning itself, so text with no opening tag is reply."""
-        self._model = ""
-
-    def feed(self, piece: str) -> list[tuple[DeltaKind, str]]:
-        text, self._held = self._held + piece, ""
-        if self._closing:
-            return self._inside(text)
-        if self._unopened:
-            return self._wait(text)
-        start = text.lstrip()
-        if self.thought:
-            self.passed = bool(start)
-            return [("text", start)]
-        if len(text) - len(start) <= _MAX_LEADING_SPACE and start[:1] in "<[":
-            for tag, closing in _TAGS.items():
-                if start.startswith(tag):
-                    self._closing = closing
-                    return self._inside(start[len(tag) :])
-                if tag.startswith(start):
-                    self._held = text
-                    return []
-        if _ALWAYS_THINKS.search(self._model):
-            return self._wait(text)
-        self.passed = True
-        return [("text", text)]
-
-    def end(self, *, cut_off: bool = False) -> tuple[DeltaKind, str]:
-        """What was held back. An answer that was cut off before its closing tag is all reasoning."""
-        unopened = "".join(self._unopened)
-        thinking = self._closing or (unopened and cut_off and _CLOSING not in unopened)
-        return "reasoning" if thinking else "text", unopened + self._held
-
-    def _inside(self, text: str) -> list[tuple[DeltaKind, str]]:
-        reasoning, closed, rest = text.partition(self._closing)
-        if closed:
-            self._closing, self.thought = "", True
-            return [("reasoning", reasoning), *self.feed(rest)]
-        start = text.rfind(self._closing[0])
-        if start >= 0 and self._closing.startswith(text[start:]):
-            reasoning, self._held = text[:start], text[start:]
-        return [("reasoning", reasoning)]
-
-    def _wait(self, piece: str) -> list[tuple[DeltaKind, str]]:
-        if piece:
-            self._unopened.append(piece)
-            self.waiting += len(piece)
-        # What follows the tag tells whether it closes anything.
-        if _CLOSING not in "".join(self._unopened[-len(_CLOSING) - 2 :])[:-2]:
-            return []
-        text = "".join(self._unopened)
-        reasoning, reply = split_unopened(text)
-        self._unopened, self.waiting = [], 0
-        self.thought, self.passed = reply != text, bool(reply)
-        return [("reasoning", reasoning), ("text", reply)]

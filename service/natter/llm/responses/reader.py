@@ -8,11 +8,11 @@ from natter.agent.errors import AgentError, ModelUnavailable
 from natter.agent.messages import Reasoning, Text, ToolCall
 from natter.agent.model import DeltaKind, ModelRequest
 from natter.agent.text import cut, parse_json
-from natter.llm.markup import ThinkTags, split_whole
 from natter.llm.reader import AnswerReader, Part, argument_text, objects, string
 from natter.llm.retry import FailedAttempt, from_answer
 from natter.llm.settings import ModelSettings
 from natter.llm.signatures import ModelIdentity
+from natter.llm.think_tags import ThinkTags, split_whole
 
 TEXTS = "texts"
 """The key in a message's `replay` that has the `id` and the `phase` of each of its texts."""
@@ -41,6 +41,7 @@ class _Item:
     fields: dict[str, Any] = field(default_factory=dict)
     pieces: list[str] = field(default_factory=list)
     summary_index: Any = None
+    is_cut_off: bool = False
     replay: dict[str, Any] = field(default_factory=dict)
 
 
@@ -121,6 +122,7 @@ class ResponseReader(AnswerReader):
     def _settle(self, item: _Item, given: dict[str, Any]) -> None:
         """The whole item wins over its pieces."""
         self._label(item, given)
+        item.is_cut_off |= given.get("status") == "incomplete" and item.kind != "reasoning"
         content = objects(given.get("content"))
         if item.kind == "tool_call":
             whole = argument_text(given.get("arguments"))
@@ -169,7 +171,8 @@ class ResponseReader(AnswerReader):
         else:
             # llama.cpp calls an answer completed even where the limit cut it off.
             at_limit = self._limit and self._usage.get("output_tokens") == self._limit
-            self.finish_reason = "max_tokens" if status == "incomplete" or at_limit else "stop"
+            cut_off = status == "incomplete" or at_limit or any(item.is_cut_off for item in self._items)
+            self.finish_reason = "max_tokens" if cut_off else "stop"
             for item in self._items:
                 if item.kind == "tool_call":
                     fields, item.replay = item.fields, _pick(item.fields, "id", "namespace")
@@ -224,6 +227,9 @@ class ResponseReader(AnswerReader):
                 if text:
                     content.append(Text(text))
                     labels.append(_pick(item.fields, "id", "phase"))
+        phases = {label.get("phase") for label in labels}
+        if phases == {"commentary"} and not calls and self.finish_reason == "stop":
+            raise FailedAttempt("the model said what it would do, and then gave neither a call nor an answer")
         if any(labels):
             self._replay[TEXTS] = labels
         return [part for part in content if part != Reasoning("")]
