@@ -67,3 +67,9 @@ class Model(Protocol):
         """
 
     async def aclose(self) -> None: ...
+
+
+def constrains(model: Model, schema: dict[str, Any], *, with_tools: bool = True) -> bool:
+    """Whether the model holds its answer to `schema` as `output_schema`. It says so with a method of this name."""
+    ask = getattr(model, "constrains", None)
+    return bool(ask and ask(schema, with_tools=with_tools))

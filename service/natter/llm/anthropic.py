@@ -274,6 +274,10 @@ class Messages(Api):
                 framed[index] = runs[index].removesuffix(_END_OF_MESSAGE) + _CACHE_MARK + _END_OF_MESSAGE
         return framed
 
+    def _output_format(self, schema: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+        output_format = {"type": "json_schema", "schema": schema}
+        return {"output_config": (fields.get("output_config") or {}) | {"format": output_format}}
+
     def _tool(self, tool: Tool) -> dict[str, Any]:
         return {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
 

@@ -143,6 +143,10 @@ class Api(ABC):
         """Any other fields but the model, the messages and the tools."""
 
     @abstractmethod
+    def _output_format(self, schema: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+        """The field that holds the answer to a schema, with what `fields` already has in it."""
+
+    @abstractmethod
     def _tool(self, tool: Tool) -> dict[str, Any]:
         """The tool comes with its schema already adapted to the provider."""
 
@@ -159,7 +163,10 @@ class Api(ABC):
     def body(self, request: ModelRequest, options: dict[str, Any], selection: ToolSelection | None = None) -> bytes:
         """The request as JSON, with the tools of `selection`, or else all that the provider is known to take."""
         fields = {"model": self.settings.model, "stream": self.streams, **options, **self._fields(request, options)}
-        head = encode(fields | self.settings.body)[:-1]
+        fields |= self.settings.body
+        if request.output_schema is not None:
+            fields |= self._output_format(request.output_schema, fields)
+        head = encode(fields)[:-1]
         tools = (selection or self.tool_selector.first(request)).encoded
         # The one join is the only time that a long history is copied.
         parts = self._framed(request, self._history(request))

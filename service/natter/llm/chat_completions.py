@@ -313,6 +313,10 @@ class ChatCompletions(Api):
     def _limits(self) -> ToolLimits:
         return dataclasses.replace(super()._limits(), max_tools=self.dialect.max_tools)
 
+    def _output_format(self, schema: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+        named = {"name": "answer", "strict": True, "schema": schema}
+        return {"response_format": {"type": "json_schema", "json_schema": named}}
+
     def _tool(self, tool: Tool) -> dict[str, Any]:
         function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
         return {"type": "function", "function": function}
@@ -343,9 +347,7 @@ class ChatCompletions(Api):
             wire["tool_calls"] = [self._call(call, ids, own=own) for call in calls]
         wire |= self._reasoning(message, own=own)
         if own and isinstance(message.replay, dict):
-            wire |= {
-                key: message.replay[key] for key in ("reasoning_details", "extra_content") if key in message.replay
-            }
+            wire |= {k: message.replay[k] for k in ("reasoning_details", "extra_content") if k in message.replay}
         return wire
 
     def _call(self, call: ToolCall, ids: CallIds, *, own: bool) -> dict[str, Any]:

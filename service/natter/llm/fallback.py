@@ -5,12 +5,13 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import structlog
 
 from natter.agent.errors import ContextOverflow, FallbackOverflow, ModelRejected, ModelUnavailable
 from natter.agent.messages import AssistantMessage
-from natter.agent.model import Model, ModelRequest
+from natter.agent.model import Model, ModelRequest, constrains
 from natter.session.branch import fixed_tokens, message_tokens
 
 log = structlog.get_logger()
@@ -95,6 +96,10 @@ class CircuitBreaker:
         self._note_answer()
         return answer
 
+    def constrains(self, schema: dict[str, Any], *, with_tools: bool = True) -> bool:
+        """Whether the model's provider holds an answer to this schema."""
+        return constrains(self._model, schema, with_tools=with_tools)
+
     async def aclose(self) -> None:
         """Closes the model."""
         await self._model.aclose()
@@ -161,6 +166,10 @@ class WithFallbacks:
         if refusal and first_is_unusable:
             raise refusal
         raise FallbackOverflow("; ".join(causes), max(too_small)) if too_small else ModelUnavailable("; ".join(causes))
+
+    def constrains(self, schema: dict[str, Any], *, with_tools: bool = True) -> bool:
+        """Only if every model does, as any of them may be the one that answers."""
+        return all(constrains(model, schema, with_tools=with_tools) for model in (self._first, *self._others))
 
     def _check_fits(self, request: ModelRequest, model: Model) -> None:
         """Some servers drop the start of a request that is too long, without a word."""

@@ -22,6 +22,7 @@ from natter.llm.responses.request import prefers_responses
 from natter.llm.retry import FailedAttempt, with_retries
 from natter.llm.settings import ModelSettings
 from natter.llm.signatures import STALE_SIGNATURE, after_stale
+from natter.llm.structured import OutputFormats, blames_format
 from natter.llm.tool_selection import ToolSelection
 
 log = structlog.get_logger()
@@ -63,16 +64,19 @@ class Endpoint:
 
     def __init__(self, api: Api, channel: Channel) -> None:
         self.api, self.channel = api, channel
+        self.formats = OutputFormats(api)
         self._refused: frozenset[str] = frozenset()
 
     async def ask(self, request: ModelRequest, key: str) -> AssistantMessage:
         """One attempt, in which a refused request is sent again without what was refused."""
         refused, sent, stale = self._refused, self._without_stale(request), False
         selection = self.api.tool_selector.first(request)
-        while True:  # Each further round has the signatures, a tool or an option left out, so there are only a few.
+        natively = True
+        while True:  # Each further round leaves out the signatures, the format, a tool or an option, so there are few.
             options = without(self.api.options(sent), refused)
+            formatted = self.formats.applied(sent, natively=natively)
             try:
-                answer = selection.restored(await self._send(sent, options, selection, key))
+                answer = selection.restored(await self._send(formatted, options, selection, key))
                 break
             except ModelRejected as refusal:
                 if self.points_to_responses(refusal):
@@ -80,6 +84,9 @@ class Endpoint:
                 complaint = redacted(refusal.message, _secrets(self.api.settings, request, key))  # `doctor` shows it
                 if STALE_SIGNATURE.search(refusal.message) and (unsigned := self._unsigned(sent)):
                     sent, stale = unsigned, True
+                # Before the tools, so that one sender's schema cannot get everyone's tools simplified.
+                elif formatted.output_schema is not None and blames_format(complaint):
+                    natively = False
                 elif following := self.api.tool_selector.after_refusal(selection, sent, complaint):
                     selection = following
                 elif option := refused_option(options, refusal.message):
@@ -88,6 +95,9 @@ class Endpoint:
                     raise
         # Only success proves the cause: an error may merely have quoted a sender's words.
         self.api.tool_selector.accepted(selection, request)
+        if not natively:
+            self.formats.note_refused(request)
+            log.warning("llm_option_refused", model=self.api.settings.model, option="output_schema")
         for option in refused - self._refused:
             self._refused |= {option}
             log.warning("llm_option_refused", model=self.api.settings.model, option=option)
@@ -148,6 +158,11 @@ class Provider:
     async def complete(self, request: ModelRequest) -> AssistantMessage:
         """The whole answer, after any retries."""
         return await with_retries(self._attempt, request, self.settings)
+
+    def constrains(self, schema: dict[str, Any], *, with_tools: bool = True) -> bool:
+        """Whether the provider itself holds an answer to this schema."""
+        endpoints = filter(None, (self._configured, self._responses))
+        return all(endpoint.formats.native(schema, with_tools=with_tools) for endpoint in endpoints)
 
     async def aclose(self) -> None:
         """Closes the connections."""

@@ -50,6 +50,7 @@ class AnswerReader(ABC):
         self._settings = settings
         self._asked = self._author = author
         self._tools = request.tools
+        self._is_constrained = request.output_schema is not None
         self._calls = CallAssembler(request.tools)
         self._filter = CallFilter(request.tools)
         self._refused = False
@@ -128,7 +129,8 @@ class AnswerReader(ABC):
     def _with_written_calls(self, content: list[Part], *, refused: bool) -> list[Part]:
         """Takes calls out of the text. They count only if the server itself found none."""
         text = "".join([part.text for part in content if isinstance(part, Text)])
-        end, written = find_calls(text, self._tools)
+        is_data = self._is_constrained and text.lstrip().startswith("{")  # however much it looks like a call
+        end, written = (len(text), []) if is_data else find_calls(text, self._tools)
         if written:
             content = _cut_text(content, end if text[:end].strip() else 0)
             if not (refused or any(isinstance(part, ToolCall) for part in content)):

@@ -48,6 +48,11 @@ def acceptable_schema(schema: Schema, form: SchemaForm = "full") -> Schema:
     return top if form == "full" else _reduced(top, form, is_top=True)
 
 
+def inlined(schema: Schema) -> Schema:
+    """In the form "grammar", but with whatever is at the top left there."""
+    return _reduced(_Rewriter(schema, keeps_references=False).rewrite(schema, ("#",), 0), "grammar")
+
+
 def acceptable_argument(name: str) -> str:
     """Claude refuses names such as `$filter` and `ids[]`. The digest keeps their stand-ins apart."""
     if _ARGUMENT_NAME.fullmatch(name):
@@ -180,10 +185,10 @@ def _is_well_formed(key: str, value: Any) -> bool:
 
 def _with_portable_patterns(schema: Schema) -> Schema:
     if "pattern" in schema and not _is_portable(schema["pattern"]):
-        schema = _moved_to_a_note(schema, ["pattern"])
+        schema = moved_to_a_note(schema, ["pattern"])
     if not all(map(_is_portable, schema.get("patternProperties", ()))):
         # Without the patterns, the other rule would forbid the very properties that they allow.
-        schema = _moved_to_a_note(schema, ["patternProperties", "additionalProperties"])
+        schema = moved_to_a_note(schema, ["patternProperties", "additionalProperties"])
     return schema
 
 
@@ -260,7 +265,7 @@ def _reduced(schema: Any, form: SchemaForm, *, is_top: bool = False) -> Schema:
     for key in list(noted):
         if key in _NOT_WORTH_A_NOTE or (key == "additionalProperties" and isinstance(result[key], bool)):
             del result[key]
-    result = _moved_to_a_note(result, noted)
+    result = moved_to_a_note(result, noted)
 
     if "properties" in result:
         children = result["properties"].items()
@@ -350,7 +355,7 @@ def _outline(schema: Schema) -> Schema:
     return _completed(_modern({key: schema[key] for key in ("type", "description") if key in schema}))
 
 
-def _moved_to_a_note(schema: Schema, keys: list[str]) -> Schema:
+def moved_to_a_note(schema: Schema, keys: list[str]) -> Schema:
     rest = {key: value for key, value in schema.items() if key not in keys}
     return _noted(rest, {key: schema[key] for key in keys if key in schema})
 

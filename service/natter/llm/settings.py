@@ -59,6 +59,7 @@ class ModelSettings(Section, frozen=True, kw_only=True):
     send_reasoning: bool | None = None
     alternate_roles: bool = False
     prompt_caching: bool = True
+    structured_output: Literal["auto", "native", "tool"] = "auto"
 
     attempts: Annotated[int, Meta(ge=1, le=100)] = 4
     retry_wait_s: Seconds = 0.5

@@ -221,13 +221,15 @@ class ResponseReader(AnswerReader):
                 content += [call for call in calls if call.replay is item.replay]
             elif item.kind == "reasoning":
                 content.append(Reasoning(text, item.replay or None))
+            elif self._is_constrained and not calls and item.fields.get("phase") == "commentary":
+                content.append(Reasoning(text))  # The text must be the JSON alone.
             elif text:
                 thought, text = ("", BREAK + text) if labels else split_whole(text)
                 content += [Reasoning(thought)] if thought.strip() else []
                 if text:
                     content.append(Text(text))
                     labels.append(_pick(item.fields, "id", "phase"))
-        phases = {label.get("phase") for label in labels}
+        phases = {item.fields.get("phase") for item in self._items if item.kind == "text" and item.pieces}
         if phases == {"commentary"} and not calls and self.finish_reason == "stop":
             raise FailedAttempt("the model said what it would do, and then gave neither a call nor an answer")
         if any(labels):

@@ -102,6 +102,10 @@ class Responses(Api):
     def _framed(self, request: ModelRequest, runs: list[bytes]) -> list[bytes]:
         return runs.copy()
 
+    def _output_format(self, schema: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+        output_format = {"type": "json_schema", "name": "answer", "strict": True, "schema": schema}
+        return {"text": (fields.get("text") or {}) | {"format": output_format}}
+
     def _tool(self, tool: Tool) -> dict[str, Any]:
         # Unless told otherwise, the API makes a schema strict, and so every optional argument a required one.
         described = {"name": tool.name, "description": tool.description, "strict": False}

@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from typing import get_args
+from typing import Any, get_args
 
 import structlog
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -19,7 +19,7 @@ from natter.agent.events import (
     ToolExecutionEnd,
 )
 from natter.agent.messages import AssistantMessage
-from natter.agent.model import DeltaKind, Model, ModelRequest
+from natter.agent.model import DeltaKind, Model, ModelRequest, constrains
 from natter.agent.tool import Toolbox
 from natter.llm.fallback import CircuitBreaker
 from natter.version import __version__
@@ -156,6 +156,10 @@ class MeteredModel:
             request.on_delta, request.on_retry = pass_delta, pass_retry
         self._record(message, started + request.queued_s, first_at)
         return message
+
+    def constrains(self, schema: dict[str, Any], *, with_tools: bool = True) -> bool:
+        """Whether the model's provider holds an answer to this schema."""
+        return constrains(self._model, schema, with_tools=with_tools)
 
     async def aclose(self) -> None:
         await self._model.aclose()

@@ -13,7 +13,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer
 
 from natter.agent.errors import AgentError
 from natter.agent.messages import AssistantMessage, Usage
-from natter.agent.model import ModelRequest
+from natter.agent.model import ModelRequest, constrains
 from natter.agent.run import Ending
 from natter.agent.tool import Tool, ToolContext, ToolResult
 from natter.llm.provider import Provider
@@ -96,6 +96,10 @@ class TracedModel:
                 }
             )
             return message
+
+    def constrains(self, schema: dict[str, Any], *, with_tools: bool = True) -> bool:
+        """Whether the model's provider holds an answer to this schema."""
+        return constrains(self._model, schema, with_tools=with_tools)
 
     async def aclose(self) -> None:
         await self._model.aclose()
