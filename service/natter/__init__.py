@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from natter.agent.tool import ToolContext as ToolContext
     from natter.agent.tool import ToolResult as ToolResult
     from natter.client.client import Client as Client
+    from natter.client.feed import Update as Update
     from natter.library.agent import Agent as Agent
     from natter.library.agent import AgentState as AgentState
     from natter.llm.function import FunctionModel as FunctionModel
@@ -58,6 +59,7 @@ _EXPORTS = {
     "agent.events": "Reply",
     "agent.tool": "Deferred Tool ToolContext ToolResult",
     "client.client": "Client",
+    "client.feed": "Update",
     "library.agent": "Agent AgentState",
     "llm.function": "FunctionModel",
     "llm.models": "ChatModel",

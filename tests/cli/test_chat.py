@@ -1,15 +1,15 @@
 import re
 import signal
 
-from natter import tool
+from natter import Deferred, tool
 from natter.testing import call, fail, say
 from tests.cli.program import HOSTILE, natter
 from tests.client.test_client import waiting_inputs
 from tests.rig import until, user_texts
 
 
-def chat(rig, **options):
-    return natter("chat", "--sender", "ann", "--nats", rig.nats_url, "--prefix", rig.prefix, **options)
+def chat(rig, *arguments, **options):
+    return natter("chat", "--sender", "ann", "--nats", rig.nats_url, "--prefix", rig.prefix, *arguments, **options)
 
 
 async def piped(rig, *lines):
@@ -144,3 +144,50 @@ async def test_a_run_that_was_left_at_a_question_is_taken_up(rig):
         "  buy failed: The call was not approved, and was not run: the user declined\nagent> one bought\n"
     )
     assert (status, len(server.calls), user_texts(rig.model.requests[-1])) == (0, 1, ["two, please"])
+
+
+async def test_threads_are_kept_apart_listed_and_deleted(rig):
+    await rig.start()
+    lines = ["red", "/thread food", "cheese", "/thread", f"/thread {'x' * 300}", "/threads", "/delete thread"]
+    async with chat(rig, "--thread", "wine") as program:
+        program.type("".join(f"{line}\n" for line in [*lines, "bread", "/thread wine", "white"]))
+        await program.finish()
+    assert re.findall("agent> heard (.*)", program.output) == ["red", "cheese", "bread", "red|white"]
+    assert re.search(r"you are in food\n.*\n +error: thread_id.*\n.*\n +\* food: .*\n +- wine: ", program.output)
+
+
+async def test_calls_that_wait_and_replies_that_nobody_asked_for_are_shown(rig):
+    @tool
+    def ticket(value: str) -> Deferred:
+        return Deferred(f"Ticket {value} is open.")
+
+    rig.model.script = [call("ticket", {"value": "7"}), "not yet", call("buy", {"value": "a"}), "all done"]
+    await rig.start(python_tools=[ticket, buy], tools={"approval": ["buy"]})
+    assert (await piped(rig, "help"))[1].endswith("  ticket is waiting for its result: Ticket 7 is open.\n")
+    call_id = (await rig.event("tool_call_waiting"))["call_id"]
+    async with chat(rig) as program:
+        await program.shows("ticket is waiting")
+        program.type("any news?\n")
+        await program.shows("agent> not yet\n")
+        await rig.ask("ann", channel="control", type="append", role="assistant", content="A person here.")
+        await program.shows("agent> A person here.\n")
+        await rig.ask("ann", channel="control", type="resolve", call_id=call_id, content="shipped")
+        await program.shows("[y/N]")
+        program.type("y\n")
+        await program.shows("agent> all done\n")
+        assert await program.finish() == 0
+    assert re.findall("agent> (.*)", program.output) == ["not yet", "A person here.", "all done"]
+
+
+async def test_an_operators_decision_is_not_put_to_the_sender_but_a_call_for_them_is(rig):
+    rig.model.script = [call("buy", {"value": "a"}), call("locate", {}), "in Turin"]
+    await rig.start(python_tools=[buy], tools={"operator_approval": ["buy"]}, agent={"client_tools": True})
+    rig.send("ann", "buy it", client_tools=[{"name": "locate"}])
+    question = await rig.event("tool_approval_requested")
+    async with chat(rig) as program:
+        await program.shows('buy {"value": "a"} is waiting for an operator')
+        await rig.ask("ann", channel="control", type="approve", call_id=question["call_id"], approved=True)
+        await program.shows(" TEXT\n")
+        program.type(re.search(r"/resolve \S+", program.output)[0] + " Turin\n")
+        assert await program.finish() == 0
+    assert program.output.endswith("agent> in Turin\n") and "[y/N]" not in program.output

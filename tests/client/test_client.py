@@ -57,8 +57,9 @@ async def test_a_stream_skips_other_runs_junk_and_unknown_events(rig, client):
     await rig.start(python_tools=[shout], tools={"approval": ["shout"]})
     await client.send("call shout first")
     question = await rig.event("tool_approval_requested")
+    await until(rig.inbox_is_empty)
     second = asyncio.create_task(collect(client.stream("second", mode="follow_up", message_id="m2")))
-    await until(lambda: waiting_inputs(rig, 2))
+    await until(lambda: waiting_inputs(rig, 1))
     token = "ann%40example%2Ecom"
     for subject in (f"event.{token}.new", f"reply.{token}", f"delta.{token}"):
         for junk in (b"\xff", b"[]", {"type": "of_the_future"}, {"stream": "X", "in_reply_to": []}):
@@ -77,7 +78,7 @@ async def test_a_steered_message_streams_from_where_it_joins(rig, client, monkey
     await rig.start(python_tools=[shout], tools={"approval": ["shout"]})
     first = await client.send("call shout first")
     await rig.event("tool_approval_requested")
-    monkeypatch.setattr("natter.client.client.new_id", lambda: "m2")  # the caller's own ID might be a repeat
+    monkeypatch.setattr("natter.client.requests.new_id", lambda: "m2")  # the caller's own ID might be a repeat
     *seen, reply = await collect(client.stream("rather not"))
     assert (seen[0].type, seen[0].message_id, reply.in_reply_to) == ("message_end", "m2", [first, "m2"])
     assert streamed_text(seen) == reply.text
@@ -218,7 +219,8 @@ async def test_a_question_is_asked_once_although_the_replica_crashes(rig, client
     question = await rig.event("tool_approval_requested")
     await rig.crash(replica, forget=True)
     await rig.start(**setup)
-    await until(lambda: [event["type"] for event in rig.events].count("tool_approval_requested") == 2)
+    rig.publish("event.ann%40example%2Ecom.tool_approval_requested", question)  # as after a crash before it parked
+    await rig.connection.flush()
     await client.approve(question["call_id"])
     seen = await streaming
     assert sum(isinstance(item, events.ToolApprovalRequested) for item in seen) == 1

@@ -166,7 +166,7 @@ async def test_a_bad_or_expired_cursor_is_refused_but_anothers_deletion_expires_
 
 async def test_idle_followers_have_no_task_and_end_with_their_connection(rig, ann):
     tasks = len(asyncio.all_tasks())
-    followers = [await Follower(ann._connection, rig.names, f"u{n}", None).__aenter__() for n in range(50)]
+    followers = [await Follower(ann._connection, rig.names, f"u{n}", None, None).__aenter__() for n in range(50)]
     assert len(asyncio.all_tasks()) == tasks
     readers = [asyncio.create_task(collect(follower)) for follower in followers]
     await asyncio.sleep(0)

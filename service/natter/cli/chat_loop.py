@@ -12,11 +12,13 @@ import msgspec
 from natter.agent import events
 from natter.agent.errors import AgentError, NatterError, NoResponders
 from natter.agent.events import Reply
-from natter.agent.messages import ToolMessage, text_of
+from natter.agent.messages import DEFAULT_THREAD, ToolMessage, text_of
 from natter.cli import slash
 from natter.cli.common import escaped, one_line, shortened
 from natter.cli.screens import Screen
 from natter.client.client import Client, MessageOptions
+from natter.client.exchange import waiting_events
+from natter.client.feed import Feed
 
 _DECISIONS = {"y": True, "yes": True, "n": False, "no": False, "": False}
 _PATH_AND_TEXT = re.compile(r"""(?P<quote>["'])?(?P<path>(?(quote).+?|\S+))(?(quote)(?P=quote))\s*(?P<text>.*)""")
@@ -24,10 +26,16 @@ _MAX_JOBS = 64
 
 
 class Chat:
+    """Each line starts a job. A listener shows the runs that no line started, such as those of schedules."""
+
     def __init__(self, client: Client, screen: Screen) -> None:
         self._client = client
         self._screen = screen
         self._jobs: set[asyncio.Task[None]] = set()
+        self._listener: asyncio.Task[None] | None = None
+        self._waits: dict[object, set[str]] = {}
+        """The calls that each job waits for, other than questions. Such a job does not hold up the next line."""
+        self._unasked_runs: collections.deque[str | None] = collections.deque(maxlen=_MAX_JOBS)
         self._questions: dict[str, events.ToolApprovalRequested] = {}
         self._shown_by: dict[str | None, object] = {}
         self._shown_replies: collections.deque[str] = collections.deque(maxlen=_MAX_JOBS)
@@ -46,15 +54,19 @@ class Chat:
             for task in done:
                 task.result()
         finally:
-            for task in (tasks := [keyboard, *ends, *self._jobs]):
-                task.cancel()
-            await asyncio.wait(tasks)
+            await self._cancel_jobs(keyboard, *ends)
         return not self._failed
 
+    async def _cancel_jobs(self, *others: asyncio.Task[object]) -> None:
+        for task in (tasks := [*others, *self._jobs, *filter(None, [self._listener])]):
+            task.cancel()
+        if tasks:
+            await asyncio.wait(tasks)
+
     async def _converse(self) -> None:
-        await self._say_what_is_under_way()
+        await self._enter_thread()
         while (line := await self._screen.read()) is not None and line.strip() not in ("/quit", "/exit"):
-            self._take(line)
+            await self._take(line)
             if self._screen.takes_turns:
                 await self._wait_for_turn()
         while self._screen.takes_turns and self._questions:
@@ -62,28 +74,58 @@ class Chat:
             self._decide(approved=False)
             await self._wait_for_turn()
 
-    async def _say_what_is_under_way(self) -> None:
+    async def _switch(self, thread_id: str) -> None:
+        """What is under way in the thread that is left goes on in the service."""
         try:
+            client = self._client.thread(thread_id) if thread_id else self._client
+        except NatterError as error:
+            self._report(error)
+            return
+        self._screen.note(f"you are in {one_line(client.thread_id or DEFAULT_THREAD)}")
+        if thread_id:
+            await self._cancel_jobs()
+            self._client = client
+            self._questions.clear()
+            self._screen.drop_text()
+            self._update()
+            await self._enter_thread()
+
+    async def _enter_thread(self) -> None:
+        """Starts to listen, and says what is under way."""
+        try:
+            self._listener = asyncio.create_task(self._listen(await self._client.listen().__aenter__()))
+            self._listener.add_done_callback(self._finish)
             state = await self._client.state()
         except NoResponders:
             self._screen.note("no replica is running; messages wait for one", "error")
         except NatterError as error:
             self._screen.note(str(error), "error")
         else:
-            if state.run and state.pending_approvals:
-                self._screen.note("an earlier message is waiting for your approval")
+            waiting = waiting_events(state)
+            if state.run and state.run.message_ids and waiting:
+                if any(map(_is_question, waiting)):
+                    self._screen.note("an earlier message is waiting for your approval")
                 # A known ID starts nothing, whatever the text.
                 self._start(self._follow(self._client.stream("(sent again)", message_id=state.run.message_ids[0])))
                 await self._wait_for_turn()
-            elif state.running:
+                return
+            if state.run and state.run.message_ids:
                 self._screen.note("an earlier message is still being answered: type to join it, or /abort")
+            elif state.run:
+                self._unasked_runs.append(state.run.id)
+            for event in waiting:
+                self._show_event(event)
+
+    @property
+    def _is_working(self) -> bool:
+        return any(not self._waits.get(job) for job in self._jobs)
 
     async def _wait_for_turn(self) -> None:
-        while self._jobs and not self._questions:
+        while self._is_working and not self._questions:
             self._changed.clear()
             await self._changed.wait()
 
-    def _take(self, line: str) -> None:
+    async def _take(self, line: str) -> None:
         name, _, rest = line.strip().partition(" ")
         if self._questions and line.strip().lower() in _DECISIONS:
             self._decide(_DECISIONS[line.strip().lower()])
@@ -91,6 +133,10 @@ class Chat:
             self._start(self._follow(self._client.stream_resume()))
         elif name == "/image":
             self._send_image(rest)
+        elif name == "/thread":
+            await self._switch(rest.strip())
+        elif name == "/resolve":
+            self._start(self._resolve(rest.strip()))
         elif name in slash.COMMANDS:
             self._start(self._run_command(name, rest.strip()))
         elif name:  # also an unknown /name, which may be one of the service's prompt templates
@@ -111,6 +157,15 @@ class Chat:
 
     async def _run_command(self, name: str, rest: str) -> None:
         self._screen.note(await slash.run(self._client, name, rest))
+
+    async def _resolve(self, rest: str) -> None:
+        call_id, _, text = rest.partition(" ")
+        if not text:
+            self._screen.note(slash.usage("/resolve"), "error")
+            return
+        await self._client.resolve(call_id, text)
+        for calls in self._waits.values():
+            calls.discard(call_id)
 
     def _decide(self, approved: bool) -> None:
         call_id = next(iter(self._questions))
@@ -148,8 +203,10 @@ class Chat:
 
     def _finish(self, task: asyncio.Task[None]) -> None:
         self._jobs.discard(task)
+        self._waits.pop(task, None)
         if not self._jobs:
-            self._questions.clear()
+            own = (None, *self._unasked_runs)  # the listener closes these
+            self._questions = {key: one for key, one in self._questions.items() if one.run_id in own}
             self._shown_by.clear()
         self._update()
         error = None if task.cancelled() else task.exception()
@@ -168,8 +225,10 @@ class Chat:
             self._screen.status = "stopping; Ctrl-C again leaves"
         elif self._questions:
             self._screen.status = "y allows it; n or any other message refuses"
+        elif self._is_working:
+            self._screen.status = "working; type to steer, Ctrl-C to stop"
         else:
-            self._screen.status = "working; type to steer, Ctrl-C to stop" if self._jobs else ""
+            self._screen.status = "a call is waiting; you can write on, or Ctrl-C to stop it" if self._jobs else ""
         self._changed.set()
 
     async def _follow(self, stream: AsyncGenerator[events.AnyEvent | Reply]) -> None:
@@ -178,10 +237,42 @@ class Chat:
         async with contextlib.aclosing(stream):
             async for item in stream:
                 if not isinstance(item, Reply):
-                    if shows := self._shown_by.setdefault(item.run_id, stream) is stream:
+                    self._track_waits(item)
+                    is_unasked = item.run_id in self._unasked_runs
+                    if shows := not is_unasked and self._shown_by.setdefault(item.run_id, stream) is stream:
                         self._show_event(item)
                 elif shows:
                     self._show_reply(item)
+
+    def _track_waits(self, event: events.AnyEvent) -> None:
+        calls = self._waits.setdefault(asyncio.current_task(), set())
+        match event:
+            case events.ToolCallWaiting() | events.ToolApprovalRequested(operator=True):
+                calls.add(event.call_id)
+            case events.ToolApprovalResolved():
+                calls.discard(event.call_id)
+            case events.TurnStart():
+                calls.clear()
+            case _:
+                return
+        self._update()
+
+    async def _listen(self, feed: Feed) -> None:
+        async with contextlib.aclosing(feed):
+            async for update in feed:
+                match item := update.item:
+                    case Reply():
+                        if item.cause or (item.run_id and item.run_id in self._unasked_runs):
+                            self._show_reply(item)
+                    case events.AgentStart(cause=events.Cause() as cause):
+                        if item.run_id not in self._unasked_runs:
+                            self._unasked_runs.append(item.run_id)
+                            self._screen.note("a schedule is due" if cause.type == "schedule" else "a call has ended")
+                        self._show_event(item)
+                    case events.ToolApprovalResolved():
+                        self._close_question(item.call_id)
+                    case _ if item.run_id and item.run_id in self._unasked_runs:
+                        self._show_event(item)
 
     def _show_event(self, event: events.AnyEvent) -> None:
         screen = self._screen
@@ -203,6 +294,12 @@ class Chat:
                 screen.note(f"tool: {shortened(_call(event.tool_name, event.arguments))}")
             case events.ToolExecutionUpdate() if event.message:
                 screen.note(f"{event.tool_name}: {shortened(event.message)}")
+            case events.ToolCallWaiting():
+                answer = "its result" if event.waits_for == "result" else f"/resolve {event.call_id} TEXT"
+                note = f": {one_line(event.note)}" if event.note else ""
+                screen.note(f"{event.tool_name} is waiting for {answer}{note}")
+            case events.ToolApprovalRequested(operator=True):
+                screen.note(f"{shortened(_call(event.tool_name, event.arguments))} is waiting for an operator")
             case events.ToolApprovalRequested() if event.call_id not in self._questions:
                 self._questions[event.call_id] = event
                 if len(self._questions) == 1:
@@ -215,6 +312,8 @@ class Chat:
     def _ask(self) -> None:
         """Shows the whole call, however long: nobody should approve what they have not seen."""
         if question := next(iter(self._questions.values()), None):
+            if question.reason:
+                self._screen.note(one_line(question.reason))
             self._screen.note(f"allow {one_line(_call(question.tool_name, question.arguments))}? [y/N]", "question")
         self._update()
 
@@ -238,6 +337,12 @@ class Chat:
             self._report(reply.error)
         elif reply.status == "aborted":
             self._screen.note("stopped")
+        elif reply.stop_reason == "paused":
+            self._screen.note("the agent is paused; your message is stored")
+
+
+def _is_question(event: events.AnyEvent) -> bool:
+    return isinstance(event, events.ToolApprovalRequested) and not event.operator
 
 
 def _call(tool_name: str, arguments: object) -> str:

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from natter.agent.events import Reply
-from natter.agent.messages import text_of
-from natter.cli.common import shortened
+from natter.agent.messages import DEFAULT_THREAD, text_of
+from natter.cli.common import one_line, shortened
 from natter.client.client import Client
 from natter.protocol.responses import History
 from natter.session.entries import MessageEntry
@@ -17,6 +17,9 @@ _HELP = """\
 /abort               stop the answer, as Ctrl-C does
 /continue            try again after an error
 /reset               start a new conversation
+/threads             your conversations, newest first
+/thread NAME         go to a conversation, or start one
+/resolve ID TEXT     answer a call that waits for you
 /history             the latest messages, with their IDs
 /navigate ID         go back to a message; the next one starts a branch
 /label ID TEXT       mark a message
@@ -27,8 +30,10 @@ _HELP = """\
 /tools NAME...       choose tools, or all, or none
 /state, /stats       the settings; the tokens used
 /delete yes          erase all that is stored about you
+/delete thread       erase this conversation
 /quit                leave, as Ctrl-D does"""
 _HISTORY_LINES = 30
+_THREAD_LINES = 30
 
 
 async def _help(client: Client, rest: str) -> str:
@@ -53,6 +58,21 @@ def _message_lines(page: History) -> list[str]:
     return lines
 
 
+async def _threads(client: Client, rest: str) -> str:
+    page, lines = await client.threads(_THREAD_LINES), []
+    for thread in page.threads:
+        mark = "*" if thread.thread_id == (client.thread_id or DEFAULT_THREAD) else "-"
+        facts = [thread.name, thread.updated_at, "running" * thread.running, "waiting" * thread.waiting]
+        lines.append(one_line(f"{mark} {thread.thread_id}: {', '.join(filter(None, facts))}"))
+    return "\n".join(lines + ["and older ones"] * page.has_more) or "no conversations yet"
+
+
+def _delete(client: Client, what: str) -> Awaitable[Reply]:
+    if what == "thread":
+        return client.thread(client.thread_id or DEFAULT_THREAD).delete()
+    return client.sender(client.sender_id).delete()
+
+
 def _label(client: Client, rest: str) -> Awaitable[Reply]:
     entry_id, _, label = rest.partition(" ")
     return client.label(entry_id, label)
@@ -71,6 +91,7 @@ COMMANDS: dict[str, Callable[[Client, str], Awaitable[str | msgspec.Struct]]] = 
     "/help": _help,
     "/abort": lambda client, _: client.abort(),
     "/reset": lambda client, _: client.reset(),
+    "/threads": _threads,
     "/history": _history,
     "/navigate": lambda client, rest: client.navigate(rest),
     "/label": _label,
@@ -81,14 +102,18 @@ COMMANDS: dict[str, Callable[[Client, str], Awaitable[str | msgspec.Struct]]] = 
     "/tools": _tools,
     "/state": lambda client, _: client.state(),
     "/stats": lambda client, _: client.stats(),
-    "/delete": lambda client, _: client.delete(),
+    "/delete": _delete,
 }
 _NEEDS_ARGUMENT = {"/navigate", "/label", "/name", "/model", "/thinking", "/tools"}
 
 
+def usage(name: str) -> str:
+    return "\n".join(f"usage: {line}" for line in _HELP.splitlines() if line.startswith(f"{name} "))
+
+
 async def run(client: Client, name: str, rest: str) -> str:
-    if (name in _NEEDS_ARGUMENT and not rest) or (name == "/delete" and rest != "yes"):
-        return "usage: " + next(line for line in _HELP.splitlines() if line.startswith(f"{name} "))
+    if (name in _NEEDS_ARGUMENT and not rest) or (name == "/delete" and rest not in ("yes", "thread")):
+        return usage(name)
     match outcome := await COMMANDS[name](client, rest):
         case str():
             return outcome

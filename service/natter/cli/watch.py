@@ -47,7 +47,7 @@ async def _watch(settings: "NatsSettings", token: str, deltas: bool, as_json: bo
     from natter.protocol.subjects import Names
 
     names = Names(settings.prefix)
-    async with connected(settings) as connection, LiveFeed(connection, names, token, deltas=deltas) as feed:
+    async with connected(settings) as connection, LiveFeed(connection, names, token, None, deltas=deltas) as feed:
         print(f"watching {names.event(token, '*')}", file=sys.stderr, flush=True)
         async for update in feed:
             print(json_line(update.item) if as_json else _summary(update.item), flush=True)

@@ -5,6 +5,7 @@ import contextlib
 import math
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from typing import Any
 
 import msgspec
 
@@ -17,8 +18,9 @@ from natter.agent.events import (
     MessageUpdate,
     Reply,
     ToolApprovalRequested,
+    ToolCallWaiting,
 )
-from natter.agent.messages import AssistantMessage, text_of
+from natter.agent.messages import DEFAULT_THREAD, AssistantMessage, text_of
 from natter.agent.text import timestamp
 from natter.client.feed import Feed, Update
 from natter.protocol.responses import SessionState
@@ -82,6 +84,20 @@ async def _missed_calls(run: "RunFilter", read_state: ReadState) -> list[AnyEven
     return []
 
 
+def waiting_events(state: SessionState) -> list[ToolApprovalRequested | ToolCallWaiting]:
+    """The events that told of the calls which wait in this state."""
+    common: dict[str, Any] = {
+        "sender_id": state.sender_id,
+        "thread_id": None if state.thread_id == DEFAULT_THREAD else state.thread_id,
+        "timestamp": timestamp(),
+        "run_id": state.run.id if state.run else None,
+    }
+    return [
+        *(ToolApprovalRequested(**msgspec.structs.asdict(call), **common) for call in state.pending_approvals),
+        *(ToolCallWaiting(**msgspec.structs.asdict(call), **common) for call in state.waiting_calls),
+    ]
+
+
 def _made_up(event: AnyEvent) -> Update:
     return Update(event, msgspec.json.encode(event))
 
@@ -97,7 +113,7 @@ class RunFilter:
         self._run_id: str | None = None
         self._offsets: dict[tuple[str, str], int] = {}
         self._ended_entries: set[str] = set()
-        self._asked_calls: set[str] = set()
+        self._waits: set[tuple[str, str, str]] = set()
 
     @property
     def is_found(self) -> bool:
@@ -105,13 +121,11 @@ class RunFilter:
         return self._run_id is not None
 
     def take_state(self, state: SessionState) -> Iterator[AnyEvent]:
-        """The questions whose events were missed."""
+        """The calls that wait, if their events were missed."""
         if state.run and self._message_id in state.run.message_ids:
             self._run_id = state.run.id
-            for pending in state.pending_approvals:
-                question = ToolApprovalRequested(**msgspec.structs.asdict(pending))
-                question.sender_id, question.timestamp, question.run_id = state.sender_id, timestamp(), state.run.id
-                yield from self.take(question)
+            for event in waiting_events(state):
+                yield from self.take(event)
 
     def take(self, event: AnyEvent) -> Iterator[AnyEvent]:
         """What to pass on in its place."""
@@ -123,10 +137,10 @@ class RunFilter:
             case MessageUpdate():
                 yield from self._new_part(event)
                 return
-            case ToolApprovalRequested(call_id=call_id):
-                if call_id in self._asked_calls:
+            case ToolApprovalRequested() | ToolCallWaiting():
+                if (wait := (event.type, event.call_id, event.expires_at)) in self._waits:
                     return
-                self._asked_calls.add(call_id)
+                self._waits.add(wait)
             case MessageEnd():
                 yield from self._missing_text(event)
                 self._ended_entries.add(event.entry_id)
@@ -151,4 +165,5 @@ class RunFilter:
         if isinstance(end.message, AssistantMessage):
             whole = MessageUpdate(end.entry_id, "text", 0, text_of(end.message.content))
             whole.sender_id, whole.timestamp, whole.run_id = end.sender_id, end.timestamp, end.run_id
+            whole.thread_id = end.thread_id
             yield from self._new_part(whole)

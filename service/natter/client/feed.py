@@ -18,6 +18,7 @@ from nats.aio.subscription import Subscription
 
 from natter.agent.errors import BusError, NotSent
 from natter.agent.events import AnyEvent, MessageUpdate, Reply, ToolExecutionUpdate
+from natter.agent.messages import DEFAULT_THREAD
 from natter.agent.text import decode_json
 from natter.bus.connection import Connection
 from natter.bus.jetstream import JetStream
@@ -54,15 +55,23 @@ class Arrival(NamedTuple):
 class Feed(abc.ABC):
     """Listens to a sender's subjects while it is open, and holds a bounded amount until it is read.
 
+    It passes on only what is from `thread_id`, unless that is None.
     An idle feed has no task and does no work. The subclasses differ in how they fill a gap.
     """
 
     _MAX_WAITING_BYTES: int
 
     def __init__(
-        self, connection: Connection, names: Names, token: str, *, events: bool = True, deltas: bool = True
+        self,
+        connection: Connection,
+        names: Names,
+        token: str,
+        thread_id: str | None,
+        *,
+        events: bool = True,
+        deltas: bool = True,
     ) -> None:
-        self.has_events = events
+        self.has_events, self._thread_id = events, thread_id
         self.gaps = 0
         """Counts the times at which something may have been missed."""
         self._connection, self._js = connection, JetStream(connection, fail_if_refused=True)
@@ -160,12 +169,12 @@ class Feed(abc.ABC):
         return arrival
 
     def _decode(self, subject: str, data: bytes, cursor: str | None = None) -> list[Update]:
-        """Nothing for what someone else put on the subject, and for events of a newer service."""
+        """Nothing for another thread, for what someone else put on the subject, and for events of a newer service."""
         try:
             item = decode_json(data, _REPLY) if subject.startswith(self._reply_stem) else decode_json(data, _EVENT)
         except msgspec.DecodeError:
             return []
-        return [Update(item, data, cursor)]
+        return [Update(item, data, cursor)] if self._thread_id in (None, item.thread_id or DEFAULT_THREAD) else []
 
 
 class LiveFeed(Feed):

@@ -38,9 +38,16 @@ class Follower(Feed):
     _MAX_WAITING_BYTES = 1 << 20
 
     def __init__(
-        self, connection: Connection, names: Names, token: str, cursor: str | None, *, repeats: bool = False
+        self,
+        connection: Connection,
+        names: Names,
+        token: str,
+        thread_id: str | None,
+        cursor: str | None,
+        *,
+        repeats: bool = False,
     ) -> None:
-        super().__init__(connection, names, token)
+        super().__init__(connection, names, token, thread_id)
         self.start = cursor
         """The cursor at which it began. It is set once the follower is open."""
         self._repeats = repeats

@@ -5,7 +5,6 @@ import contextlib
 import math
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
 
 import structlog
 
@@ -14,7 +13,8 @@ from natter.agent.events import AnyEvent, Reply, ToolApprovalRequested, ToolAppr
 from natter.agent.messages import Image
 from natter.bus.connection import Connection, Headers
 from natter.client.client import Client
-from natter.client.feed import Update
+from natter.client.feed import LiveFeed, Update
+from natter.client.requests import Body, Requests
 from natter.gateways.synadia.chunks import Chunks
 from natter.gateways.synadia.queries import ask_caller
 from natter.gateways.synadia.request import Prompt
@@ -40,6 +40,13 @@ class Backend:
     erase_one_off: Callable[[str], Awaitable[None]]
 
 
+class _RelayedRequests(Requests):
+    """On the control subject, with a header that says that they have only a sender's rights."""
+
+    def subject_for(self, body: Body) -> str:
+        return self.names.control(self.token)
+
+
 class _CallerClient(Client):
     """A caller's ID is reserved: the chat subject and the API refuse it, so that no native client can speak as them."""
 
@@ -49,14 +56,14 @@ class _CallerClient(Client):
         self._headers = {**trace_headers, RELAYED_HEADER: "1"}
 
     def prompt(self, prompt: Prompt, *, deltas: bool) -> AsyncGenerator[Update]:
-        body = {"id": prompt.message_id, "content": prompt.content}
-        return self._exchange(body, self._live_feed(deltas=deltas), may_be_running=prompt.may_be_repeat)
+        message = {"id": prompt.message_id, "content": prompt.content}
+        return self._exchange(message, LiveFeed(self._connection, self._names, self._token, None, deltas=deltas))
 
     async def state(self) -> SessionState:
         return await self._backend.read_state(self.sender_id)
 
-    def _subject_for(self, body: dict[str, Any]) -> str:
-        return self._names.control(self._token)
+    def _requests(self, headers: Headers | None = None) -> Requests:
+        return _RelayedRequests(self._connection, self._names, self._token, headers=self._headers)
 
 
 class Relay:
@@ -119,7 +126,7 @@ class Relay:
         chunks.end()
 
     def _track_approvals(self, event: AnyEvent) -> None:
-        if isinstance(event, ToolApprovalRequested) and self._backend.callers_may_approve:
+        if isinstance(event, ToolApprovalRequested) and self._backend.callers_may_approve and not event.operator:
             self._questions[event.call_id] = asyncio.create_task(self._get_decision(event))
         elif isinstance(event, ToolApprovalResolved) and (question := self._questions.pop(event.call_id, None)):
             question.cancel()

@@ -43,7 +43,6 @@ class Prompt:
     sender_id: str
     message_id: str
     content: list[dict[str, str]]
-    may_be_repeat: bool
 
     @property
     def is_one_off(self) -> bool:
@@ -81,7 +80,7 @@ def _to_prompt(envelope: _Envelope) -> Prompt:
     sender, given_id = _checked_id(envelope.sender_id, "sender_id"), _checked_id(envelope.message_id, "message_id")
     content = [{"type": "text", "text": envelope.prompt}, *map(_image_part, envelope.attachments or ())]
     session_id = NAMED + sender if sender else ONE_OFF + new_id()
-    return Prompt(session_id, given_id or new_id(), content, bool(sender and given_id))
+    return Prompt(session_id, given_id or new_id(), content)
 
 
 def _checked_id(value: str | int | None, field: str) -> str | None:
