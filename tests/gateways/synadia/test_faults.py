@@ -49,7 +49,7 @@ async def test_a_draining_replica_relays_its_prompt_to_the_end_while_another_run
     await until(lambda: len(leaving.ownership.members.serving) == 2)
 
     leaving.stop()
-    await until(lambda: staying.sessions.actors)
+    await until(lambda: staying.ownership.members.serving == {staying.setup.replica})
     assert await caller.ask("new") == "heard new"
     await caller.client.publish(query["reply_subject"], b"yes")
 
@@ -75,7 +75,6 @@ async def test_a_prompt_outlives_its_replica_and_is_picked_up_by_its_message_id(
         await rig.crash(service, forget=True)
         assert all(message.data for message in wire.messages)
     await caller.start(**options)
-    await rig.event("agent_start", resumed=True)
 
     assert await caller.ask("call slow 1", answer="yes", **ids) == "tool said 1"
     assert await caller.ask("call slow 1", **ids) == "tool said 1"
