@@ -78,7 +78,7 @@ async def test_it_serves_with_every_limit_at_the_least_that_it_needs(tmp_path):
     server = server_with(
         "limits {max_request_batch: 3, duplicate_window: 30s}",
         tmp_path,
-        account(limits, "limits {max_payload: 4000, max_subscriptions: 19}"),
+        account(limits, "limits {max_payload: 4000, max_subscriptions: 21}"),
     )
     async with hosted(server) as rig:
         keys = SIZES | {"partitions": 1}
@@ -97,7 +97,7 @@ async def test_it_serves_with_every_limit_at_the_least_that_it_needs(tmp_path):
 async def test_one_subscription_too_few_is_named():
     async with hosted(NatsServer(config="max_subscriptions: 18")) as rig:
         assert "max_subscriptions" in await complaints(rig, partitions=1)
-        with pytest.raises(ConfigError, match="max_subscriptions of 19"):
+        with pytest.raises(ConfigError, match="max_subscriptions of 21"):
             await rig.start(nats={"partitions": 1})
 
 

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import re
 
 from tests.cli.program import natter
 from tests.rig import echo, text_of, until
@@ -41,4 +42,4 @@ async def test_input_that_keeps_killing_its_replica_is_given_up_and_its_neighbou
     assert await rig.answer("ann", "next") == "heard next"
     async with natter("dead", "replay", "1", "--nats", rig.nats_url, "--prefix", rig.prefix) as program:
         assert await program.finish() == 0
-    assert text_of(await rig.reply(program.output.split()[3])) == "heard next|poison"
+    assert text_of(await rig.reply(re.search(r"m1-replay-\w+", program.output)[0])) == "heard next|poison"

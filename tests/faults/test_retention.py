@@ -39,7 +39,7 @@ async def test_the_service_leaves_nothing_of_idle_sessions(rig, fleet):
     for orphan in (names.journal_part("dan"), names.snapshot("eve"), f"$O.{names.files_bucket}.C.brokenupload"):
         await rig.js.publish(orphan, b"left over")
     await rig.stop(service)
-    assert len(await kept(rig)) == 10
+    assert len(await kept(rig)) == 11
 
     (replica,) = await fleet.start(1, session={"retention_days": 0.5 / 86400})
 

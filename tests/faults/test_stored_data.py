@@ -6,6 +6,9 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from natter.agent.settings import to_section
+from natter.bus.settings import NatsSettings
+from natter.bus.streams import ensure_streams
 from natter.session.entries import FORMAT_VERSION
 from tests.faults.audit import journal_items, stored
 from tests.rig import text_of, until
@@ -16,12 +19,13 @@ FIXTURE = Path(__file__).parents[1] / "fixtures" / "journal-v1.jsonl"
 @pytest.fixture
 async def messages(rig, shop):
     """The fixture's messages, stored under their own sequences, since a split record names its parts by them."""
-    await rig.start(python_tools=shop.tools)
+    await ensure_streams(rig.js, to_section(rig.sections()["nats"], NatsSettings))
     messages = [json.loads(line) for line in FIXTURE.read_text(encoding="utf-8").splitlines()]
     for message in messages:
         assert (
             await rig.js.publish(f"{rig.prefix}.{message['subject']}", message["data"].encode()) == message["sequence"]
         )
+    await rig.start(python_tools=shop.tools)
     return messages
 
 

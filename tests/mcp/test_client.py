@@ -74,7 +74,12 @@ async def test_requests_follow_the_specification_and_name_the_sender(server):
     official.ListToolsRequest.model_validate(listed)
     meta = official.CallToolRequest.model_validate(called).params.meta
     assert meta.io_modelcontextprotocol_protocol_version == "2026-07-28"
-    assert meta.model_extra == {"natter/senderId": "ann", "natter/idempotencyKey": "key-1"}
+    assert meta.model_extra == {
+        "natter/senderId": "ann",
+        "natter/threadId": "default",
+        "natter/callId": "call-1",
+        "natter/idempotencyKey": "key-1",
+    }
     assert called["params"]["arguments"] == {"n": 1} and listed["id"] != called["id"]
 
 
@@ -294,7 +299,13 @@ async def test_a_server_that_demands_a_handshake_gets_one_also_after_a_restart(s
     ready.clear()
     assert await asyncio.gather(*[says(buy) for _ in range(5)]) == ["done"] * 5
     assert len(ran) == 5 and len(server.received("initialize")) == 2
-    assert set(ran[0]["_meta"]) == {"natter/senderId", "natter/idempotencyKey", "progressToken"}
+    assert set(ran[0]["_meta"]) == {
+        "natter/senderId",
+        "natter/threadId",
+        "natter/callId",
+        "natter/idempotencyKey",
+        "progressToken",
+    }
 
 
 async def test_a_call_is_not_sent_again_after_a_handshake_if_the_session_has_moved_meanwhile(server):

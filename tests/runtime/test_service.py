@@ -256,7 +256,14 @@ async def test_the_endpoints_are_a_micro_service(rig):
     rig.connection.publish("$SRV.INFO.natter", reply="_INBOX.info")
 
     info = await until(lambda: next((one for one in infos if one["metadata"]["prefix"] == rig.prefix), None))
-    assert sorted(endpoint["name"] for endpoint in info["endpoints"]) == ["ask", "history", "state", "stats"]
+    assert sorted(endpoint["name"] for endpoint in info["endpoints"]) == [
+        "ask",
+        "history",
+        "schedules",
+        "state",
+        "stats",
+        "threads",
+    ]
 
 
 async def test_the_api_answers_only_on_allowed_subjects(rig):

@@ -128,14 +128,15 @@ async def test_input_that_does_not_fit_in_memory_is_the_backlog(rig):
     await until(lambda: {value(service, f"natter_{name}") for name in emptied} == {0})
 
 
-async def test_a_wait_for_approval_is_in_the_inbox_but_is_neither_backlog_nor_work(rig):
+async def test_a_wait_for_approval_is_counted_but_is_neither_input_nor_work(rig):
     service = await rig.start([look], tools={"approval": ["look"]})
 
     rig.send("ann", "call look x")
     await rig.event("tool_approval_requested")
 
-    await until(lambda: (value(service, "natter_inbox_messages"), value(service, "natter_backlog")) == (1, 0))
-    assert value(service, "natter_sessions_busy") == 0
+    await until(rig.inbox_is_empty)
+    await until(lambda: (value(service, "natter_inbox_messages"), value(service, "natter_backlog")) == (0, 0))
+    assert (value(service, "natter_sessions_busy"), value(service, "natter_waits_total", kind="approval")) == (0, 1)
 
 
 async def test_a_dead_replicas_partitions_count_as_takeovers_and_its_sessions_as_recoveries(rig):
