@@ -15,6 +15,7 @@ from natter.protocol.subjects import Names
 from natter.runtime.doctor import check_surroundings
 from natter.runtime.store import JetStreamStore
 from tests.cli.program import natter
+from tests.client.test_follow import is_reply, take
 from tests.rig import until
 from tests.security.support import INBOXES, Cellar, connected, replica, shipped_server
 
@@ -118,6 +119,17 @@ async def test_the_whole_service_works_without_one_refusal(site):
         successor.stop()
         await until(lambda: successor.connection.client.is_closed)
     assert site.violations() == []
+
+
+async def test_a_backend_may_follow_from_a_cursor_and_a_single_user_only_listen(site):
+    ann, backend = await site.client("ann", "ann"), await site.client("backend", "ann")
+    async with site.replica(), ann.thread("t").listen() as feed:
+        first, *_, reply = [update async for update in backend.thread("t").stream_json({"content": "hello"})]
+        assert (await take(backend.thread("t").follow(first.cursor), is_reply))[-1] == reply
+        assert (await take(feed, is_reply))[-1].data == reply.data
+        assert site.violations() == []
+        with pytest.raises(NotSent, match=r"no permission for .*NATTER_OUTBOX"):
+            await take(ann.follow(), is_reply)
 
 
 async def test_a_session_is_copied_and_deleted_with_no_replica_and_the_rest_expires(site):

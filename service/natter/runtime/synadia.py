@@ -34,12 +34,14 @@ class OneOffSweep(Sweep):
     """
 
     async def run(self) -> None:
-        """Finds those whose prompt nobody saw to its end."""
+        """Finds those whose prompt nobody saw to its end. One whose call still waits is not at its end."""
         stream, stem = self._names.journal_stream, self._names.journal(to_token(ONE_OFF))
         async for page in self._js.subject_pages(stream, self._names.journal("*")):
             async for last in self._last_of(stream, (subject for subject in page if subject.startswith(stem))):
-                if last.time < self._cutoff and not await self._has_input(last.subject.rpartition(".")[2]):
-                    await self._erase(last)
+                token = last.subject.rpartition(".")[2]
+                with contextlib.suppress(Fenced):  # erased while it was being read
+                    if last.time < self._cutoff and not (await self._has_input(token) or await self._has_future(token)):
+                        await self._erase(last)
 
     async def erase_answered(self, sender_id: str) -> None:
         """The acknowledgement comes a moment after the reply. If it does not, a later `run` does the job."""

@@ -82,3 +82,20 @@ async def test_a_one_off_that_outlasts_its_stream_is_finished_and_then_swept_up(
     await until(only_bob)
     assert (status, error["error"], calls) == (500, "timeout", ["1"])
     assert rig.replies[-1]["content"][0]["text"] == "tool said 1"
+
+
+async def test_a_one_off_is_not_swept_up_while_its_call_waits(caller, rig):
+    slow, gate, calls = gated_tool()
+    gate.set()
+    await caller.start({"timeout_s": 0.3}, python_tools=[slow], tools={"operator_approval": ["slow"]})
+    wire = await caller.send(b"call slow 1")
+    question = await rig.event("tool_approval_requested")
+    await wire.error()
+    await rig.js.publish(younger := rig.names.journal(to_token("synadia:once:younger")), b"{}")
+
+    async def has_swept():
+        return younger not in await stored_subjects(rig)
+
+    await until(has_swept)
+    await rig.ask(question["sender_id"], channel="control", type="approve", call_id=question["call_id"], approved=True)
+    assert (await until(lambda: calls), wire.data_of("query")) == (["1"], [])
