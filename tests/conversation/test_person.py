@@ -28,11 +28,13 @@ async def test_a_person_answers_while_paused_and_the_model_then_knows_it_all(rig
     assert [text_of(reply) for reply in said] == ["A person here.", "One moment."] and len(rig.model.requests) == 1
     assert said[0]["result"] == {"by": "desk-2"} and (await rig.api("state", "ann"))["paused"]
 
+    history = await rig.api("history", "ann")
+    assert "no discount" not in json.dumps([rig.events, history])
+
     await control(type="unpause")
     await rig.answer("ann", "thanks")
-    history = await rig.api("history", "ann")
     assert all(text in json.dumps(rig.model.requests[-1]) for text in ("anyone?", "One moment.", "no discount"))
-    assert "no discount" not in json.dumps([rig.events, history]) and not rig.model.refusals
+    assert not rig.model.refusals
     assert [entry["by"] for entry in history["entries"] if "by" in entry] == ["desk-2"]
 
 

@@ -97,7 +97,7 @@ class Conversation:
             self.waits.timer_at = max(self.waits.timer_at, new.command.at)
             self.waits.expire(new.command.at)
         elif self._is_pending(new.id) and refusal_id(new.key) not in self.session.state.refused:
-            self.waits.announce()
+            pass  # a parked run may have to take note of the copy
         elif is_answered:
             await self.writer.save()
             self.writer.resend(await self.session.stored_reply(new.id, refusal_id(new.key)))

@@ -31,7 +31,8 @@ class SessionWriter:
         self._hooks, self._budget, self._thread_id = setup.agent.hooks, setup.budget, name.named_thread
         self._held: collections.deque[Event | Reply | Callable[[], None]] = collections.deque()
         self.commands = CommandAudit()
-        self._saving, self._is_host_behind = asyncio.Lock(), False
+        self._saving = asyncio.Lock()
+        self._changes = self._changes_told = 0
         self._failure: StorageError | None = None
 
     def emit(self, event: Event) -> None:
@@ -81,26 +82,27 @@ class SessionWriter:
 
     async def save(self, *, refresh: bool = False) -> None:
         """With `refresh`, the host is told of it even if nothing has changed."""
-        if not (self._held or self.session.is_dirty or self._failure or refresh):
+        self._changes += refresh
+        if not (self._held or self.session.is_dirty or self._failure or self._changes_told < self._changes):
             return
         async with self._saving:
             if self._failure:
                 raise self._failure
             try:
-                await self._flush(refresh)
+                await self._flush()
             except StorageError as error:
                 self._failure = error
                 raise
 
-    async def _flush(self, refresh: bool) -> None:
+    async def _flush(self) -> None:
         # What is held during the commit may describe later items, and waits for the next one.
         ready = len(self._held)
-        self._is_host_behind |= refresh or self.session.is_dirty
         if self.session.is_dirty:
+            self._changes += 1
             await self.session.commit()
-        if self._is_host_behind:  # it stays so if an abort cancels this
+        if self._changes_told < (changes := self._changes):  # it stays so if an abort cancels this
             await self.host.on_saved()
-            self._is_host_behind = False
+            self._changes_told = changes
         while self._held and (ready > 0 or not self.session.is_dirty):
             item, ready = self._held[0], ready - 1
             if self.session.image_limits and references_in(item):

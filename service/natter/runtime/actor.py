@@ -121,7 +121,7 @@ class Actor:
             for listed in await self.thread_list.newest(record.count, None, None):
                 if listed.waiting or listed.running:
                     with contextlib.suppress(UnreadableSession):
-                        await self._open(self._thread(listed.thread_id), resume=False)
+                        await self._open(self._thread(listed.thread_id), None)
         for thread in [one for one in self.threads.values() if one.id != DEFAULT_THREAD]:
             if thread.conversation and not thread.failure:
                 with contextlib.suppress(StorageError):
@@ -199,7 +199,7 @@ class Actor:
                 elif one := self._alarms.popleft() if self._alarms else await self.mailbox.read_next():
                     thread = self._thread(one.thread_id)
                     self._evict_idle_threads()
-                    await self._open(thread, resume=True, is_timer=isinstance(one.command, Timer))
+                    await self._open(thread, one)
                     if not self.is_suspended:
                         await thread.submit(one)
             except Exception as error:
@@ -210,20 +210,20 @@ class Actor:
         self.threads[thread_id] = thread
         return thread
 
-    async def _open(self, thread: Thread, *, resume: bool, is_timer: bool = False) -> None:
-        """A timer cannot be refused, so it waits for room among the sender's threads."""
+    async def _open(self, thread: Thread, first: Input | None) -> None:
+        """Without an input, its work is not resumed. A timer cannot be refused, so it waits for room."""
         if thread.conversation:
             return
-        self._is_waiting = resume
+        self._is_waiting = first is not None
         try:
-            while is_timer and self._has_most_threads_busy:
+            while first and isinstance(first.command, Timer) and self._has_most_threads_busy:
                 await asyncio.sleep(_RETRY_S)
             while not (thread.conversation or self.is_suspended):
                 await thread.open()
         finally:
             self._is_waiting = False
-        if resume and thread.conversation:
-            await thread.resume()
+        if first and thread.conversation:
+            await thread.resume(first)
 
     def _evict_idle_threads(self) -> None:
         for thread in list(self.threads.values())[:-_IDLE_THREADS]:

@@ -79,6 +79,9 @@ class Mailbox:
         """The thread's unanswered input, as far as it has been read."""
         return [one for one in self._read if one.thread_id == thread_id]
 
+    def holds(self, one: Input) -> bool:
+        return one in self._read
+
     def is_direct(self, one: Input) -> bool:
         return isinstance(self._read.get(one), DirectDelivery)
 

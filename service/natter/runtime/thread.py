@@ -88,16 +88,22 @@ class Thread:
         self._listed = None if session.state.may_wait else []
         replica.admission.count(self, self.size_bytes)
 
-    async def resume(self) -> None:
-        assert self.conversation
-        if self.conversation.session.state.run or self.conversation.has_own_work:
-            self._announce(self.conversation)
-            await self.conversation.resume()
+    async def resume(self, first: Input) -> None:
+        """`first` is the input that the session was loaded for."""
+        conversation = self.conversation
+        assert conversation
+        if conversation.session.state.run or conversation.has_own_work:
+            self._announce(conversation)
+            if conversation.knows(first):
+                await self._catch_up(conversation)  # before the run can acknowledge it
+            await conversation.resume()
 
     async def submit(self, one: Input) -> None:
         conversation, mailbox = self.conversation, self._mailbox
         assert conversation
         state, is_direct = conversation.session.state, mailbox.is_direct(one)
+        if one.key and not mailbox.holds(one):
+            return  # the run that was resumed for it has answered or parked it
         if is_direct:
             _place(one, state)
         elif await self._is_erased(one, state):
@@ -306,13 +312,18 @@ class Thread:
             await conversation.submit(one)
 
     async def _submit_again(self, conversation: Conversation, one: Input) -> None:
-        """It may have come again because of a crash, before the index had all that followed from it."""
-        if not self._is_index_checked:
-            self._is_index_checked, self._listed = True, None
-            await conversation.writer.save(refresh=True)
-        if one in self._mailbox.inputs(self.id):  # its reply may have gone out meanwhile
+        await self._catch_up(conversation)
+        if self._mailbox.holds(one):
             self._mailbox.keep_copy(one)
             await conversation.submit(one)
+
+    async def _catch_up(self, conversation: Conversation) -> None:
+        """Input may come again because of a crash, before the index or the sender had all that followed from it."""
+        if not self._is_index_checked:
+            self._is_index_checked, self._listed = True, None
+            if self.is_parked:
+                conversation.waits.announce()
+            await conversation.writer.save(refresh=True)
 
     async def _on_timer(self, conversation: Conversation, timer: Input) -> None:
         self._replica.telemetry.timer_fired()
