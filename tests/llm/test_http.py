@@ -77,6 +77,13 @@ async def test_a_key_file_may_be_rotated(server, connect, tmp_path, monkeypatch)
     assert [seen.headers["X-Key"] for seen in server.seen] == ["first", "second", "second"]
 
 
+@pytest.mark.parametrize("size", [10, 1_048_000, 1_049_000])
+async def test_a_body_of_any_size_is_sent_with_its_length(server, connect, size):
+    await connect(server).complete(ask(user("x" * size)))
+    [seen] = server.seen
+    assert (int(seen.headers["Content-Length"]), len(seen.body["messages"][0]["content"])) == (len(seen.raw), size)
+
+
 async def test_a_connection_is_used_again(server, connect):
     model = connect(server)
     for _ in range(3):
@@ -92,9 +99,9 @@ async def test_a_cookie_is_never_sent_back_and_a_redirect_is_not_followed(server
 
 
 async def test_a_key_in_the_query_stays_out_of_httpxs_log(server, connect, caplog):
-    with caplog.at_level("INFO", "httpx"):
+    with caplog.at_level("DEBUG", "httpx"):
         await connect(server, query={"key": "hunter2"}).complete(ask())
-    assert "hunter2" in server.seen[0].url and "chat/completions" in caplog.text and "hunter2" not in caplog.text
+    assert "hunter2" in server.seen[0].url and "hunter2" not in caplog.text
 
 
 async def test_a_requests_body_is_freed_without_the_garbage_collector(server, connect):
@@ -181,6 +188,7 @@ async def test_a_cancelled_sleeper_keeps_no_other_from_this_beat_or_the_next():
 async def test_many_fast_streams_are_each_read_whole_and_in_order(strict, connect):
     text, model = " ".join(map(str, range(30))), connect(strict)
     strict.script, heard = lambda request: say(text, pace_s=0.005), [[] for _ in range(64)]
+    await model.complete(ask())  # Streams are read once a beat only after one has ended cleanly.
     requests = [ask(on_delta=lambda _, piece, pieces=pieces: pieces.append(piece)) for pieces in heard]
     answers = await asyncio.gather(*map(model.complete, requests))
     assert {text_of(answer.content) for answer in answers} == {"".join(pieces) for pieces in heard} == {text}

@@ -162,13 +162,12 @@ async def test_many_streams_are_answered_by_a_server_that_always_breaks_off_at_t
     async def leave_out_the_last_chunk(reader, writer):
         await read_request(reader)
         writer.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
-        if server.connections <= everyone.parties:
-            await everyone.wait()
+        await everyone.wait()
         for piece in (b" ", b" ", b" ", OK):
             await asyncio.sleep(0.002)
             writer.write(b"%x\r\n%s\r\n" % (len(piece), piece))
 
     async with listening(leave_out_the_last_chunk) as server:
-        model = connect(server, attempts=4)
+        model = connect(server, attempts=1)
         answers = await asyncio.gather(*(model.complete(ask()) for _ in range(40)))
     assert all(answer.content == [Text("ok")] for answer in answers)

@@ -130,7 +130,7 @@ class RawServer:
         return self.seen[-1].body
 
     async def _serve(self, http):
-        raw = await http.read()
+        raw = await http.content.read()
         peer = http.transport.get_extra_info("peername")
         self.seen.append(Seen(http.raw_path, http.headers, raw, json.loads(raw), peer))
         usual = {"messages": ANTHROPIC_OK, "responses": responses_sse(said("ok"))}.get(http.url.name, OK)

@@ -27,9 +27,11 @@ from natter.version import __version__
 
 # The transport passes on those of aiohttp's errors for which httpx has no name.
 _BROKEN = (httpx.RequestError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
-_CLOSED = httpx.ByteStream(b"")
 _CONNECT_S = 15
-_KEEP_ALIVE_S = 30
+# No limit on connections, nor on the wait for a response: the caller has both.
+_LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=30)
+_EXTENSIONS = {"timeout": {"connect": _CONNECT_S}}
+_LARGE_BODY = 1 << 20  # aiohttp wants a larger one as a stream
 _MAX_ERROR_BYTES = 64 << 10
 _MANY_STREAMS = 32
 _PACKETS_AHEAD = 256
@@ -125,35 +127,12 @@ def _wake(sleepers: list[asyncio.Future[None]]) -> None:
     sleepers.clear()
 
 
-class _NoCookies(httpx.Cookies):
-    def extract_cookies(self, response: httpx.Response) -> None:
-        pass
-
-
-class _Client(httpx.AsyncClient):
-    """All senders share it, so it keeps no cookies."""
-
-    cookies: Any = _NoCookies()
-
-    def __init__(self, trust: ssl.SSLContext, proxy: httpx.Proxy | None) -> None:
-        # No limit on connections, nor on the wait for a response: the caller has both.
-        limits = httpx.Limits(max_connections=None, keepalive_expiry=_KEEP_ALIVE_S)
-        transport = _Transport(verify=trust, proxy=proxy, limits=limits)
-        super().__init__(transport=transport, timeout=httpx.Timeout(None, connect=_CONNECT_S))
-
-
-class _Transport(AiohttpTransport):
-    """httpx logs the URL of each request that is answered, and a query may hold a key."""
-
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        response = await super().handle_async_request(request)
-        if request.url.query:
-            request.url = request.url.copy_with(query=None)
-        return response
-
-
 class HttpChannel:
-    """POSTs to the one URL of an API, and feeds the response to a reader."""
+    """POSTs to the one URL of an API, and feeds the response to a reader.
+
+    Requests go straight to the transport. httpx's client would add only what is unwanted here: redirects,
+    cookies shared between senders, and a log line with a URL whose query may hold a key.
+    """
 
     def __init__(self, api: Api, section: str) -> None:
         self._settings = settings = api.settings
@@ -164,7 +143,6 @@ class HttpChannel:
         self._key_header = settings.api_key_header or api.dialect.key_header or api.key_header
         self._headers = httpx.Headers(
             {
-                "Host": self._url.netloc.decode(),
                 "Content-Type": "application/json",
                 "Accept": "text/event-stream, application/json" if api.streams else "application/json",
                 "Accept-Encoding": "identity",
@@ -175,14 +153,17 @@ class HttpChannel:
         self._headers.update(settings.headers)
         self._signed = "", self._headers
         self._open_streams, self._timer = 0, SharedTimer()
-        self._read_at_once_until = 0.0
+        self._ends_cleanly, self._read_at_once_until = False, 0.0
         self._trust, self._proxy = trust_and_proxy(self._url)
-        self._client: httpx.AsyncClient | None = None
+        self._transport: httpx.AsyncBaseTransport | None = None
 
     async def send(self, body: bytes, key: str, request: ModelRequest, reader: AnswerReader) -> None:
         headers = self._headers_for(key, request.headers)
-        sent = httpx.Request("POST", self._url, headers=headers, stream=httpx.ByteStream(body))
-        sent.headers["Content-Length"] = str(len(body))
+        sent = httpx.Request("POST", self._url, headers=headers, stream=httpx.ByteStream(body), extensions=_EXTENSIONS)
+        if len(body) > _LARGE_BODY:
+            sent.headers["Content-Length"] = str(len(body))
+        else:
+            sent.read()  # The transport then sends it as bytes, in one write with the headers.
         try:
             async with AttemptTimeout(self._settings, reader) as timeout:
                 await self._exchange(sent, request, reader, timeout)
@@ -194,20 +175,21 @@ class HttpChannel:
             raise FailedAttempt(f"the connection to the model failed: {_cause(error)}") from None
 
     async def aclose(self) -> None:
-        client, self._client = self._client, None
-        if client:
-            await client.aclose()
+        transport, self._transport = self._transport, None
+        if transport:
+            await transport.aclose()
 
     async def _exchange(
         self, sent: httpx.Request, request: ModelRequest, reader: AnswerReader, timeout: AttemptTimeout
     ) -> None:
-        self._client = self._client or _Client(self._trust, self._proxy)
-        response = await self._client.send(sent, stream=True)
+        self._transport = self._transport or AiohttpTransport(verify=self._trust, proxy=self._proxy, limits=_LIMITS)
+        response = await self._transport.handle_async_request(sent)
+        raw = cast(httpx.AsyncByteStream, response.stream)
         self._open_streams += 1
         try:
             # httpx's decoding costs something on each packet, and compression was not asked for.
             is_compressed = "content-encoding" in response.headers
-            stream = response.aiter_bytes() if is_compressed else cast(httpx.AsyncByteStream, response.stream)
+            stream = response.aiter_bytes() if is_compressed else raw
             if request.on_response:
                 hook = request.on_response(response.status_code, response.headers)
                 async with contextlib.aclosing(_packets_after(hook, stream)) as packets:
@@ -216,9 +198,7 @@ class HttpChannel:
                 await self._read(response, stream, request, reader, timeout)
         finally:
             self._open_streams -= 1
-            await response.aclose()
-            # The two refer to each other, which would keep the request's body until the garbage collector runs.
-            response.stream = _CLOSED
+            await raw.aclose()
 
     async def _read(
         self,
@@ -231,7 +211,8 @@ class HttpChannel:
         """Reads on past the last event, which is what lets the connection be used again.
 
         Among many streams, a fast one is read once a beat: its deltas are joined until then anyway,
-        and waking up for each small packet is most of what it costs.
+        and waking up for each small packet is most of what it costs. But aiohttp drops what is unread when a
+        connection breaks, and some servers end every answer that way, so this waits for one that ended cleanly.
         """
         if response.status_code >= 300:
             failure = from_response(response.status_code, response.headers, await _error_body(stream))
@@ -244,13 +225,13 @@ class HttpChannel:
                 timeout.heard()
                 reader.feed(packet)
                 if self._open_streams >= _MANY_STREAMS and len(packet) < _SMALL_PACKET and not reader.finish_reason:
-                    if self._read_at_once_until < loop.time() < asked_at + BEAT_S:
+                    if self._ends_cleanly and self._read_at_once_until < loop.time() < asked_at + BEAT_S:
                         await self._timer.wait(loop)
                     asked_at = loop.time()
         except _BROKEN:
-            # aiohttp drops what is unread when a connection breaks, and some servers end every answer that way.
-            self._read_at_once_until = loop.time() + _READ_AT_ONCE_S
+            self._ends_cleanly, self._read_at_once_until = False, loop.time() + _READ_AT_ONCE_S
             raise
+        self._ends_cleanly = True
 
     def _headers_for(self, key: str, extra: Mapping[str, str] | None) -> httpx.Headers:
         if key != self._signed[0]:
