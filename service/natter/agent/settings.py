@@ -70,6 +70,14 @@ def _problem(value: Any, kind: Any) -> str:
     return ""
 
 
+def split_address(address: str, key: str) -> tuple[str, int]:
+    """The host and the port. `key` names the setting in the `ValueError`."""
+    host, colon, port = address.rpartition(":")
+    if not (colon and port.isdecimal() and int(port) < 65536):
+        raise ValueError(f"`{key}` must be host:port")
+    return host.strip("[]"), int(port)
+
+
 def read_secret(file: str, key: str) -> str:
     """`key` is the setting that names the file. The name is not quoted, as it may be the secret put there in error."""
     try:

@@ -14,6 +14,7 @@ from natter.cli.dead import dead
 from natter.cli.demo import demo
 from natter.cli.dev import dev, init
 from natter.cli.doctor import doctor
+from natter.cli.gateway import gateway
 from natter.cli.sessions import sessions
 from natter.cli.status import status
 from natter.cli.tools import tools
@@ -33,6 +34,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, no_args_
 app.command()(init)
 app.command()(dev)
 app.command()(serve)
+app.command()(gateway)
 app.command()(chat)
 app.command()(watch)
 app.command()(status)

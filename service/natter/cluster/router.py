@@ -16,12 +16,11 @@ from natter.bus.storage import is_out_of_storage
 from natter.bus.streams import Inbox
 from natter.protocol.inputs import refusal
 from natter.protocol.parser import RELAYED_HEADER, REPLY_TO_HEADER, Parser, sender_in
-from natter.protocol.subjects import Names, check_native, from_token, to_token
+from natter.protocol.subjects import TRACE_HEADERS, Names, check_native, from_token, to_token
 
 log = structlog.get_logger()
 
 _ORIGIN_HEADER = "Natter-Origin"
-_TRACE_HEADERS = ("traceparent", "tracestate", "b3", "x-b3-traceid", "x-b3-spanid", "x-b3-sampled", "x-b3-flags")
 _WAIT_FOR_ROOM_S = 2.0
 
 
@@ -32,7 +31,7 @@ class _Nobody(Struct, frozen=True):
 
 
 def trace_headers(headers: Mapping[str, str]) -> dict[str, str]:
-    return {name.lower(): value[:512] for name, value in headers.items() if name.lower() in _TRACE_HEADERS}
+    return {name.lower(): value[:512] for name, value in headers.items() if name.lower() in TRACE_HEADERS}
 
 
 def origin(delivery: Delivery, inbox: Inbox) -> tuple[str, int]:

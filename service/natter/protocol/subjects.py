@@ -9,6 +9,7 @@ from natter.agent.messages import DEFAULT_THREAD
 MAX_SENDER_BYTES = 256
 RESERVED_PREFIX = "synadia:"
 """Starts the IDs of Synadia callers, whose sessions take input on the control subject alone."""
+TRACE_HEADERS = ("traceparent", "tracestate", "b3", "x-b3-traceid", "x-b3-spanid", "x-b3-sampled", "x-b3-flags")
 
 _UNSAFE = re.compile(rb"[^A-Za-z0-9_-]")
 _LITERAL_SUBJECT = re.compile(r"[^\s.*>\x00-\x1f\x7f]+(\.[^\s.*>\x00-\x1f\x7f]+)*")

@@ -12,10 +12,11 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, field, inspect
 
 from natter.agent.errors import ConfigError
-from natter.agent.settings import Count, Name, Seconds, Section, to_section
+from natter.agent.settings import Count, Name, Seconds, Section, split_address, to_section
 from natter.agent.text import decode_text, well_formed
 from natter.bus.settings import NatsSettings
 from natter.conversation.settings import AgentSettings, Budget
+from natter.gateways.http.settings import GatewaySettings
 from natter.gateways.synadia.settings import SynadiaSettings
 from natter.llm.settings import ModelSettings
 from natter.mcp.client import McpSettings
@@ -40,14 +41,11 @@ class HttpSettings(Section, frozen=True):
     listen: str = "127.0.0.1:9464"
 
     def __post_init__(self) -> None:
-        _, colon, port = self.listen.rpartition(":")
-        if not (colon and port.isdecimal() and int(port) < 65536):
-            raise ValueError("`listen` must be host:port")
+        split_address(self.listen, "listen")
 
     @property
     def address(self) -> tuple[str, int]:
-        host, _, port = self.listen.rpartition(":")
-        return host.strip("[]"), int(port)
+        return split_address(self.listen, "listen")
 
 
 class LogSettings(Section, frozen=True):
@@ -72,6 +70,24 @@ class Config(Section, frozen=True):
     log: LogSettings = field(default_factory=LogSettings)
     tracing: TracingSettings = field(default_factory=TracingSettings)
     synadia: SynadiaSettings = field(default_factory=SynadiaSettings)
+    gateway: GatewaySettings = field(default_factory=GatewaySettings)
+
+
+class GatewayConfig(Section, frozen=True):
+    """The sections that the HTTP gateway reads."""
+
+    nats: NatsSettings = field(default_factory=NatsSettings)
+    gateway: GatewaySettings = field(default_factory=GatewaySettings)
+    limits: Limits = field(default_factory=Limits)
+    log: LogSettings = field(default_factory=LogSettings)
+
+
+def load_gateway_config(path: Path | None) -> GatewayConfig:
+    """The file may be a replica's. Its other sections are not checked, as their secrets need not be here."""
+    sections = _read_toml(path) if path else {}
+    apply_environment(sections, os.environ, Config)
+    others = set(Config.__struct_fields__) - set(GatewayConfig.__struct_fields__)
+    return to_section({name: table for name, table in sections.items() if name not in others}, GatewayConfig)
 
 
 def load_config(path: Path | str | None = None, environment: Mapping[str, str] | None = None) -> Config:

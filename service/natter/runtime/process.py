@@ -1,25 +1,29 @@
-"""Runs a replica as a process: the event loop, signals and limits."""
+"""Runs a replica or a gateway as a process: the event loop, signals and limits."""
 
 import asyncio
 import contextlib
 import gc
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 
-from natter.runtime.config import Config
+from natter.runtime.config import Config, LogSettings
 from natter.runtime.observability.logs import configure_logging
 from natter.runtime.service import Service
 
 
 def serve(config: Config) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
-    configure_logging(config.log)
-    _allow_many_connections()
     # After each system call the event loop waits this long for a tool's thread that computes; by default 5 ms.
     sys.setswitchinterval(0.0002)
+    run(_serve(config), config.log)
+
+
+def run(main: Coroutine[None, None, None], log: LogSettings) -> None:
+    configure_logging(log)
+    _allow_many_connections()
     with asyncio.Runner(loop_factory=_loop_factory()) as runner:
-        runner.run(_serve(config))
+        runner.run(main)
 
 
 async def _serve(config: Config) -> None:

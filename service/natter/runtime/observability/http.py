@@ -13,7 +13,9 @@ Probe = Callable[[], str | None]
 """What is wrong, or None."""
 
 
-async def start_http(settings: HttpSettings, registry: CollectorRegistry, health: Probe, ready: Probe) -> web.AppRunner:
+async def start_http(
+    settings: HttpSettings, registry: CollectorRegistry, health: Probe, ready: Probe, key: str = "http.listen"
+) -> web.AppRunner:
     async def metrics(_: web.Request) -> web.Response:
         return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
@@ -26,7 +28,7 @@ async def start_http(settings: HttpSettings, registry: CollectorRegistry, health
         await web.TCPSite(runner, host or None, port).start()
     except OSError as error:
         await runner.cleanup()
-        raise ConfigError(f"http.listen: cannot listen on {settings.listen}: {error.strerror}") from None
+        raise ConfigError(f"{key}: cannot listen on {settings.listen}: {error.strerror}") from None
     return runner
 
 

@@ -1,0 +1,1 @@
+"""The HTTP gateway. All but its settings need the extra `gateway`."""

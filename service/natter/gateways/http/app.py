@@ -1,0 +1,150 @@
+"""The ASGI application: which routes there are, who may call them, and what every request passes through."""
+
+import time
+import urllib.parse
+from collections.abc import Sequence
+from typing import Any
+
+from litestar import Litestar, MediaType, Request, Response, Router, get
+from litestar.config.cors import CORSConfig
+from litestar.connection import ASGIConnection
+from litestar.datastructures import State
+from litestar.di import Provide
+from litestar.openapi import OpenAPIConfig
+from litestar.openapi.plugins import JsonRenderPlugin
+from litestar.openapi.spec import Components, SecurityScheme
+from litestar.types import ASGIApp, ControllerRouterHandler, Message, Receive, Scope, Send
+
+from natter.gateways.http import admin, threads
+from natter.gateways.http.errors import HttpError, error_response
+from natter.gateways.http.gateway import Caller, Gateway
+from natter.gateways.http.settings import is_loopback
+from natter.protocol.subjects import TRACE_HEADERS
+from natter.version import __version__
+
+Routes = Sequence[ControllerRouterHandler]
+
+USER_ROUTES: Routes = [threads.router]
+"""Under `/v1`, for anyone with a good token."""
+OPERATOR_ROUTES: Routes = [admin.router]
+"""Under `/v1/admin`, for a token with the operator's scope."""
+OPEN_ROUTES: Routes = []
+"""With no login, and so with no user's data."""
+
+_REQUEST_HEADERS = ["authorization", "content-type", "last-event-id", "cache-control", "user-agent", *TRACE_HEADERS]
+_RESPONSE_HEADERS = {b"cache-control": b"no-store", b"x-content-type-options": b"nosniff"}
+_MAX_TRACE_HEADER_CHARS = 512
+Connection = ASGIConnection[Any, Any, Any, Any]
+
+
+def create_app(gateway: Gateway, pages: Routes = ()) -> ASGIApp:
+    """`pages` are further routes with no login, such as a frontend's files."""
+    operators = Router("/admin", route_handlers=OPERATOR_ROUTES, guards=[_require_operator])
+    users = Router(
+        "/v1",
+        route_handlers=[*USER_ROUTES, operators],
+        guards=[_log_in],
+        dependencies={"caller": Provide(_caller)},
+        security=[{"bearer": []}],
+    )
+    app = Litestar(
+        [users, healthz, readyz, *OPEN_ROUTES, *pages],
+        state=State({"gateway": gateway}),
+        guards=[_check_site] if gateway.settings.development else [],
+        middleware=[_decoding_path],
+        exception_handlers={Exception: error_response},
+        request_max_body_size=gateway.limits.message_bytes,
+        cors_config=CORSConfig(
+            allow_origins=gateway.settings.allowed_origins,
+            allow_methods=["GET", "POST", "DELETE"],
+            allow_headers=_REQUEST_HEADERS,
+        ),
+        openapi_config=OpenAPIConfig(
+            "natter",
+            __version__,
+            use_handler_docstrings=True,
+            components=Components(security_schemes={"bearer": SecurityScheme("http", scheme="bearer")}),
+            path="/openapi.json",
+            render_plugins=[JsonRenderPlugin(path="/", media_type=MediaType.JSON)],
+        ),
+        logging_config=None,
+        debug=False,
+    )
+    return _observed(app, gateway)
+
+
+@get("/healthz", media_type=MediaType.TEXT)
+async def healthz() -> str:
+    """Answers while the process runs."""
+    return "ok\n"
+
+
+@get("/readyz", media_type=MediaType.TEXT)
+async def readyz(state: State) -> Response[str]:
+    """503 with the reason, while the gateway lacks NATS or the login provider's keys, or is stopping."""
+    problem = state.gateway.why_not_ready()
+    return Response(f"{problem or 'ok'}\n", status_code=503 if problem else 200)
+
+
+async def _log_in(connection: Connection, _: object) -> None:
+    gateway: Gateway = connection.app.state.gateway
+    headers = connection.headers
+    user = await gateway.login.user(headers.get("authorization", ""))
+    trace = {name: headers[name] for name in TRACE_HEADERS if 0 < len(headers.get(name, "")) <= _MAX_TRACE_HEADER_CHARS}
+    connection.scope["user"] = Caller(gateway, user, gateway.client.sender(user.sender_id, operator=False), trace)
+
+
+async def _require_operator(connection: Connection, _: object) -> None:
+    if not connection.user.user.is_operator:
+        scope = connection.user.gateway.settings.operator_scope
+        raise HttpError("forbidden", f"this needs a token with the scope {scope}")
+
+
+async def _caller(request: Request[Caller, Any, Any]) -> Caller:
+    return request.user
+
+
+async def _check_site(connection: Connection, _: object) -> None:
+    """With no login, any page in the developer's browser could call, under a name that it has pointed at loopback."""
+    host, origin = connection.headers.get("host", ""), connection.headers.get("origin")
+    if not is_loopback(urllib.parse.urlsplit(f"//{host}").hostname):
+        raise HttpError("forbidden", "in development mode the gateway answers only as localhost or a loopback address")
+    if origin not in (None, f"http://{host}", *connection.app.state.gateway.settings.allowed_origins):
+        raise HttpError("forbidden", "the page's origin is not in gateway.allowed_origins")
+
+
+def _decoding_path(app: ASGIApp) -> ASGIApp:
+    """Routes match the path as it was sent, so that an ID may hold an encoded slash. This decodes the IDs."""
+
+    async def decode(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            scope["path_params"] = {
+                name: urllib.parse.unquote(value, errors="strict") if isinstance(value, str) else value
+                for name, value in scope["path_params"].items()
+            }
+        except UnicodeDecodeError:
+            raise HttpError("invalid_message", "the path is not UTF-8") from None
+        await app(scope, receive, send)
+
+    return decode
+
+
+def _observed(app: ASGIApp, gateway: Gateway) -> ASGIApp:
+    """Around all of Litestar, so that it also sees the responses that no route gave."""
+
+    async def observe(scope: Scope, receive: Receive, send: Send) -> None:
+        began, scope["path"] = time.monotonic(), scope["raw_path"].decode("latin-1")
+
+        async def send_observed(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                given = list(message["headers"])
+                message["headers"] = [*given, *(one for one in _RESPONSE_HEADERS.items() if one[0] not in dict(given))]
+                route = scope.get("path_template") or "other"
+                method = "other" if route == "other" else scope.get("method")
+                gateway.metrics.requests.labels(route, method, message["status"]).inc()
+                gateway.metrics.response_seconds.labels(route).observe(time.monotonic() - began)
+            await send(message)
+
+        await app(scope, receive, send_observed)
+
+    return observe

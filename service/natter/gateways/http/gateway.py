@@ -1,0 +1,118 @@
+"""What the routes are given: the gateway's shared parts, and the caller of one request."""
+
+import asyncio
+import collections
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+
+from litestar.di import NamedDependency
+from litestar.params import SkipValidation
+
+from natter.agent.errors import ConfigError
+from natter.client.client import Client
+from natter.gateways.http.errors import HttpError
+from natter.gateways.http.login import Login, User
+from natter.gateways.http.metrics import GatewayMetrics
+from natter.gateways.http.settings import GatewaySettings
+from natter.gateways.http.uploads import Uploads
+from natter.protocol.inputs import Limits
+
+_LONGEST_HOLD_S = 366 * 86400
+
+
+class Interrupted(HttpError):
+    """A held request was ended by its token's expiry, by the gateway's shutdown or by its client."""
+
+
+class Gateway:
+    """`client` names no sender, and has no timeout of its own. `is_connected` tells of its connection to NATS."""
+
+    def __init__(
+        self, settings: GatewaySettings, limits: Limits, client: Client, is_connected: Callable[[], bool]
+    ) -> None:
+        self.settings, self.limits, self.client, self._is_connected = settings, limits, client, is_connected
+        self.login = Login(settings)
+        self.uploads = Uploads(limits.file_bytes, settings.upload_bytes_per_hour)
+        self._held: set[asyncio.Timeout] = set()
+        self._held_by: collections.Counter[str] = collections.Counter()
+        self._is_stopping = False
+        self.metrics = GatewayMetrics(lambda: len(self._held), lambda: self.why_not_ready() is None)
+
+    def why_not_ready(self) -> str | None:
+        if self._is_stopping:
+            return "the gateway is stopping"
+        return self.login.why_not_ready() if self._is_connected() else "not connected to NATS"
+
+    def stop(self) -> None:
+        """Ends what is held, so that its clients go on at another gateway."""
+        self._is_stopping = True
+        for deadline in self._held:
+            end_now(deadline)
+
+    @contextlib.asynccontextmanager
+    async def hold(self, user: User) -> AsyncIterator[asyncio.Timeout]:
+        """Wraps whatever may wait for long. It counts as one of the user's streams, and may raise `Interrupted`."""
+        settings, name = self.settings, user.sender_id
+        if self._held_by[name] >= settings.streams_per_user:
+            raise HttpError("rate_limited", f"a user may have {settings.streams_per_user} streams open at a time")
+        if self._is_stopping or len(self._held) >= settings.streams:
+            raise HttpError("busy", "this gateway takes no more streams; try again")
+        deadline = asyncio.timeout(min(user.expires_at - time.time(), _LONGEST_HOLD_S))
+        self._held.add(deadline)
+        self._held_by[name] += 1
+        try:
+            async with deadline:
+                yield deadline
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            if self._is_stopping:
+                raise Interrupted("busy", "the gateway is stopping; connect again") from None
+            raise Interrupted("unauthorized", "the token has expired; connect again with a new one") from None
+        finally:
+            self._held.remove(deadline)
+            self._held_by[name] -= 1
+            if not self._held_by[name]:
+                del self._held_by[name]
+
+
+def end_now(deadline: asyncio.Timeout) -> None:
+    if not deadline.expired():
+        deadline.reschedule(0)
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """A route under `/v1` gets this as its parameter `caller: Calling`.
+
+    `client` speaks as the user, with a sender's rights whatever the token's scopes. `trace` holds the request's
+    trace headers, for the `headers` of the client's `*_json` methods.
+    """
+
+    gateway: Gateway
+    user: User
+    client: Client
+    trace: dict[str, str]
+
+    def thread(self, thread_id: str) -> Client:
+        """The client for one of the user's own threads."""
+        try:
+            return self.client.thread(thread_id)
+        except ConfigError as error:
+            raise HttpError("invalid_message", str(error)) from None
+
+    def operate(self, sender_id: str, thread_id: str | None = None) -> Client:
+        """A client with an operator's rights over any sender, or over one thread of theirs."""
+        if not self.user.is_operator:
+            raise HttpError("forbidden", "this is for operators")
+        try:
+            client = self.gateway.client.sender(sender_id, operator=True)
+            return client if thread_id is None else client.thread(thread_id)
+        except ConfigError as error:
+            raise HttpError("invalid_message", str(error)) from None
+
+
+Calling = NamedDependency[SkipValidation[Caller]]
+"""The type of a route's parameter `caller`."""

@@ -1,0 +1,46 @@
+from tests.gateways.http.door import read_until
+from tests.rig import text_of
+
+THREAD = "/v1/threads/t1"
+
+
+async def test_a_message_is_answered_and_kept_in_its_thread(rig, door):
+    await rig.start()
+    await door.start()
+
+    answer = await door.request("POST", f"{THREAD}/messages", "ann", {"content": "hello", "id": "m1"})
+
+    assert answer.status == 200
+    assert answer.body | {"_subject": rig.names.reply("ann")} == await rig.reply("m1")
+    assert text_of(answer.body) == "heard hello"
+    assert [one["thread_id"] for one in (await door.request("GET", "/v1/threads")).body["threads"]] == ["t1"]
+    assert (await door.request("GET", THREAD)).body["running"] is False
+    assert (await door.request("GET", f"{THREAD}/stats")).body["user_messages"] == 1
+    assert (await door.request("GET", f"{THREAD}/schedules")).body["schedules"] == []
+    page = (await door.request("GET", f"{THREAD}/history?latest=true&limit=1")).body
+    assert ([text_of(entry["message"]) for entry in page["entries"]], page["has_more"]) == (["heard hello"], True)
+    assert (await door.request("POST", f"{THREAD}/commands", "ann", {"type": "name", "name": "Hi"})).status == 200
+    assert (await door.request("GET", THREAD)).body["name"] == "Hi"
+
+
+async def test_a_message_is_streamed_to_its_sender_and_to_a_follower(rig, door):
+    await rig.start()
+    await door.start()
+
+    async with door.stream("GET", f"{THREAD}/events") as followed:
+        async with door.stream("POST", f"{THREAD}/messages", "ann", {"content": "hello"}) as frames:
+            own = [frame async for frame in frames]
+        seen = await read_until(followed, {"kind": "answer"})
+
+    assert own[-1] == seen[-1] and own[-1].id
+    for frames in own, seen:
+        assert "".join(frame.data.get("delta", "") for frame in frames) == "heard hello"
+
+
+async def test_open_routes_need_no_login(door):
+    await door.start()
+
+    assert [(await door.request("GET", path, None))[:2] for path in ("/healthz", "/readyz")] == [(200, "ok\n")] * 2
+    assert "/v1/threads/{thread}/messages" in (await door.request("GET", "/openapi.json", None)).body["paths"]
+    assert (await door.request("GET", "/nothing", None)).refusal == (404, "not_found")
+    assert (await door.request("GET", "/v1/threads", None)).refusal == (401, "unauthorized")
