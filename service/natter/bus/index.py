@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from natter.agent.errors import AgentError, BusError, JetStreamError
 from natter.agent.events import ToolApprovalRequested
 from natter.agent.text import cut
-from natter.bus.jetstream import WRONG_LAST_SEQUENCE, JetStream, with_retries
+from natter.bus.jetstream import STREAM_NOT_FOUND, WRONG_LAST_SEQUENCE, JetStream, with_retries
 from natter.bus.storage import Storage, publish_when_room
 from natter.protocol.responses import ThreadSummary, fit
 from natter.protocol.subjects import Names, SessionId, from_token, to_token
@@ -36,10 +36,16 @@ class Index:
 
     async def check(self) -> "Index":
         """For those who do not create the stream."""
+        stream, connection, self.problem = self.names.index_stream, self.js.connection, None
         try:
-            await self.js.info(self.names.index_stream)
+            await JetStream(connection, fail_if_refused=True).info(stream)
         except BusError as error:
-            self.problem = f"the stream {self.names.index_stream} cannot be used: {error}"
+            if isinstance(error, JetStreamError) and error.number == STREAM_NOT_FOUND:
+                self.problem = f"the stream {stream} is missing"
+            elif stream.lower() in str(connection.last_error).lower():
+                self.problem, connection.last_error = f"this NATS user has no permission for the stream {stream}", None
+            else:
+                raise
         return self
 
     async def put(self, subject: str, data: bytes) -> None:

@@ -6,11 +6,13 @@ import getpass
 import os
 import re
 import signal
-from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
+from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import typer
+
+from natter.agent.errors import ConfigError
 
 if TYPE_CHECKING:
     from natter.bus.connection import Connection
@@ -72,14 +74,39 @@ def audited(
     """Yields the line's fields, and writes it at the end. A failure gets one too: part of the work may be done."""
     from natter.conversation.audit import audit
 
-    user, outcome = None, "failed"
-    with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
-        user = getpass.getuser()
+    outcome = "failed"
     try:
         yield names
         outcome = "ok"
     finally:
-        audit(action, "operator", outcome, command=command, user=user, **names)
+        audit(action, "operator", outcome, command=command, user=os_user(), **names)
+
+
+def os_user() -> str | None:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return None
+
+
+def checked_sender(sender: str | None) -> str | None:
+    from natter.protocol.subjects import to_token
+
+    try:
+        if sender is not None:
+            to_token(sender)
+    except ValueError as error:
+        raise ConfigError(f"--sender: {error}") from None
+    return sender
+
+
+def checked_thread(thread: str | None) -> str | None:
+    from natter.protocol.subjects import check_thread
+
+    try:
+        return None if thread is None else check_thread(thread)
+    except ValueError as error:
+        raise ConfigError(f"--thread: {error}") from None
 
 
 def printable(text: str) -> str:
@@ -93,6 +120,12 @@ def one_line(text: str) -> str:
 def shortened(text: str, limit: int = 200) -> str:
     line = one_line(text)
     return line if len(line) <= limit else f"{line[: limit - 3]}..."
+
+
+def table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    lines = [[one_line(str(cell)) for cell in row] for row in (heading, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def image_note(url: str) -> str:

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from natter.agent.errors import AgentError, ConfigError
+from natter.agent.errors import AgentError
 from natter.cli.common import (
     ConfigFile,
     NatsUrl,
     Prefix,
     audited,
+    checked_sender,
     command_config,
     connected,
     json_line,
@@ -28,20 +29,9 @@ if TYPE_CHECKING:
 dead = typer.Typer(name="dead", help="Input that was given up on, or had no usable sender.", no_args_is_help=True)
 
 
-def _checked_sender(sender: str | None) -> str | None:
-    from natter.protocol.subjects import to_token
-
-    try:
-        if sender is not None:
-            to_token(sender)
-    except ValueError as error:
-        raise ConfigError(f"--sender: {error}") from None
-    return sender
-
-
 @dead.command("list")
 def list_letters(
-    sender: Annotated[str | None, typer.Option(help="Only this sender's.", callback=_checked_sender)] = None,
+    sender: Annotated[str | None, typer.Option(help="Only this sender's.", callback=checked_sender)] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Each one whole, as a line of JSON.")] = False,
     config: ConfigFile = None,
     nats: NatsUrl = None,
@@ -55,7 +45,7 @@ def list_letters(
 @dead.command()
 def replay(
     numbers: Annotated[list[int], typer.Argument(min=1, max=2**63, help="As `natter dead list` shows them.")],
-    sender: Annotated[str | None, typer.Option(help="For letters that have none.", callback=_checked_sender)] = None,
+    sender: Annotated[str | None, typer.Option(help="For letters that have none.", callback=checked_sender)] = None,
     config: ConfigFile = None,
     nats: NatsUrl = None,
     prefix: Prefix = None,

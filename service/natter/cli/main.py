@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from natter.agent.errors import ConfigError, NatterError
+from natter.cli.approvals import approvals
 from natter.cli.backup import backup, restore
 from natter.cli.bridge import mcp_bridge
 from natter.cli.chat import chat
@@ -38,6 +39,7 @@ app.command()(gateway)
 app.command()(chat)
 app.command()(watch)
 app.command()(status)
+app.add_typer(approvals)
 app.add_typer(dead)
 app.add_typer(demo)
 app.command()(doctor)

@@ -1,6 +1,5 @@
 """`natter status`."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -12,8 +11,8 @@ from natter.cli.common import (
     command_config,
     connected,
     json_line,
-    one_line,
     run_until_signalled,
+    table,
 )
 
 if TYPE_CHECKING:
@@ -50,8 +49,8 @@ def _page(found: "Status") -> str:
         for one in found.partitions
     ]
     sections = [
-        _table(("REPLICA", "STATE", "PARTITIONS"), replicas) if replicas else "No replica is running.",
-        _table(("PARTITION", "OWNER", "WAITING", "IN PROGRESS", "OLDEST WAITING", "ROUTES"), partitions),
+        table(("REPLICA", "STATE", "PARTITIONS"), replicas) if replicas else "No replica is running.",
+        table(("PARTITION", "OWNER", "WAITING", "IN PROGRESS", "OLDEST WAITING", "ROUTES"), partitions),
         f"Unanswered: {found.inbox_messages}, in {found.inbox_bytes:,} of {found.inbox_max_bytes:,} bytes. "
         f"Dead letters: {found.dead_letters}.",
         _storage(found),
@@ -70,9 +69,3 @@ def _storage(found: "Status") -> str:
         "full": " It is FULL, and new messages are refused: delete sessions, or give NATS more storage.",
     }
     return f"Storage: {used}.{verdict[found.storage]}"
-
-
-def _table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    lines = [[one_line(str(cell)) for cell in row] for row in (heading, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
