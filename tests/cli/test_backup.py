@@ -7,21 +7,24 @@ import json
 import os
 import resource
 import sys
+import time
 import zipfile
 
 import pytest
 
 from natter.agent.errors import ConfigError, NatterError
+from natter.agent.text import timestamp
+from natter.bus.index import Index, ThreadList
 from natter.bus.jetstream import JetStream, Response
 from natter.bus.settings import NatsSettings
 from natter.bus.streams import ensure_streams
 from natter.runtime.backup.archive import Backup
 from natter.runtime.backup.create import create_backup
 from natter.runtime.backup.restore import Restore
-from natter.runtime.store import JetStreamStore
 from natter.testing import NatsServer
 from tests.agents import Gate
 from tests.cli.program import natter
+from tests.faults.audit import stored
 from tests.rig import Rig, text_of, until
 from tests.security.support import connected, server_including
 
@@ -103,6 +106,33 @@ async def test_a_conversation_and_a_pending_approval_carry_on(rig, target, file)
     assert gate.started == ["it"]
 
 
+async def test_threads_waits_and_schedules_carry_on(rig, target, file, monkeypatch):
+    monkeypatch.setattr("natter.bus.index._RECENT_THREADS", 2)
+    gate, sections = Gate(), {"nats": NATS, "tools": {"operator_approval": ["write"]}}
+    gate.open.set()
+    service = await rig.start([gate.tool], **sections)
+    for thread in "abc":
+        await rig.answer("ann", thread, thread_id=thread)
+    waiting = rig.send("ann", "call write it", thread_id="refund")
+    asked = await rig.event("tool_approval_requested")
+    await rig.ask("bob", channel="control", type="schedule", content="ring", at=timestamp(time.time() + 1))
+    threads = (await rig.api("threads", "ann"))["threads"]
+    await until(rig.inbox_is_empty)
+    await rig.crash(service)
+
+    await back_up(rig, file)
+    await restore(target, file)
+    await target.start([gate.tool], **sections)
+
+    assert (await target.api("threads", "ann"))["threads"] == threads and len(threads) == 4
+    assert [one.call_id async for one in Index(target.js, target.names).approvals()] == [asked["call_id"]]
+    await target.ask(
+        "ann", channel="control", type="approve", call_id=asked["call_id"], approved=True, thread_id="refund"
+    )
+    assert text_of(await target.reply(waiting)) == "tool said write(it)"
+    await until(lambda: [one for one in rig.replies + target.replies if one.get("cause")])
+
+
 async def test_under_traffic_no_input_is_lost_or_run_twice(rig, target, file):
     await rig.start(nats=NATS, limits={"messages_per_minute": 100_000})
     sent = {f"s{number}": [] for number in range(8)}
@@ -149,19 +179,26 @@ async def test_input_that_nobody_has_routed_is_kept(rig, target, file, monkeypat
 async def test_a_session_that_is_deleted_during_the_backup_stays_deleted(rig, target, file, monkeypatch):
     await rig.start(nats=NATS)
     await rig.answer("ann", "a secret")
-    await rig.answer("bob", "one")
+    await rig.answer("ann", "a secret", thread_id="trip")
+    for thread, text in (("default", "a secret"), ("gone", "a secret"), ("kept", "one")):
+        await rig.answer("bob", text, thread_id=thread)
     call = rig.js.call
 
     async def delete_before_the_files(verb, *rest, **options):
         if verb.startswith("STREAM.SNAPSHOT.OBJ_"):
             await rig.ask("ann", type="delete")
+            for thread in ("default", "gone"):
+                await rig.ask("bob", type="delete", thread_id=thread)
         return await call(verb, *rest, **options)
 
     monkeypatch.setattr(rig.js, "call", delete_before_the_files)
     await back_up(rig, file)
     await restore(target, file)
 
-    assert await JetStreamStore(target.js, target.names).list() == ["bob"]
+    for stream in (target.names.journal_stream, target.names.outbox_stream):
+        left = b"".join(one.data for one in await stored(target.js, stream, ">"))
+        assert b"heard one" in left and b"secret" not in left
+    assert [one.thread_id for one in await ThreadList(Index(target.js, target.names), "bob").all()] == ["kept"]
     assert await target.js.last(target.names.outbox_stream, target.names.reply("ann")) is None
 
 
@@ -297,6 +334,10 @@ async def test_the_shipped_permissions_are_enough(file):
             (server.folder / "users.conf").write_text(f"authorization {{ users: {users} }}\nno_auth_user: all")
             rigs.append(await stack.enter_async_context(Rig(stack.enter_context(server).url, "natter")))
         await fill(rigs[0], 10)  # more than the server sends without an acknowledgement
+        service = await rigs[0].start([Gate().tool], nats=NATS, tools={"approval": ["write"]})
+        rigs[0].send("bob", "call write it", thread_id="trip")
+        await rigs[0].event("tool_approval_requested")
+        await rigs[0].crash(service)
         for rig, work in zip(rigs, (back_up, restore), strict=True):
             login = {"url": rig.nats_url, "user": "backup", "password": "b", "inbox_prefix": "_INBOX_backup"}
             rig.js = JetStream(await stack.enter_async_context(connected(login)))
@@ -304,3 +345,4 @@ async def test_the_shipped_permissions_are_enough(file):
             assert rig.js.connection.last_error is None
 
         assert (await rigs[1].js.info("NATTER_JOURNAL")).state.bytes > 10_000_000
+        assert (await rigs[1].js.info("NATTER_INDEX")).state.messages == 3  # a thread, an approval and a timer

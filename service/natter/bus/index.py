@@ -71,6 +71,14 @@ class Index:
     async def subjects(self, pattern: str) -> list[str]:
         return list(await with_retries(self.js.subjects, self.names.index_stream, pattern))
 
+    async def sessions(self, pattern: str) -> set[SessionId]:
+        """Those that have a subject of the form `<kind>.<sender>` or `<kind>.<sender>.<thread>`."""
+        found = set()
+        for subject in await self.subjects(pattern):
+            with contextlib.suppress(ValueError):  # not natter's
+                found.add(SessionId(*map(from_token, subject.removeprefix(self.names.index("")).split(".")[1:])))
+        return found
+
     async def put_approvals(self, session: SessionId, approvals: list[ToolApprovalRequested]) -> None:
         """Replaces the session's waiting approvals."""
         subject = self.names.index("approvals", session.tokens)
@@ -147,6 +155,28 @@ class ThreadList:
         found = [known.get(one) or await self._read_older(subjects[one]) for _, one in order[:limit]]
         return [one for one in found if one]
 
+    async def all(self) -> list[ThreadSummary]:
+        """Newest first, and without the default thread."""
+        return await self.newest((await self.read()).count, None, None)
+
+    async def rebuild(
+        self, summaries: list[ThreadSummary], day: str, tokens: dict[str, int], marker: Deleted | None
+    ) -> bool:
+        """Lists these threads and no others. False if someone else has written the record since it was read."""
+        index, old = self._index, await self.read()
+        recent, older = self._split(summaries)
+        new = replace(old, recent=recent, count=len(summaries), deleted=old.deleted or marker)
+        if old.day != day:  # otherwise it knows more: what deleted threads have spent
+            for thread_id, count in tokens.items():
+                new = _with_tokens(new, thread_id, (day, count))
+        wanted = {self._subject_of(one): one for one in older}
+        for subject in set(await index.subjects(self._older("*", "*"))) - wanted.keys():
+            await index.remove(subject)
+        for subject, summary in wanted.items():
+            await index.put(subject, msgspec.json.encode(summary))
+        self._record = None
+        return await index.replace(self._subject, msgspec.json.encode(new), self._sequence) is not None
+
     async def erase(self, marker: Deleted | None) -> None:
         """Leaves the marker, which keeps input from before it out of every thread, or nothing."""
         async with self._writing:
@@ -168,11 +198,9 @@ class ThreadList:
         if summary and older == [self._subject_of(summary)]:
             await index.put(older[0], msgspec.json.encode(summary))
             return True
-        recent = [one for one in (*record.recent, summary) if one and (one is summary or one is not old)]
-        recent.sort(key=lambda one: (one.updated_at, one.thread_id), reverse=True)
-        room = index.js.connection.max_payload // 2
-        while len(recent) > _RECENT_THREADS or (len(recent) > 1 and len(msgspec.json.encode(recent)) > room):
-            await index.put(self._subject_of(oldest := recent.pop()), msgspec.json.encode(oldest))
+        recent, pushed_out = self._split([one for one in (*record.recent, summary) if one and one is not old])
+        for one in pushed_out:
+            await index.put(self._subject_of(one), msgspec.json.encode(one))
         count = record.count + bool(summary) - bool(old or older)
         new = _with_tokens(replace(record, recent=recent, count=count), thread_id, spent)
         if new != record:
@@ -183,6 +211,14 @@ class ThreadList:
         for subject in older:
             await index.remove(subject)
         return True
+
+    def _split(self, summaries: list[ThreadSummary]) -> tuple[list[ThreadSummary], list[ThreadSummary]]:
+        """Those that fit into the record, and the older ones."""
+        ordered = sorted(summaries, key=lambda one: (one.updated_at, one.thread_id), reverse=True)
+        count, room = min(len(ordered), _RECENT_THREADS), self._index.js.connection.max_payload // 2
+        while count > 1 and len(msgspec.json.encode(ordered[:count])) > room:
+            count -= 1
+        return ordered[:count], ordered[count:]
 
     async def _read_older(self, subject: str) -> ThreadSummary | None:
         stored = await with_retries(self._index.js.last, self._index.names.index_stream, subject)

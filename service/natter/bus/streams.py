@@ -74,7 +74,7 @@ async def plan_streams(js: JetStream, settings: NatsSettings) -> list[StreamChan
         name, size_key = wanted["name"], _size_key(wanted["name"], names)
         if size_key and (size := getattr(settings, size_key.removeprefix("nats."))):
             wanted["max_bytes"] = size
-        if info := await _find(js, name):
+        if info := await find_stream(js, name):
             check_identity(info.config, wanted)
             change = StreamChange(info.config, _updated(info.config, wanted | common), size_key)
             _check_shrinking(change, info.state.bytes)
@@ -114,7 +114,7 @@ async def ensure_index(js: JetStream, settings: NatsSettings) -> str | None:
     names, connection = Names(settings.prefix), js.connection
     wanted = index_stream(names, settings)
     try:
-        info = await _find(js, names.index_stream)
+        info = await find_stream(js, names.index_stream)
         found = info.config if info else None
         change = StreamChange(found, _updated(found, wanted) if found else wanted, _STREAM_SIZE)
         if info:
@@ -165,7 +165,7 @@ def duplicate_warning(configs: list[dict[str, Any]], names: Names) -> str | None
 
 async def read_inbox(js: JetStream, names: Names) -> Inbox:
     """For those who only look, and create nothing."""
-    info = await _find(js, names.inbox_stream)
+    info = await find_stream(js, names.inbox_stream)
     config = info.config if info else {}
     if "natter.salt" not in (config.get("metadata") or {}):
         raise BusError(f"natter has not run on this NATS with the prefix {names.prefix!r}")
@@ -228,7 +228,7 @@ def _size_key(stream: str, names: Names) -> str | None:
     return own.get(stream, _STREAM_SIZE)
 
 
-async def _find(js: JetStream, name: str) -> StreamInfo | None:
+async def find_stream(js: JetStream, name: str) -> StreamInfo | None:
     try:
         return await js.info(name)
     except JetStreamError as error:

@@ -143,14 +143,14 @@ def _row(one: "ToolApprovalRequested") -> tuple[object, ...]:
 async def _decide(settings: "NatsSettings", sender: str, thread: str | None, decision: dict[str, Any]) -> None:
     from natter.client.client import Client
 
-    call_id, by = decision["call_id"], decision["by"] or os_user()
+    call_id, decision = decision["call_id"], decision | {"by": decision["by"] or os_user()}
     async with (
         connected(settings) as connection,
         Client(None, connection, prefix=settings.prefix, timeout_s=_REPLY_WAIT_S, operator=True) as client,
     ):
         client.sender_id = sender  # an operator also decides for the senders that no frontend may speak as
         thread = thread or await _thread_of(connection, settings.prefix, sender, call_id)
-        reply = await (client.thread(thread) if thread else client).approve(**decision | {"by": by})
+        reply = await (client.thread(thread) if thread else client).approve(**decision)
     outcome = "allowed" if (approved := (reply.result or {})["approved"]) else "denied"
     if approved != decision["approved"]:
         raise AgentError("invalid_message", f"{call_id} had already been {outcome}, and the first decision stands")

@@ -226,7 +226,8 @@ class Conversation:
             case Delete() as delete:
                 # The reply comes last, so a crash at any point has the command redelivered and done again.
                 await self.abort()
-                await self.session.erase(marker := Deleted(one.sequence, one.arrived))
+                marker = Deleted(one.sequence, one.arrived, one_thread=delete.thread_id is not None)
+                await self.session.erase(marker)
                 self._memo.clear()
                 await self._host.erase_other_data(marker, all_threads=delete.thread_id is None)
                 return None

@@ -117,8 +117,7 @@ class Actor:
         """All but the default thread's journal. What the other threads have unanswered is aborted first."""
         replica = self.replica
         if not replica.index.problem:
-            record = await self.thread_list.read()
-            for listed in await self.thread_list.newest(record.count, None, None):
+            for listed in await self.thread_list.all():
                 if listed.waiting or listed.running:
                     with contextlib.suppress(UnreadableSession):
                         await self._open(self._thread(listed.thread_id), None)

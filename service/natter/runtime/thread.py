@@ -163,7 +163,8 @@ class Thread:
         if not conversation.knows(deletion):
             assert isinstance(deletion.command, Delete)
             erase = self._actor.free_room if deletion.command.thread_id is None else lambda: asyncio.sleep(0)
-            self._discarding = self._journal.discard(Deleted(deletion.sequence, deletion.arrived), erase)
+            marker = Deleted(deletion.sequence, deletion.arrived, deletion.command.thread_id is not None)
+            self._discarding = self._journal.discard(marker, erase)
 
     def abandon(self) -> None:
         """Stops at once and writes nothing more."""

@@ -91,6 +91,8 @@ class Deleted(Stored, frozen=True, tag="deleted"):
 
     sequence: int
     arrived: int
+    one_thread: bool = False
+    """The sender's other threads, and what they share, were kept."""
 
 
 Note = (

@@ -18,7 +18,7 @@ from msgspec import Struct
 from natter.agent.errors import BusError
 from natter.agent.text import timestamp
 from natter.bus.jetstream import JetStream
-from natter.bus.streams import Inbox, read_inbox
+from natter.bus.streams import Inbox, find_stream, read_inbox
 from natter.protocol.subjects import Names
 from natter.runtime.backup.archive import FORMAT, Erasure, Manifest, Progress, Stream, new_archive, write_manifest
 from natter.runtime.backup.snapshots import BrokenCopy, download
@@ -66,6 +66,8 @@ class _Copy:
         streams += [journal, await self._copy(f"OBJ_{names.files_bucket}")]
         for name in (names.snapshot_stream, f"KV_{names.members_bucket}"):  # a cache, and who is alive
             streams.append(Stream((await js.info(name)).config))
+        if index := await find_stream(js, names.index_stream):  # a restore fills it from the journals
+            streams.append(Stream(index.config))
         server = js.connection.client.connected_server_version
         version = f"{server.major}.{server.minor}.{server.patch}"
         return Manifest(FORMAT, __version__, version, names.prefix, started, streams, await self._erasures(journal))
@@ -108,11 +110,13 @@ class _Copy:
         after, now = journal.state["last_seq"], (await self._js.info(journal.name)).state
         if now.last_seq - now.messages == after - journal.state["messages"]:
             return []  # nothing has been removed
-        erasures = {}
-        while (found := await self._js.next(journal.name, self._names.journal("*"), after)) and after < now.last_seq:
-            after, token = found.seq, found.subject.rpartition(".")[2]
-            if marker := _marker_in(found.data):
-                erasures[token] = Erasure(token, found.seq, marker)
+        erasures, stem = {}, self._names.journal("")
+        for pattern in ("*.t.*", "*"):  # a sender's deletion is repeated last, as it takes the threads' markers too
+            seen = after
+            while (found := await self._js.next(journal.name, stem + pattern, seen)) and seen < now.last_seq:
+                seen, token = found.seq, found.subject.removeprefix(stem)
+                if marker := _marker_in(found.data):
+                    erasures[token] = Erasure(token, found.seq, marker)
         return list(erasures.values())
 
 

@@ -8,17 +8,19 @@ import asyncio
 from collections.abc import Iterator
 from typing import Any
 
-from natter.agent.errors import BusError, ConfigError, JetStreamError, NatterError
+from natter.agent.errors import BusError, ConfigError, NatterError
 from natter.agent.text import new_id
 from natter.bus.account import check_server
-from natter.bus.files import Files
-from natter.bus.jetstream import STREAM_NOT_FOUND, JetStream, Response, with_retries
+from natter.bus.erasure import erase_sender_data, erase_thread_data
+from natter.bus.index import Index, ThreadList
+from natter.bus.jetstream import JetStream, Response, with_retries
 from natter.bus.journal import JetStreamJournal
-from natter.bus.outbox import Outbox
 from natter.bus.settings import NatsSettings
-from natter.protocol.subjects import Names
+from natter.bus.streams import find_stream, read_inbox
+from natter.protocol.subjects import Names, SessionId
 from natter.runtime.backup.archive import Backup, Progress, Stream
 from natter.runtime.backup.snapshots import chunk_size, upload
+from natter.runtime.reindex import Reindex
 
 _UNFINISHED = "natter.restoring"
 _WAIT_S = 10
@@ -33,7 +35,10 @@ class Restore:
         self._lock, self._members = names.snapshot_stream, f"KV_{names.members_bucket}"
         # The journal is first, as a replica makes it before it meets the lock. With the inbox, input is accepted.
         self._copied = [names.journal_stream, f"OBJ_{names.files_bucket}", names.outbox_stream, names.dead_stream]
-        self._all = [self._lock, *self._copied, self._members, names.inbox_stream]
+        index = [names.index_stream] if names.index_stream in backup.streams else []
+        self._all = [self._lock, *self._copied, self._members, *index, names.inbox_stream]
+        self._index = Index(js, names)
+        self._index.problem = None if index else "the backup has no index"
 
     async def run(self, *, start_over: bool = False) -> None:
         """`start_over` first removes what a restore that was killed has left."""
@@ -65,7 +70,8 @@ class Restore:
         self._progress("checking the file", size, True)
 
     async def _check_empty(self, start_over: bool) -> None:
-        found = {name: config for name in self._all if (config := await self._config_of(name))}
+        streams = dict.fromkeys([*self._all, self._names.index_stream])
+        found = {name: config for name in streams if (config := await self._config_of(name))}
         if _UNFINISHED in (found.get(self._lock, {}).get("metadata") or {}):
             if not start_over:
                 raise NatterError("another restore is running or was killed; if it was killed, add --start-over")
@@ -89,6 +95,9 @@ class Restore:
             else:
                 await upload(js, stream, self._chunks(name))
                 await with_retries(js.info, name)  # in a cluster, until it has a leader
+        if not self._index.problem:
+            await Reindex(self._index, (await read_inbox(js, self._names)).partitions).run()
+            self._progress(self._names.index_stream, (await js.info(self._names.index_stream)).state.bytes, True)
         await js.call(f"STREAM.UPDATE.{self._lock}", self._adapted(self._lock).config, Response, _WAIT_S)
 
     def _adapted(self, name: str) -> Stream:
@@ -116,8 +125,10 @@ class Restore:
             journal = JetStreamJournal(js, names, erasure.token)
             await journal.open()
             await journal.erase(erasure.marker)
-            await Files(js, names, [], 0).erase(erasure.token)
-            await Outbox(js, names, "").erase(erasure.token)
+            if not erasure.marker.one_thread:
+                await erase_sender_data(ThreadList(self._index, erasure.token), self._index, erasure.token, None)
+            elif session := SessionId.from_token(erasure.token):
+                await erase_thread_data(self._index, session)
 
     async def _remove(self, streams: list[str]) -> None:
         """The lock goes last, so that it stays if anything else does."""
@@ -129,12 +140,8 @@ class Restore:
             raise NatterError(f"the restore broke off, and is half done ({error}); run it with --start-over") from None
 
     async def _config_of(self, name: str) -> dict[str, Any] | None:
-        try:
-            return (await self._js.info(name)).config
-        except JetStreamError as error:
-            if error.number != STREAM_NOT_FOUND:
-                raise
-        return None
+        found = await find_stream(self._js, name)
+        return found.config if found else None
 
     def _version_advice(self) -> str:
         server, source = self._js.connection.client.connected_server_version, self._backup.manifest.nats
