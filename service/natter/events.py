@@ -26,6 +26,7 @@ from natter.agent.events import (
     TurnEnd,
     TurnStart,
 )
+from natter.agent.questions import Question
 
 __all__ = [
     "AgentEnd",
@@ -38,6 +39,7 @@ __all__ = [
     "MessageStart",
     "MessageUpdate",
     "ModelUpdate",
+    "Question",
     "ResourcesUpdate",
     "SessionEnd",
     "SessionStart",

@@ -83,6 +83,23 @@ async def test_requests_follow_the_specification_and_name_the_sender(server):
     assert called["params"]["arguments"] == {"n": 1} and listed["id"] != called["id"]
 
 
+@pytest.mark.parametrize(
+    ("result", "told"),
+    [
+        ({"structuredContent": {"total": 3}}, None),
+        ({"structuredContent": {"total": "3"}}, '/total: the value is not of type "integer"'),
+        ({}, "no structuredContent"),
+        ({"_meta": {"natter/cut": True}}, None),
+    ],
+)
+async def test_a_result_is_checked_against_the_output_schema(server, result, told):
+    schema = {"type": "object", "properties": {"total": {"type": "integer"}}}
+    server.on_list = lambda params: {"result": {"tools": [{"name": "buy", "outputSchema": schema}]}}
+    server.on_call = lambda params: {"result": DONE["result"] | result}
+    got = await run((await server.tools())["buy"])
+    assert got.is_error == bool(told) and (told or "") in text_of(got.content) and "done" in text_of(got.content)
+
+
 async def test_a_call_is_published_before_anything_is_awaited(server, connection):
     call = (await server.tools())["buy"].execute({}, context())
     call.send(None)
@@ -163,7 +180,7 @@ async def test_only_broken_tools_are_left_out_and_unchanged_ones_are_kept(server
         (error(-32603, "server not initialized"), "not initialized"),
         (error(-32000, "the database is not initialized"), "not initialized"),
         (error(-32042, "sign in first"), "more input"),
-        ({"result": {"resultType": "input_required", "requestState": "x"}}, "more input"),
+        ({"result": {"resultType": "input_required"}}, "more input"),
         ({"method": "elicitation/create"}, "more input"),
         ({"method": "notifications/progress"}, "outcome unknown"),
         (error(-32000, "no", data={"shot": "data:image/png;base64," + "A" * 400}), "300 bytes of base64"),

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import re
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -14,8 +15,9 @@ from msgspec.structs import replace
 from natter.agent.callbacks import within
 from natter.agent.errors import Parked, TimedOut, ToolError
 from natter.agent.events import ToolExecutionEnd, ToolExecutionStart, ToolExecutionUpdate
-from natter.agent.hooks import Ask, Block
+from natter.agent.hooks import Ask, Block, HookChain, RunInfo
 from natter.agent.messages import Content, CustomMessage, Image, Text, ToolCall, ToolMessage, open_calls
+from natter.agent.questions import Resumption
 from natter.agent.run import CallRules, Run
 from natter.agent.state import CALL_RESULT, ApprovalAsked, CallFinished, CallLeftOpen, CallStarted, Wait
 from natter.agent.text import cut, describe, plain, well_formed
@@ -29,6 +31,10 @@ _CHECK_FAILED = Block("a check that it has to pass failed")
 _NO_LIMIT = contextlib.nullcontext()
 _MAX_PARTS = 1000
 _MAX_DETAILS_BYTES = 256 << 10
+_MAX_HEADER_CHARS = 16 << 10
+_HEADER_NAME = re.compile(
+    r"(?!(nats|mcp|content)-|(host|accept|connection|transfer-encoding|status)$)[a-z0-9_.-]+", re.IGNORECASE | re.ASCII
+)
 
 _Slot = contextlib.AbstractAsyncContextManager[None]
 
@@ -113,7 +119,7 @@ def _may_overlap(run: Run, calls: Sequence[ToolCall]) -> bool:
 async def _run_call(run: Run, call: ToolCall, slot: _Slot) -> ToolMessage | None:
     """None while the call waits."""
     state = run.state
-    is_out = call.id in state.awaited or call.id in state.delivered
+    is_out = call.id in state.delivered or (call.id in state.awaited and call.id not in state.resumed)
     result = None if is_out else await _call_tool(run, call, slot)
     if delivered := state.delivered.get(call.id):  # it may even overtake the tool's own answer
         result = await _after_tool(run, call, ToolResult(delivered.content, delivered.is_error))
@@ -124,7 +130,8 @@ async def _run_call(run: Run, call: ToolCall, slot: _Slot) -> ToolMessage | None
 
 
 async def _call_tool(run: Run, call: ToolCall, slot: _Slot) -> ToolResult | None:
-    is_repeat = call.id in run.state.started
+    continuation = wait.continuation if (wait := run.state.awaited.get(call.id)) else None
+    is_repeat = call.id in run.state.started and not (continuation and continuation.poll_s)
     if is_repeat and not ((known := await run.wait_for_tool(call.name)) and known.repeatable):
         return ToolResult.error(f"The call was interrupted by a restart; {_UNKNOWN}.")
     try:
@@ -135,7 +142,7 @@ async def _call_tool(run: Run, call: ToolCall, slot: _Slot) -> ToolResult | None
             given = await _execute(run, tool, call)
         result = given if call.id in run.state.delivered else await _after_tool(run, call, given)
         if getattr(given, "waits_for", None):
-            run.waits.await_result(call, given, result.content)
+            run.waits.await_result(call, tool, given, result.content)
             return None
     except ToolError as refusal:
         result = ToolResult.error(str(refusal))
@@ -149,6 +156,8 @@ async def _prepare(run: Run, call: ToolCall) -> tuple[Tool, ToolCall] | None:
     if call.problem:
         raise ToolError(call.problem)
     run.check_suspended()
+    if wait := run.state.awaited.get(call.id):  # it is resumed, and was checked before its first step
+        return await _find_tool(run, call, wait.server), run.state.call(call.id)
     if not (shown := run.state.shown.get(call.id)):
         tool = await _find_tool(run, call, None)
         call = replace(call, arguments=await checked_arguments(tool, call.arguments))
@@ -200,14 +209,33 @@ async def checked_arguments(tool: Tool, arguments: dict[str, Any]) -> dict[str, 
         raise ToolError(f"The arguments could not be checked: {describe(error)}") from error
 
 
+async def tool_headers(hooks: HookChain, info: RunInfo, call: ToolCall) -> dict[str, str]:
+    """Raises `ToolError` if a hook fails, since without its headers the call would be made as somebody else."""
+    headers: dict[str, str] = {}
+    async for given in hooks.answers("tool_headers", info, call, of=Mapping, on_failure=_CHECK_FAILED):
+        if not isinstance(given, Mapping):
+            raise ToolError("The call was not sent: the user's credentials could not be had.")
+        for name, value in given.items():
+            if not (isinstance(name, str) and _HEADER_NAME.fullmatch(name)):
+                raise ToolError("The call was not sent: `tool_headers` gave a header's name that it may not use.")
+            if not (isinstance(value, str) and value.strip() and value.isascii() and value.isprintable()):
+                raise ToolError(f"The call was not sent: the header {name} is empty, or not printable ASCII.")
+            headers = {old: text for old, text in headers.items() if old.lower() != name.lower()} | {name: value}
+    if sum(len(name + value) for name, value in headers.items()) > _MAX_HEADER_CHARS:
+        raise ToolError(f"The call was not sent: its headers have more than {_MAX_HEADER_CHARS} characters.")
+    return headers
+
+
 async def _execute(run: Run, tool: Tool, call: ToolCall) -> ToolResult:
+    headers = await tool_headers(run.hooks, run.info, call) if tool.server and "tool_headers" in run.hooks else {}
     run.check_suspended()
     run.stage(CallStarted(call.id))
-    _announce(run, call, tool.label)
+    if call.id not in run.state.resumed:
+        _announce(run, call, tool.label)
     await run.go_ahead()
     run.live.executing[call.id] = time.monotonic()
     try:
-        result = await within(tool.timeout_s, tool.execute(plain(call.arguments), _context(run, call)))
+        result = await within(tool.timeout_s, tool.execute(plain(call.arguments), _context(run, call, headers)))
     except ToolError as error:
         return ToolResult.error(str(error))
     except TimedOut as error:
@@ -268,7 +296,7 @@ def _as_json(arguments: dict[str, Any]) -> str:
     return cut(msgspec.json.encode(arguments).decode(), 2000)
 
 
-def _context(run: Run, call: ToolCall) -> ToolContext:
+def _context(run: Run, call: ToolCall, headers: dict[str, str]) -> ToolContext:
     loop, loop_thread = asyncio.get_running_loop(), threading.get_ident()
 
     def emit(update: ToolExecutionUpdate) -> None:
@@ -283,17 +311,21 @@ def _context(run: Run, call: ToolCall) -> ToolContext:
         elif not loop.is_closed():
             loop.call_soon_threadsafe(emit, update)
 
-    info = run.info
+    info, step, resumption = run.info, "", None
+    if (resumed := run.state.resumed.get(call.id)) and (wait := run.state.awaited[call.id]).continuation:
+        step, resumption = f"-{wait.since}", Resumption(wait.continuation.state, resumed.answer)
     return ToolContext(
         info.sender_id,
         call.id,
-        f"{info.run_id}-{call.id}",
+        f"{info.run_id}-{call.id}{step}",
         report,
         plain(dict(info.metadata)),
         run.context.active_tools,
         run.go_ahead,
         info.thread_id,
         run.schedules,
+        _headers=headers,
+        _resumption=resumption,
     )
 
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 from natter.agent.errors import ErrorCode
 from natter.agent.messages import Content, Message, Usage, WaitsFor, text_of
 from natter.agent.model import DeltaKind, ThinkingLevel
+from natter.agent.questions import Question
 
 Status = Literal["ok", "aborted", "error"]
 
@@ -161,7 +162,7 @@ class ToolApprovalResolved(Event, tag="tool_approval_resolved"):
 
 
 class ToolCallWaiting(Event, tag="tool_call_waiting"):
-    """A call has gone out, and waits for the command `resolve` to bring its result."""
+    """A call has gone out, and waits for the command `resolve` to bring its result, or the answer to its `question`."""
 
     call_id: str
     tool_name: str
@@ -169,6 +170,7 @@ class ToolCallWaiting(Event, tag="tool_call_waiting"):
     waits_for: WaitsFor
     expires_at: str
     note: str = ""
+    question: Question | None = None
 
 
 class LlmRetry(Event, tag="llm_retry"):

@@ -176,6 +176,10 @@ class Hooks:
         """Sees validated arguments, and again after an approval. If it fails, the call is blocked."""
         return None
 
+    def tool_headers(self, run: RunInfo, call: ToolCall) -> Maybe[Mapping[str, str]]:
+        """Gives the user's own credentials for one request to a tool server. If it fails, the request is not sent."""
+        return None
+
     def after_tool(self, run: RunInfo, call: ToolCall, result: ToolResult) -> Maybe[ToolResult]:
         """Replaces a tool's result before it is stored."""
         return None
@@ -304,7 +308,7 @@ class _Method:
     def log_failure(self, cause: str, error: Exception | None = None) -> None:
         """`cause` quotes nobody. What the exception says may, so that is kept for the level debug."""
         self._warn("hook_failed", error, error=cause)
-        if error:
+        if error and self.point != "tool_headers":  # which may quote a token
             log.debug("hook_exception", hook=self.point, name=self._name, exc_info=error)
 
     def _warn(self, event: str, raised: Exception | None = None, **details: str) -> None:

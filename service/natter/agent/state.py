@@ -3,6 +3,7 @@
 These types are stored, so a field is never renamed or removed.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +11,13 @@ from msgspec import Struct
 
 from natter.agent.events import Cause
 from natter.agent.messages import Content, ToolCall, ToolMessage, Usage, WaitsFor
+from natter.agent.questions import Answer, Continuation, Question
 
 CALL_RESULT = "natter.call_result"
 """The `custom_type` of the message that gives the outcome of a call which was left open."""
+
+_POLLS_PER_INTERVAL = 20
+_LONGEST_POLL_S = 300
 
 
 class Stored(Struct, frozen=True, omit_defaults=True, tag_field="type"):
@@ -110,6 +115,30 @@ class ResultAwaited(StoredV2, frozen=True, tag="result_awaited"):
     expires: float
     waits_for: WaitsFor
     note: str = ""
+    continuation: Continuation | None = None
+    server: str | None = None
+    run_id: str = ""
+    since: float = 0.0
+
+    @property
+    def question(self) -> Question | None:
+        return self.continuation.question if self.continuation else None
+
+    def next_poll(self, after: float) -> float:
+        """The times follow from the wait alone, so all replicas set the same timers. They thin out as it grows old."""
+        if not self.continuation or not (step_s := self.continuation.poll_s) or self.question:
+            return math.inf
+        age_s = max(after - self.since, 0) + 0.01  # a timer's time is rounded
+        while age_s > _POLLS_PER_INTERVAL * step_s and step_s * 2 <= _LONGEST_POLL_S:
+            step_s *= 2
+        return round(self.since + (age_s // step_s + 1) * step_s, 3)
+
+
+class CallResumed(StoredV2, frozen=True, tag="call_resumed"):
+    """The call's question has its answer, or its task has news, so it takes its next step."""
+
+    call_id: str
+    answer: Answer | None = None
 
 
 class ResultDelivered(StoredV2, frozen=True, tag="result_delivered"):
@@ -147,14 +176,18 @@ class Calls(Struct, kw_only=True, omit_defaults=True):
     decided: dict[str, ApprovalDecided] = {}
     awaited: dict[str, ResultAwaited] = {}
     delivered: dict[str, ResultDelivered] = {}
+    resumed: dict[str, CallResumed] = {}
 
     def wait_of(self, call_id: str) -> Wait | None:
         """What the call still waits for."""
-        return self.asked.get(call_id) or (None if call_id in self.delivered else self.awaited.get(call_id))
+        return self.asked.get(call_id) or (None if self._is_settled(call_id) else self.awaited.get(call_id))
 
     @property
     def waits(self) -> list[Wait]:
-        return [*self.asked.values(), *(one for one in self.awaited.values() if one.call_id not in self.delivered)]
+        return [*self.asked.values(), *(one for one in self.awaited.values() if not self._is_settled(one.call_id))]
+
+    def _is_settled(self, call_id: str) -> bool:
+        return call_id in self.delivered or call_id in self.resumed
 
     def call(self, call_id: str) -> ToolCall:
         """A call that has waited, with the arguments that it went out with or was shown with."""
@@ -170,6 +203,9 @@ class Calls(Struct, kw_only=True, omit_defaults=True):
                 self.decided[note.call_id] = note
             case ResultAwaited():
                 self.awaited[note.call_id] = note
+                self.resumed.pop(note.call_id, None)
+            case CallResumed():
+                self.resumed[note.call_id] = note
             case ResultDelivered():
                 self.delivered[note.call_id] = note
 
@@ -207,6 +243,9 @@ class RunState(Calls):
         match note:
             case CallStarted():
                 self.started.add(note.call_id)
+            case CallResumed():
+                self.started.discard(note.call_id)  # its next step has not gone out
+                super().apply(note)
             case CallFinished():
                 self.finished[note.result.call_id] = note.result
             case Prepared():
@@ -217,5 +256,5 @@ class RunState(Calls):
     def close_call(self, call_id: str) -> None:
         """Its result is in the history."""
         self.started.discard(call_id)
-        for notes in (self.finished, self.asked, self.awaited, self.delivered):
+        for notes in (self.finished, self.asked, self.awaited, self.delivered, self.resumed):
             notes.pop(call_id, None)

@@ -7,6 +7,7 @@ from typing import Any, Protocol, Self
 from msgspec import Struct
 
 from natter.agent.messages import DEFAULT_THREAD, Content, Text, WaitsFor
+from natter.agent.questions import Continuation, Resumption
 
 LIST_TOOLS = "listTools"
 
@@ -24,6 +25,8 @@ class ToolResult(Struct, frozen=True):
     waits_for: WaitsFor | None = None
     """If set, `content` is only a note, and the result comes later, within `timeout_s`. See `Deferred`."""
     timeout_s: float | None = None
+    continuation: Continuation | None = None
+    """With `waits_for`, from a tool server: the call is resumed, in place of being given its result."""
 
     @classmethod
     def text(cls, text: str, *, details: Any = None, terminate: bool = False) -> Self:
@@ -83,6 +86,8 @@ class ToolContext:
     go_ahead: Callable[[], Awaitable[None]] = _at_once
     thread_id: str = DEFAULT_THREAD
     _schedules: OwnSchedules | None = None
+    _headers: Mapping[str, str] = field(default_factory=dict, repr=False, kw_only=True)
+    _resumption: Resumption | None = field(default=None, repr=False, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

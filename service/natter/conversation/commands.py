@@ -31,10 +31,11 @@ from natter.agent.messages import (
     text_of,
 )
 from natter.agent.run import Ending
-from natter.agent.state import ApprovalAsked, ApprovalDecided, Joined, ResultDelivered
+from natter.agent.state import ApprovalAsked, ApprovalDecided, CallResumed, Joined, ResultDelivered
 from natter.agent.text import cut
 from natter.conversation.audit import authority_of
 from natter.conversation.job import Job, joined
+from natter.conversation.resuming import checked_answer
 from natter.conversation.schedules import Scheduler
 from natter.conversation.setup import Setup, offered_tools
 from natter.conversation.waits import MAX_TEXT_CHARS, Waits, not_waiting
@@ -145,12 +146,15 @@ def _resolve(setup: Setup, session: Session, one: Input, command: Resolve) -> Re
     wait, may_resolve_any = calls.awaited.get(call_id), one.from_operator or "resolve" in setup.settings.chat_commands
     # A quick backend can deliver the result before natter has the tool's word that it comes later.
     is_early = may_resolve_any and run is not None and call_id in run.started and call_id not in run.finished
-    if call_id in calls.delivered or not (wait or is_early):
+    if call_id in calls.delivered or call_id in calls.resumed or not (wait or is_early):
         raise not_waiting(call_id, "a result")
     if wait and wait.waits_for == "result" and not may_resolve_any:
         raise AgentError("invalid_message", "only an operator may resolve this call")
     setup.require_format_2(session.state, "`resolve`")
-    session.stage(ResultDelivered(call_id, _result_content(command.content), command.is_error))
+    if wait and wait.question:
+        session.stage(CallResumed(call_id, checked_answer(wait.question, command.content)))
+    else:
+        session.stage(ResultDelivered(call_id, _result_content(command.content), command.is_error))
     return {"call_id": call_id}
 
 

@@ -81,7 +81,8 @@ class Conversation:
 
     async def start(self) -> None:
         """Starts the worker, if there is anything to do."""
-        if self._worker is None and (self.queue.inputs or self.session.state.run or self.has_own_work):
+        has_work = self.queue.inputs or self.session.state.run or self.has_own_work or self.waits.polls.are_due
+        if self._worker is None and has_work:
             self._worker = asyncio.create_task(self._work())
             self._worker.add_done_callback(self._worker_done)
             await asyncio.sleep(0)  # the next input must find the run under way
@@ -96,6 +97,7 @@ class Conversation:
         if isinstance(new.command, Timer):
             self.waits.timer_at = max(self.waits.timer_at, new.command.at)
             self.waits.expire(new.command.at)
+            self.waits.polls.on_timer(new.command.at)
         elif self._is_pending(new.id) and refusal_id(new.key) not in self.session.state.refused:
             pass  # a parked run may have to take note of the copy
         elif is_answered:
@@ -259,6 +261,8 @@ class Conversation:
         if owed := list(state.owed):
             await self.writer.save()
             self.session.stage(Released(published=owed))
+        elif self.waits.polls.are_due:
+            await self.waits.polls.run()
         elif state.run and state.run.is_parked and not self.waits.interrupt(state.run.parked_on):
             return await self._park(state.run, state.run.parked_on)
         elif not (job := await self._next_job()):

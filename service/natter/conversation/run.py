@@ -87,6 +87,8 @@ class AgentRun(Job):
         if ending.status != "ok" and not self._fresh:
             for call_id in list(self.state.asked):
                 self.waits.decide(ApprovalDecided(call_id, False, "the run ended"))
+            for call_id in self.state.awaited.keys() - self.state.delivered.keys() - self.state.finished.keys():
+                self.waits.polls.abandon(self.state.awaited[call_id])
             if partial := close_run(self, aborted=ending.status == "aborted"):
                 ending = replace(ending, content=[Text(text_of(partial.content))], source=partial)
         self.emit(AgentEnd(self.input_ids, ending.status, self.state.usage, ending.error))

@@ -5,6 +5,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from natter.agent.errors import AgentError, ToolError
 from natter.agent.events import ToolApprovalRequested, ToolApprovalResolved, ToolCallWaiting
 from natter.agent.hooks import Ask
@@ -14,6 +16,7 @@ from natter.agent.text import cut, plain, timestamp, well_formed
 from natter.agent.tool import Tool, ToolResult
 from natter.conversation.audit import Authority, audit, authority_of
 from natter.conversation.queue import InputQueue
+from natter.conversation.resuming import Polls
 from natter.conversation.setup import Setup
 from natter.conversation.writer import SessionWriter
 from natter.protocol.inputs import Append, Input
@@ -27,6 +30,7 @@ _NOT_RUN = "The call was not approved, and was not run"
 _EXPIRED = "the request expired with no answer"
 _SUPERSEDED = "the user sent a new message instead"
 _NO_RESULT = Text("No result came in time; outcome unknown: the call may or may not have taken effect.")
+_NO_ANSWER = Text("The user did not answer the tool's question in time, so the call was not completed.")
 
 
 class Waits:
@@ -36,6 +40,7 @@ class Waits:
         self.timer_at = 0.0
         """The time of the latest timer, which this process's clock may not have reached."""
         self.are_announced = False
+        self.polls = Polls(setup, writer)
         self._setup, self._writer, self._queue, self._session = setup, writer, queue, writer.session
 
     def request_approval(self, call: ToolCall, tool: Tool, ask: Ask | None) -> None:
@@ -56,7 +61,7 @@ class Waits:
             self.decide(denial, authority_of(message), "superseded")
         return calls.decided.get(call.id)
 
-    def await_result(self, call: ToolCall, result: ToolResult, note: Sequence[Content]) -> None:
+    def await_result(self, call: ToolCall, tool: Tool, result: ToolResult, note: Sequence[Content]) -> None:
         if call.id in self._session.state.calls_with(call.id).delivered:
             return
         settings, waits_for, asked_s = self._setup.tools, result.waits_for or "result", result.timeout_s
@@ -65,7 +70,10 @@ class Waits:
             timeout_s = min(asked_s, _LONGEST_WAIT_S)
         said = cut(well_formed(text_of(note)), MAX_TEXT_CHARS)
         wait = ResultAwaited(call.id, call.name, call.arguments, time.time() + timeout_s, waits_for, said)
+        if (continuation := result.continuation) and (run := self._session.state.run):
+            wait = replace(wait, continuation=continuation, server=tool.server, run_id=run.id, since=time.time())
         if problem := self._why_not(wait):
+            self.polls.abandon(wait)
             raise ToolError(f"The call went out, but its result cannot be waited for: {problem}. {said}".rstrip())
         self._begin(wait)
 
@@ -112,7 +120,8 @@ class Waits:
             if isinstance(wait, ApprovalAsked):
                 self.decide(ApprovalDecided(wait.call_id, False, _EXPIRED), "expiry", "expired")
             else:
-                self._session.stage(ResultDelivered(wait.call_id, [_NO_RESULT], is_error=True))
+                self.polls.abandon(wait)
+                self._session.stage(ResultDelivered(wait.call_id, [_NO_ANSWER if wait.question else _NO_RESULT], True))
 
     def decide(self, decision: ApprovalDecided, by: Authority = "natter", outcome: str = "cancelled") -> None:
         """Stages the decision. `by` and `outcome` are for the audit log."""
@@ -143,6 +152,8 @@ class Waits:
         state, limit = self._session.state, self._setup.settings.max_waits
         if not self._setup.can_show(wait.arguments) and getattr(wait, "waits_for", None) != "result":
             return "its arguments are too large to be shown for approval"
+        if isinstance(wait, ResultAwaited) and wait.question and not self._setup.can_show(plain(wait_event(wait))):
+            return "its question is too large to be shown"
         if len(state.waits) >= limit:
             return f"{limit} calls are already waiting in this conversation"
         return self._setup.why_not_format_2(state) if wait.format > 1 else None
@@ -153,7 +164,7 @@ def wait_event(wait: Wait, run_id: str | None = None) -> ToolApprovalRequested |
     call, expires_at = (wait.call_id, wait.tool_name, plain(wait.arguments)), timestamp(wait.expires)
     if isinstance(wait, ApprovalAsked):
         return ToolApprovalRequested(*call, expires_at, wait.reason, wait.operator, run_id=run_id)
-    return ToolCallWaiting(*call, wait.waits_for, expires_at, wait.note, run_id=run_id)
+    return ToolCallWaiting(*call, wait.waits_for, expires_at, wait.note, wait.question, run_id=run_id)
 
 
 def wait_events(state: State) -> list[ToolApprovalRequested | ToolCallWaiting]:

@@ -11,15 +11,17 @@ import structlog
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from natter.agent.errors import BusError, NoAnswer, NoResponders, NotSent, PayloadTooLarge
+from natter.agent.errors import BusError, NoAnswer, NoResponders, NotSent, PayloadTooLarge, ToolError
 from natter.agent.messages import Text
 from natter.agent.settings import Name, Seconds, Section, Subject
 from natter.agent.text import decode_json, parse_json
 from natter.agent.tool import Tool, ToolContext, ToolResult
 from natter.bus.connection import Connection
 from natter.mcp import wire
+from natter.mcp.output import OutputSchema
 from natter.mcp.repeats import without_base64
-from natter.mcp.results import NEEDS_INPUT, read_result
+from natter.mcp.results import NEEDS_INPUT
+from natter.mcp.steps import Steps
 from natter.mcp.wire import RpcClient, RpcError, UnreadableAnswer
 from natter.tools.schema import ArgumentSchema
 from natter.tools.source import RemoteTool
@@ -35,6 +37,8 @@ _NULL, _EMPTY = b"null", b'""'
 _NO_RESPONDER_BACKOFF_S = (0.05, 0.1, 0.2, 0.4, 0.5)  # while a server reconnects
 _MAX_RESENDS = 3
 _EARLIER_TRY = "\nAn earlier try lost its answer, and may or may not have taken effect: outcome unknown."
+
+Read = Callable[[Any], ToolResult]
 
 
 class McpSettings(Section, frozen=True, kw_only=True):
@@ -68,6 +72,7 @@ class Definition(Struct, frozen=True, rename="camel"):
     title: str | None = None
     label: Any = None
     input_schema: dict[str, Any] | None = None
+    output_schema: Any = None
     annotations: Annotations | None = None
     execution: Any = None
 
@@ -148,7 +153,7 @@ class McpServer:
             if not (name := definition.name):
                 raise ValueError("it has no name")
             if wire.as_object(definition.execution).get("taskSupport") == "required":
-                raise ValueError("it runs only as an MCP task, which natter does not support")
+                raise ValueError("it runs only as a task of MCP 2025-11-25, which needs the bridge")
             return self._tool(definition, ArgumentSchema(definition.input_schema or {}, name))
         except (ValueError, msgspec.DecodeError) as error:
             log.warning("tool_left_out", server=self.name, tool_name=name, error=str(error))
@@ -157,35 +162,53 @@ class McpServer:
     def _tool(self, definition: Definition, schema: ArgumentSchema) -> Tool:
         hints = definition.annotations or Annotations()
         read_only, idempotent = hints.read_only_hint is True, hints.idempotent_hint is True
+        call = functools.partial(self._call, definition.name, OutputSchema(definition.output_schema, definition.name))
         return RemoteTool(
             definition.name,
             definition.description or "",
             schema.schema,
-            functools.partial(self._call, definition.name, read_only or idempotent),
+            functools.partial(call, read_only or idempotent),
             schema.prepare,
             label=str(definition.title or definition.label or hints.title or ""),
             read_only=read_only,
             idempotent=idempotent,
             timeout_s=self._settings.timeout_s,
-            execute_repeatable=functools.partial(self._call, definition.name, True),
+            execute_repeatable=functools.partial(call, True),
         )
 
-    async def _call(self, name: str, repeatable: bool, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
+    async def _call(
+        self, name: str, output: OutputSchema, repeatable: bool, arguments: dict[str, Any], context: ToolContext
+    ) -> ToolResult:
         params = {"name": name, "arguments": arguments}
         if self._settings.envelope == "msghandler":
             params["sessionId"] = context.sender_id
+        return await self._complete("tools/call", params, context, repeatable, output.read)
+
+    async def _complete(
+        self, method: str, params: dict[str, Any], context: ToolContext, repeatable: bool, read: Read
+    ) -> ToolResult:
         lost: list[NoAnswer] = []
-        result = await self._result(params, context, repeatable, lost)
+
+        async def send(method: str, params: dict[str, Any], member: str | None) -> Any:
+            meta = {wire.MEMBER: member} if member and await self._rpc.has_member(member) else {}
+            if member:
+                await context.go_ahead()
+            if repeatable:
+                return parse_json(await self._send_through_outages(method, params, meta, context, lost))
+            return parse_json(await self._send(method, params, meta, context))
+
+        steps = Steps(send, self.name, method, params, context._resumption)
+        result = await self._result(steps, read, repeatable, lost)
         if lost and result.is_error:  # whatever the last try says, it speaks only for itself
             return replace(result, content=[*result.content, Text(_EARLIER_TRY)])
         return result
 
-    async def _result(
-        self, params: dict[str, Any], context: ToolContext, repeatable: bool, lost: list[NoAnswer]
-    ) -> ToolResult:
+    async def _result(self, steps: Steps, read: Read, repeatable: bool, lost: list[NoAnswer]) -> ToolResult:
         try:
-            sending = self._send_through_outages(params, context, lost) if repeatable else self._send(params, context)
-            return read_result(parse_json(await sending))
+            outcome = await steps.take()
+            return outcome if isinstance(outcome, ToolResult) else read(outcome)
+        except ToolError as error:
+            return ToolResult.error(str(error))
         except wire.RpcError as error:
             return ToolResult.error(self._explain(error))
         except NotSent as error:
@@ -198,28 +221,32 @@ class McpServer:
             outcome += " It is safe to repeat." if repeatable else ""
             return ToolResult.error(f"The call to the tool server {self.name} has no result: {error}.{outcome}")
 
-    async def _send(self, params: dict[str, Any], context: ToolContext, repeatable: bool = False) -> bytes:
+    async def _send(
+        self, method: str, params: dict[str, Any], meta: dict[str, Any], context: ToolContext, repeatable: bool = False
+    ) -> bytes:
         """Delivers the call at most once. Nothing is awaited before the first try: the lease was checked just now."""
-        meta = {wire.SENDER_ID: context.sender_id, wire.IDEMPOTENCY_KEY: context.idempotency_key}
+        meta = meta | {wire.SENDER_ID: context.sender_id, wire.IDEMPOTENCY_KEY: context.idempotency_key}
         meta |= {wire.THREAD_ID: context.thread_id, wire.CALL_ID: context.call_id}
         if trace := trace_context.get():
             meta |= {key: trace[key] for key in ("traceparent", "tracestate") if key in trace}
         pauses = iter(_NO_RESPONDER_BACKOFF_S)
         while True:
             try:
-                return await self._rpc.request("tools/call", params, meta, call=context, repeatable=repeatable)
+                return await self._rpc.request(method, params, meta, call=context, repeatable=repeatable)
             except NoResponders:
                 if (pause_s := next(pauses, None)) is None:
                     raise
                 await asyncio.sleep(pause_s)
                 await context.go_ahead()
 
-    async def _send_through_outages(self, params: dict[str, Any], context: ToolContext, lost: list[NoAnswer]) -> bytes:
+    async def _send_through_outages(
+        self, method: str, params: dict[str, Any], meta: dict[str, Any], context: ToolContext, lost: list[NoAnswer]
+    ) -> bytes:
         """Adds to `lost` each try that may have arrived."""
         resends = _MAX_RESENDS
         while True:
             try:
-                return await self._send(params, context, repeatable=True)
+                return await self._send(method, params, meta, context, repeatable=True)
             except (NoAnswer, NotSent) as error:
                 if isinstance(error, NoAnswer):
                     lost.append(error)

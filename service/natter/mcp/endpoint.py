@@ -249,7 +249,8 @@ def fit_result(result: dict[str, Any], limit: int) -> dict[str, Any]:
     content = list(read.content)
 
     def written() -> dict[str, Any]:
-        return write_result(ToolResult(content, read.is_error, terminate=read.terminate))
+        smaller = write_result(ToolResult(content, read.is_error, terminate=read.terminate))
+        return smaller | {"_meta": smaller.get("_meta", {}) | {wire.CUT: True}}
 
     images = sorted([part for part in content if isinstance(part, Image)], key=lambda image: len(image.url))
     excess = size_of(written()) - limit

@@ -16,8 +16,9 @@ from nats.aio.subscription import Subscription
 
 from natter.agent.errors import BusError, NatterError, NotSent
 from natter.agent.text import cut, decode_json, new_id
-from natter.agent.tool import Progress, ToolContext
+from natter.agent.tool import ToolContext
 from natter.bus.connection import Connection
+from natter.mcp.credentials import hide, secrets_in
 from natter.protocol import msghandler
 from natter.version import __version__
 
@@ -35,6 +36,10 @@ TIMEOUT = "natter/timeoutSeconds"
 IDEMPOTENCY_KEY = "natter/idempotencyKey"
 DETAILS = "natter/details"
 TERMINATE = "natter/terminate"
+MEMBER = "natter/member"
+CUT = "natter/cut"
+TASKS = f"{RESERVED_META}tasks"
+ELICIT = "elicitation/create"
 
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
@@ -49,14 +54,15 @@ URL_ELICITATION_REQUIRED = -32042
 _OUTAGE_S = 30  # both ends wait equally long for NATS to come back
 
 _HANDSHAKE_S = 10
+_PING_S = 5
 _MAX_HANDSHAKES = 3  # for one request; each may reach another member of a queue group
 _STATELESS_META = {
     f"{RESERVED_META}protocolVersion": VERSION,
-    f"{RESERVED_META}clientCapabilities": {},
+    f"{RESERVED_META}clientCapabilities": {"elicitation": {"form": {}, "url": {}}, "extensions": {TASKS: {}}},
     f"{RESERVED_META}clientInfo": IMPLEMENTATION,
 }
 _PURPOSES = {"tools/list": "mcp_tools_list", "tools/call": "mcp_tool_call"}
-_INPUT_REQUESTS = ("elicitation/create", "sampling/createMessage", "roots/list")
+_INPUT_REQUESTS = (ELICIT, "sampling/createMessage", "roots/list")
 _NOT_INITIALIZED = re.compile(
     r"^((bad request: )?(mcp )?(server|session|connection|client) (is |has |was )?)?not (yet |been )*initiali[sz]ed"
     r"|request before (server )?initiali[sz]ation|during session initiali[sz]ation|\binitialize\W+(first|required)",
@@ -81,6 +87,7 @@ class UnreadableAnswer(BusError):
 
 
 def cancel_subject(subject: str) -> str:
+    """Reaches every member of the queue group, so it also carries the requests that are for one of them."""
     return f"{subject}.cancel"
 
 
@@ -143,7 +150,7 @@ class RpcClient:
         self._handshakes = 0
         self._handshaking = asyncio.Lock()
         self._headers: dict[str, str] = {}
-        self._listeners: dict[str, Progress] = {}
+        self._listeners: dict[str, ToolContext] = {}
         self._subscriptions: list[Subscription] = []
 
     async def listen(self, changed: Callable[[], None]) -> None:
@@ -182,7 +189,7 @@ class RpcClient:
             full_meta = self._meta | (meta or {})
             if call:
                 full_meta["progressToken"] = request_id
-                self._listeners[request_id] = call.progress
+                self._listeners[request_id] = call
             try:
                 return await self._exchange(request_id, method, params | {"_meta": full_meta}, repeatable)
             except RpcError as error:
@@ -196,21 +203,32 @@ class RpcClient:
             finally:
                 self._listeners.pop(request_id, None)
 
+    async def has_member(self, member: str) -> bool:
+        """Whether this member of the queue group is there to take the requests that name it."""
+        try:
+            async with asyncio.timeout(_PING_S):
+                await self.request("ping", {}, {MEMBER: member})
+        except (BusError, TimeoutError):
+            return not self._connection.is_connected
+        return True
+
     async def _exchange(self, request_id: str, method: str, params: dict[str, Any], repeatable: bool) -> bytes:
         data = msgspec.json.encode({"jsonrpc": "2.0", "id": request_id, "method": method, "params": params})
+        call = self._listeners.get(request_id)
+        subject = cancel_subject(self._subject) if MEMBER in params.get("_meta", ()) else self._subject
         try:
             answer = await self._connection.request(
-                self._subject,
+                subject,
                 self._wrap(data, method, self._subject),
                 timeout_s=None,
-                headers=self._headers if request_id in self._listeners else None,
+                headers={**call._headers, **self._headers} if call else None,
                 survive_disconnect=not repeatable,
             )
         except asyncio.CancelledError:
             if method != "initialize":  # which the specification forbids to cancel
                 self._notify(cancel_subject(self._subject), "cancelled", {"requestId": request_id})
             raise
-        return self._result_of(answer)
+        return self._result_of(answer, secrets_in(call._headers) if call and call._headers else [])
 
     async def _negotiate(self, handshakes: int) -> bool:
         """Shakes hands, unless that has been done since `handshakes`. Says whether a request may now fare better."""
@@ -254,11 +272,11 @@ class RpcClient:
     def _unwrap(self, data: bytes) -> bytes:
         return msghandler.decode(data).first().read() if self._enveloped and b'"payloads"' in data else data
 
-    def _result_of(self, answer: Msg) -> bytes:
+    def _result_of(self, answer: Msg, secrets: list[bytes]) -> bytes:
         if answer.headers and (failure := answer.headers.get("Nats-Service-Error")):
-            raise RpcError(None, failure)
+            raise RpcError(None, hide(failure.encode(), secrets).decode())
         try:
-            response = _read_response(self._unwrap(answer.data))
+            response = _read_response(hide(self._unwrap(answer.data), secrets))
         except (ValueError, msgspec.DecodeError) as error:
             raise UnreadableAnswer(f"its answer cannot be read: {error}") from None
         if isinstance(problem := response.error, dict):
@@ -278,8 +296,9 @@ class RpcClient:
             params = decode_json(self._unwrap(message.data), _PROGRESS).params
         except (ValueError, msgspec.DecodeError):
             return
-        if progress := self._listeners.get(params.progress_token):
-            progress((params.message or "")[:2000], progress=params.progress, total=params.total)
+        if call := self._listeners.get(params.progress_token):
+            text = hide((params.message or "").encode(), secrets_in(call._headers)).decode()
+            call.progress(text[:2000], progress=params.progress, total=params.total)
 
 
 def _read_response(data: bytes) -> _Response:

@@ -8,6 +8,7 @@ from msgspec import Struct
 from natter.agent.events import Failure
 from natter.agent.messages import DEFAULT_THREAD, WaitsFor
 from natter.agent.model import ThinkingLevel
+from natter.agent.questions import Question
 from natter.agent.text import cut
 from natter.session.entries import Entry
 
@@ -52,6 +53,7 @@ class WaitingCall(Struct):
     waits_for: WaitsFor
     expires_at: str
     note: str = ""
+    question: Question | None = None
 
 
 class ScheduleView(Struct, omit_defaults=True):

@@ -14,6 +14,7 @@ from natter.agent.state import (
     ApprovalDecided,
     CallFinished,
     CallLeftOpen,
+    CallResumed,
     CallStarted,
     Joined,
     Prepared,
@@ -106,6 +107,7 @@ Note = (
     | ApprovalDecided
     | ResultAwaited
     | ResultDelivered
+    | CallResumed
     | CallLeftOpen
     | Scheduled
     | Unscheduled

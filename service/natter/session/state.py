@@ -1,5 +1,6 @@
 """All that a running session needs to know: a fold over its journal. Its size does not grow with the past."""
 
+import time
 from typing import Any
 
 from msgspec import Struct, field
@@ -10,8 +11,10 @@ from natter.agent.state import (
     ApprovalAsked,
     ApprovalDecided,
     CallLeftOpen,
+    CallResumed,
     Calls,
     Joined,
+    ResultAwaited,
     ResultDelivered,
     ReturnAddress,
     RunState,
@@ -148,7 +151,7 @@ class State(Struct):
                 self.schedules.pop(item.schedule_id, None)
             case PauseChanged():
                 self.paused = item.paused
-            case ApprovalDecided() | ResultDelivered() if item.call_id in self.open_calls.metadata:
+            case ApprovalDecided() | ResultDelivered() | CallResumed() if item.call_id in self.open_calls.metadata:
                 self.open_calls.apply(item)
             case CallLeftOpen() if self.run:
                 self.run.move(item.call_id, self.open_calls)
@@ -176,9 +179,10 @@ class State(Struct):
         return self.open_calls if call_id in self.open_calls.metadata or not self.run else self.run
 
     def next_deadline(self, after: float) -> float | None:
-        """When a wait next expires or a schedule is next due."""
+        """When a wait next expires, a task is next polled or a schedule is next due."""
         times = [*(wait.expires for wait in self.waits), *(one.next_at for one in self.schedules.values())]
-        return min((time for time in times if time > after), default=None)
+        times += [wait.next_poll(max(after, time.time())) for wait in self.waits if isinstance(wait, ResultAwaited)]
+        return min((one for one in times if one > after), default=None)
 
     @property
     def is_complete(self) -> bool:
