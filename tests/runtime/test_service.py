@@ -259,6 +259,7 @@ async def test_the_endpoints_are_a_micro_service(rig):
     assert sorted(endpoint["name"] for endpoint in info["endpoints"]) == [
         "ask",
         "history",
+        "memory",
         "schedules",
         "state",
         "stats",

@@ -8,6 +8,7 @@ from natter.agent.messages import DEFAULT_THREAD
 from natter.bus.files import Files
 from natter.bus.index import Index, ThreadList
 from natter.bus.jetstream import with_retries
+from natter.bus.memories import erase_memories
 from natter.bus.outbox import Outbox
 from natter.protocol.subjects import SessionId, to_token
 from natter.session.journal import Deleted
@@ -34,6 +35,7 @@ async def erase_sender_data(
     if journals:
         await fence()
         await with_retries(js.purge, names.journal_stream, names.journal(f"{token}.t.>"))
+    await erase_memories(js, names, token, fence)
     await fence()
     await Files(js, names, [], 0).erase(token)
     await fence()

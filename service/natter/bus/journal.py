@@ -76,13 +76,13 @@ class JetStreamJournal(Journal):
         self._records_since_snapshot = self._bytes_since_snapshot = 0
 
     async def open(self) -> None:
-        with _AsStorageError():
+        with AsStorageError():
             last = await with_retries(self._js.last, self._names.journal_stream, self._subject)
         self.position = last.seq if last else 0
 
     async def read(self, after: int = 0) -> AsyncGenerator[tuple[int, Sequence[Item]]]:
         until = self.position
-        with _AsStorageError():
+        with AsStorageError():
             async with contextlib.aclosing(self._messages(after, until)) as messages:
                 async for message in messages:
                     after = message.seq
@@ -95,7 +95,7 @@ class JetStreamJournal(Journal):
     async def append(self, items: Sequence[Item]) -> None:
         if items:
             self._unsent.append(_Record(max(item.format for item in items), new_id(), Raw(msgspec.json.encode(items))))
-        with _AsStorageError():
+        with AsStorageError():
             while self._unsent:
                 record = self._unsent[0]
                 try:
@@ -117,7 +117,7 @@ class JetStreamJournal(Journal):
             self._discarding = None
             await self.append([marker])
         names, token = self._names, self._token
-        with _AsStorageError():
+        with AsStorageError():
             await with_retries(self._js.purge, names.snapshot_stream, names.snapshot(token))
             for subject in (self._subject, names.journal_part(token)):
                 await with_retries(self._js.purge, names.journal_stream, subject, self.position)
@@ -133,7 +133,7 @@ class JetStreamJournal(Journal):
 
     async def _discard(self, marker: Deleted, erase_others: Callable[[], Awaitable[None]]) -> None:
         names, token = self._names, self._token
-        with _AsStorageError():
+        with AsStorageError():
             end = (await with_retries(self._js.info, names.journal_stream)).state.last_seq
             last = await with_retries(self._js.last, names.journal_stream, self._subject)
             if last and last.seq != self.position and not self._is_unsent(last):
@@ -153,7 +153,7 @@ class JetStreamJournal(Journal):
     async def load_snapshot(self) -> tuple[int, bytes] | None:
         if not self.position:
             return None
-        with _AsStorageError():
+        with AsStorageError():
             stored = await with_retries(self._js.last, self._names.snapshot_stream, self._names.snapshot(self._token))
             try:
                 snapshot = msgspec.json.decode(stored.data if stored else b"", type=_Snapshot)
@@ -309,7 +309,7 @@ def _record_in(message: StoredMessage) -> _Record | None:
         raise UnreadableSession(f"the session's journal is damaged: {error}") from None
 
 
-class _AsStorageError:
+class AsStorageError:
     """A class, since `contextmanager` would cost a generator for each append."""
 
     def __enter__(self) -> None:

@@ -64,6 +64,7 @@ class Sweep:
             await self._remove_orphans(names.journal_stream, names.journal_part(pattern), names.journal(""))
         await self._remove_orphans(names.snapshot_stream, names.snapshot("*"), names.snapshot(""))
         await self._remove_records()
+        await self._remove_memories()
         await self._remove_files()
 
     async def _has_future(self, token: str) -> bool:
@@ -113,6 +114,13 @@ class Sweep:
             async for last in self._last_messages(stream, self._names.index("sender", "*")):
                 if last.time < self._cutoff and not await self._is_in_use(last.subject.rpartition(".")[2]):
                     await self._js.purge(stream, last.subject, last.seq + 1)
+
+    async def _remove_memories(self) -> None:
+        """They go with the last of the sender's threads."""
+        stream = self._names.journal_stream
+        async for last in self._last_messages(stream, self._names.memories("*")):
+            if last.time < self._cutoff and not await self._is_in_use(last.subject.split(".")[-2]):
+                await self._js.purge(stream, last.subject, last.seq + 1)
 
     async def _remove_files(self) -> None:
         """Chunks that no object lists are what a broken upload leaves."""

@@ -16,6 +16,7 @@ from natter.cli.demo import demo
 from natter.cli.dev import dev, init
 from natter.cli.doctor import doctor
 from natter.cli.gateway import gateway
+from natter.cli.memory import memory
 from natter.cli.sessions import sessions
 from natter.cli.status import status
 from natter.cli.tools import tools
@@ -44,6 +45,7 @@ app.add_typer(dead)
 app.add_typer(demo)
 app.command()(doctor)
 app.add_typer(sessions)
+app.add_typer(memory)
 app.command()(backup)
 app.command()(restore)
 app.command()(tools)

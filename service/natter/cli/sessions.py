@@ -51,7 +51,7 @@ def list_sessions(
             except (UnreadableSession, AgentError) as error:
                 print(f"{one_line(session_id)}\t{one_line(str(error))}")
 
-    _run(work, folder, command_config(config, nats, prefix))
+    run_on_store(work, folder, command_config(config, nats, prefix))
 
 
 @sessions.command()
@@ -64,7 +64,7 @@ def show(
     async def work(store: "Store") -> None:
         _print(transcript(await store.open(session_id)))
 
-    _run(work, folder, command_config(config, nats, prefix))
+    run_on_store(work, folder, command_config(config, nats, prefix))
 
 
 @sessions.command()
@@ -77,7 +77,7 @@ def tree(
     async def work(store: "Store") -> None:
         _print(outline(await store.open(session_id)))
 
-    _run(work, folder, command_config(config, nats, prefix))
+    run_on_store(work, folder, command_config(config, nats, prefix))
 
 
 @sessions.command()
@@ -90,7 +90,7 @@ def stats(
     async def work(store: "Store") -> None:
         _print(figures(await _load(store, session_id)))
 
-    _run(work, folder, command_config(config, nats, prefix))
+    run_on_store(work, folder, command_config(config, nats, prefix))
 
 
 @sessions.command()
@@ -116,7 +116,7 @@ def export(
         except OSError as error:
             raise NatterError(f"cannot write {output}: {error.strerror}") from None
 
-    _run(work, folder, command_config(config, nats, prefix))
+    run_on_store(work, folder, command_config(config, nats, prefix))
 
 
 @sessions.command("import")
@@ -136,7 +136,7 @@ def import_session(
             imported = line["session_id"] = await store.import_jsonl(data, session_id)
         print(f"imported {one_line(imported)}")
 
-    _run(work, folder, command_config(config, nats, prefix), may_make_folder=True)
+    run_on_store(work, folder, command_config(config, nats, prefix), may_make_folder=True)
 
 
 @sessions.command()
@@ -157,7 +157,7 @@ def fork(
             await store.fork(session_id, new_id, at=at, before=before)
         print(one_line(f"forked {session_id} into {new_id}"))
 
-    _run(work, folder, command_config(config, nats, prefix))
+    run_on_store(work, folder, command_config(config, nats, prefix))
 
 
 @sessions.command()
@@ -188,7 +188,7 @@ def delete(
                 await _erase_workspace(configuration, session_id)
         print(f"{outcome} {one_line(session_id)}")
 
-    _run(work, folder, configuration)
+    run_on_store(work, folder, configuration)
 
 
 def _audited_on_nats(
@@ -198,7 +198,7 @@ def _audited_on_nats(
     return contextlib.nullcontext(names) if folder else audited(command, "command", **names)
 
 
-def _run(
+def run_on_store(
     work: Callable[["Store"], Awaitable[None]], folder: Path | None, config: "Config", *, may_make_folder: bool = False
 ) -> None:
     async def run() -> None:

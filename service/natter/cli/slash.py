@@ -28,6 +28,8 @@ _HELP = """\
 /model NAME          choose a model
 /thinking LEVEL      choose a thinking level
 /tools NAME...       choose tools, or all, or none
+/memory              what is remembered about you
+/forget ID           erase one of those facts, or all
 /state, /stats       the settings; the tokens used
 /delete yes          erase all that is stored about you
 /delete thread       erase this conversation
@@ -67,6 +69,11 @@ async def _threads(client: Client, rest: str) -> str:
     return "\n".join(lines + ["and older ones"] * page.has_more) or "no conversations yet"
 
 
+async def _memory(client: Client, rest: str) -> str:
+    lines = [one_line(f"{one.id} {one.text}") for one in (await client.memories()).memories]
+    return "\n".join(lines) or "nothing is remembered"
+
+
 def _delete(client: Client, what: str) -> Awaitable[Reply]:
     if what == "thread":
         return client.thread(client.thread_id or DEFAULT_THREAD).delete()
@@ -100,11 +107,13 @@ COMMANDS: dict[str, Callable[[Client, str], Awaitable[str | msgspec.Struct]]] = 
     "/model": lambda client, rest: client.configure(model=rest),
     "/thinking": _thinking,
     "/tools": _tools,
+    "/memory": _memory,
+    "/forget": lambda client, rest: client.forget(all=True) if rest == "all" else client.forget(rest),
     "/state": lambda client, _: client.state(),
     "/stats": lambda client, _: client.stats(),
     "/delete": _delete,
 }
-_NEEDS_ARGUMENT = {"/navigate", "/label", "/name", "/model", "/thinking", "/tools"}
+_NEEDS_ARGUMENT = {"/navigate", "/label", "/name", "/model", "/thinking", "/tools", "/forget"}
 
 
 def usage(name: str) -> str:

@@ -18,7 +18,7 @@ from natter.client.feed import Feed, LiveFeed, Update
 from natter.client.follow import Follower
 from natter.client.requests import Body, Requests
 from natter.protocol.inputs import Mode
-from natter.protocol.responses import History, Schedules, SessionState, Stats, Threads
+from natter.protocol.responses import History, MemoryList, Schedules, SessionState, Stats, Threads
 from natter.protocol.subjects import Names, check_native, check_thread, is_publishable, to_token
 
 T = TypeVar("T")
@@ -274,6 +274,14 @@ class Client:
     async def threads(self, limit: int | None = None, before: str | None = None) -> Threads:
         """A page of the sender's threads, newest first."""
         return await self._requests().query("threads", _given(limit=limit, before=before), Threads)
+
+    async def memories(self) -> MemoryList:
+        """What the model remembers of the sender, in every thread."""
+        return await self._requests().query("memory", {}, MemoryList)
+
+    async def forget(self, memory_id: str | None = None, *, all: bool = False) -> Reply:
+        """Erases one of the sender's memories, or `all` of them."""
+        return await self.command("forget", memory_id=memory_id, all=all)
 
     @property
     def _connection(self) -> Connection:

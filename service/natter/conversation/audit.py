@@ -6,7 +6,7 @@ from typing import Literal
 import structlog
 
 from natter.agent.events import Reply
-from natter.protocol.inputs import Delete, Input, Open, Timer
+from natter.protocol.inputs import Delete, Forget, Input, Open, Timer
 
 Action = Literal["approval", "command", "erasure"]
 Authority = Literal["sender", "operator", "expiry", "retention", "natter"]
@@ -29,14 +29,15 @@ def authority_of(command: Input) -> Authority:
 
 
 class CommandAudit:
-    """Gives each operator's command and each `delete` a line when its reply is stored, however long that takes."""
+    """Gives each operator's command and each erasure a line when its reply is stored, however long that takes."""
 
     def __init__(self) -> None:
         self._awaited: dict[str, tuple[Input, bool]] = {}
 
     def expect(self, new: Input, *, is_repeat: bool) -> None:
         """A repeat has a stored reply. It gets a line, since a crash may have come before the first one."""
-        if isinstance(new.command, Delete) or (new.from_operator and not isinstance(new.command, Open | Timer | None)):
+        erases = isinstance(new.command, Delete | Forget)
+        if erases or (new.from_operator and not isinstance(new.command, Open | Timer | None)):
             self._awaited.setdefault(new.id, (new, is_repeat))
 
     def replied(self, reply: Reply) -> None:
@@ -46,7 +47,7 @@ class CommandAudit:
                 one, is_repeat = awaited
                 assert one.command
                 audit(
-                    "erasure" if isinstance(one.command, Delete) else "command",
+                    "erasure" if isinstance(one.command, Delete | Forget) else "command",
                     authority_of(one),
                     reply.error.code if reply.error else reply.status,
                     session_id=reply.sender_id,

@@ -44,6 +44,7 @@ from natter.protocol.inputs import (
     Append,
     Approve,
     Configure,
+    Forget,
     Input,
     Pause,
     Resolve,
@@ -92,6 +93,8 @@ async def carry_out(setup: Setup, writer: SessionWriter, waits: Waits, one: Inpu
                 setup.require_format_2(session.state, "`pause`")
                 session.stage(PauseChanged(paused))
             return {"paused": paused}
+        case Forget():
+            return await setup.memories.carry_out(writer.name.sender_id, command)
         case Configure():
             return _configure(setup, writer, command)
         case SetLabel():

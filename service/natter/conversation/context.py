@@ -17,7 +17,7 @@ from natter.agent.tool import Tool, ToolContext, ToolResult
 from natter.conversation.job import with_images
 from natter.conversation.setup import offered_tools, system_prompt
 from natter.conversation.summaries import compact
-from natter.session.branch import fixed_tokens
+from natter.session.branch import fixed_tokens, message_tokens
 from natter.session.compaction import is_due
 from natter.tools.schema import ArgumentSchema
 
@@ -57,9 +57,13 @@ class RunContext:
         branch = self._session.state.branch
         model, prompt, tools = setup.model_name(branch.model), self._system_prompt(), self.tools
         fixed = fixed_tokens(prompt, tools)
+        if preface := await self._memory_preface():
+            fixed += message_tokens(preface)
         if is_due(branch, fixed, setup.models[model].context_window, setup.compaction):
             await self._compact_in_time(fixed)
-        return Request(run.state.turns + 1, model, branch.thinking_level, prompt, branch.messages, tools)
+            preface = await self._memory_preface()
+        messages = [preface, *branch.messages] if preface else branch.messages
+        return Request(run.state.turns + 1, model, branch.thinking_level, prompt, messages, tools)
 
     def with_images(self, messages: Sequence[Message]) -> contextlib.AbstractAsyncContextManager[Sequence[Message]]:
         return with_images(self._run, messages)
@@ -74,6 +78,9 @@ class RunContext:
         outcome = await compact(self._run, fixed_tokens(self._system_prompt(), self.tools), "overflow", window=window)
         await self._run.save()
         return not isinstance(outcome, str)
+
+    async def _memory_preface(self) -> Message | None:
+        return await self._setup.memories.preface(self._session.id, self._run.messages, self._memo)
 
     def _system_prompt(self) -> str:
         prepared = self._run.state.prepared

@@ -15,12 +15,14 @@ from natter.agent.model import DEFAULT_MODEL, Model
 from natter.agent.run import Ending
 from natter.agent.text import new_id
 from natter.agent.tool import LIST_TOOLS, Tool, Toolbox
+from natter.conversation.memory import Memories, MemorySettings
 from natter.conversation.settings import AgentSettings, Budget
 from natter.protocol.inputs import Input
 from natter.protocol.subjects import SessionId
 from natter.session.branch import Branch
 from natter.session.compaction import CompactionSettings
 from natter.session.journal import Deleted
+from natter.session.memories import ProcessKeeper
 from natter.session.state import State
 from natter.tools.catalogue import LOAD_SKILL
 from natter.tools.settings import ToolSettings
@@ -81,6 +83,7 @@ class Setup:
     watch_run: WatchRun | None = None
     why_not_upgraded: Callable[[], str | None] = lambda: None
     """What keeps this deployment from using what format 2 has added."""
+    memories: Memories = field(default_factory=lambda: Memories(ProcessKeeper(), MemorySettings()))
     replica: str = field(default_factory=new_id)
     quarantines: dict[int, asyncio.Semaphore] = field(default_factory=dict)
     """By how many runs each lets through at a time."""

@@ -20,6 +20,7 @@ from natter.agent.model import DEFAULT_MODEL, Model, ModelRequest, ThinkingLevel
 from natter.agent.settings import Section, to_section
 from natter.agent.text import new_id, plain, well_formed
 from natter.agent.tool import Tool
+from natter.conversation.memory import Memories, MemorySettings
 from natter.conversation.schedules import schedule_views
 from natter.conversation.settings import AgentSettings, Budget
 from natter.conversation.setup import AgentDefinition, Setup
@@ -30,6 +31,7 @@ from natter.protocol.inputs import Abort, Command, Continue, Input, Mode, Reset
 from natter.protocol.responses import ScheduleView
 from natter.resources.settings import ResourceSettings, load_resources
 from natter.session.compaction import CompactionSettings
+from natter.session.memories import Memory, MemoryKeeper
 from natter.session.store import MemoryStore, Store
 from natter.tools.catalogue import Catalogue
 from natter.tools.loading import load_tools
@@ -84,8 +86,9 @@ class Agent:
         store: Store | None = None,
         session_id: str = "default",
     ) -> None:
-        self._setup = build_setup(model, models or {}, tools, system_prompt, hooks, settings or {})
-        self._host = LocalHost(self._setup, store or MemoryStore(), session_id, to_history(messages))
+        store, self._session_id = store or MemoryStore(), session_id
+        self._setup = build_setup(model, models or {}, tools, system_prompt, hooks, settings or {}, store.memories)
+        self._host = LocalHost(self._setup, store, session_id, to_history(messages))
         _open_agents.add(self)
 
     async def prompt(self, content: Said, *, metadata: dict[str, Any] | None = None) -> Reply:
@@ -115,6 +118,14 @@ class Agent:
     def resolve(self, call_id: str, content: object, *, is_error: bool = False) -> asyncio.Future[Reply]:
         """Delivers the result of a call that was deferred."""
         return self.command("resolve", call_id=call_id, content=content, is_error=is_error)
+
+    async def memories(self) -> list[Memory]:
+        """What the model remembers of the user, oldest first. It outlasts `reset`."""
+        return await self._setup.memories.keeper.read(self._session_id)
+
+    def forget(self, memory_id: str | None = None, *, all: bool = False) -> asyncio.Future[Reply]:
+        """Erases one memory, or `all` of them."""
+        return self.command("forget", memory_id=memory_id, all=all)
 
     def command(self, type: str, **fields: Any) -> asyncio.Future[Reply]:
         """Any command of the protocol, with an operator's rights, such as `command("configure", model="fast")`."""
@@ -202,6 +213,7 @@ class _Settings(Section, frozen=True):
     tools: ToolSettings = field(default_factory=ToolSettings)
     resources: ResourceSettings = field(default_factory=ResourceSettings)
     workspace: WorkspaceSettings = field(default_factory=WorkspaceSettings)
+    memory: MemorySettings = field(default_factory=MemorySettings)
     budget: Budget = field(default_factory=Budget)
     compaction: CompactionSettings = field(default_factory=CompactionSettings)
 
@@ -213,6 +225,7 @@ def build_setup(
     system_prompt: str | None,
     hooks: Iterable[object],
     sections: Mapping[str, Mapping[str, Any]],
+    keeper: MemoryKeeper,
 ) -> Setup:
     if DEFAULT_MODEL in models:
         raise ConfigError(f'models: "{DEFAULT_MODEL}" is the name of `model`; choose another')
@@ -220,7 +233,8 @@ def build_setup(
     agent = (
         settings.agent if system_prompt is None else replace(settings.agent, system_prompt=well_formed(system_prompt))
     )
-    all_tools = [*load_tools(settings.tools), *[tool for given in tools for tool in tools_of(given)]]
+    memories = Memories(keeper, settings.memory)
+    all_tools = [*load_tools(settings.tools), *[tool for given in tools for tool in tools_of(given)], *memories.tools]
     named_hooks = [import_object(path, "agent.hooks") for path in agent.hooks]
     workspace = load_workspace(settings.workspace, settings.tools.max_result_chars)
     catalogue = Catalogue(settings.tools, all_tools, list_tools=settings.tools.discovery == "lazy", workspace=workspace)
@@ -234,6 +248,7 @@ def build_setup(
         settings.tools,
         settings.budget,
         settings.compaction,
+        memories=memories,
     )
 
 

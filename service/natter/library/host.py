@@ -166,6 +166,8 @@ class LocalHost:
         return False
 
     async def erase_other_data(self, marker: Deleted, *, all_threads: bool) -> None:
+        if all_threads:
+            await self._setup.memories.keeper.erase(self._session_id)
         await erase_files(self._setup.agent.toolbox, self._session_id)
 
     def _on_timer(self, timer: Timer) -> None:

@@ -15,7 +15,7 @@ from natter.agent.text import timestamp
 
 Mode = Literal["steer", "follow_up", "interrupt", "reject"]
 SenderCommand = Literal[
-    "abort", "approve", "reset", "continue", "compact", "configure", "navigate", "label", "name", "delete"
+    "abort", "approve", "reset", "continue", "compact", "configure", "navigate", "label", "name", "delete", "forget"
 ]
 CommandName = Literal[SenderCommand, "resolve", "schedule", "unschedule", "append", "pause", "unpause"]
 
@@ -106,6 +106,15 @@ class Delete(_Command, frozen=True, tag="delete"):
     """Without it, all of the sender's threads are erased."""
 
 
+class Forget(_Command, frozen=True, tag="forget"):
+    memory_id: str | None = None
+    all: bool = False
+
+    def __post_init__(self) -> None:
+        if self.all == (self.memory_id is not None):
+            raise ValueError('`forget` takes either `memory_id` or `"all": true`')
+
+
 class Timer(_Command, frozen=True, tag="timer"):
     """natter's own, and not answered: the Unix time `at` has come, so what was due by then is to be done."""
 
@@ -127,6 +136,7 @@ Command = (
     | SetLabel
     | SetName
     | Delete
+    | Forget
     | Resolve
     | Schedule
     | Unschedule

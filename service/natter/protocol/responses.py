@@ -11,6 +11,7 @@ from natter.agent.model import ThinkingLevel
 from natter.agent.questions import Question
 from natter.agent.text import cut
 from natter.session.entries import Entry
+from natter.session.memories import Memory
 
 HEADER_ROOM = 512
 _encode = msgspec.json.Encoder().encode
@@ -131,6 +132,13 @@ class Stats(Struct):
     output_tokens: int
     total_tokens: int
     cost: float
+
+
+class MemoryList(Struct):
+    """What is remembered of a sender, oldest first."""
+
+    sender_id: str
+    memories: list[Memory]
 
 
 class ApiError(Struct):

@@ -144,6 +144,10 @@ class Names:
     def journal_part(self, token: str) -> str:
         return f"{self.prefix}.journal.{token}.part"
 
+    def memories(self, token: str) -> str:
+        """It matches no pattern of sessions or their parts, in any version."""
+        return f"{self.prefix}.journal.{token}.memory"
+
     def snapshot(self, token: str) -> str:
         return f"{self.prefix}.snapshot.{token.replace('.t.', '~')}"
 

@@ -24,6 +24,7 @@ from natter.protocol.inputs import Delete, refusal
 from natter.protocol.parser import REPLY_TO_HEADER
 from natter.protocol.responses import (
     ApiError,
+    MemoryList,
     Schedules,
     Threads,
     fit,
@@ -65,7 +66,7 @@ class Api:
         )
         await self._service.start()
         endpoints = {"ask": self._ask, "history": self._history, "state": self._state, "stats": self._stats}
-        endpoints |= {"threads": self._threads, "schedules": self._schedules}
+        endpoints |= {"threads": self._threads, "schedules": self._schedules, "memory": self._memory}
         for verb, endpoint in endpoints.items():
             await self._service.add_endpoint(
                 name=verb, subject=names.api(verb, ">"), handler=self._handler(verb, endpoint)
@@ -185,6 +186,10 @@ class Api:
     async def _schedules(self, sender_id: str, message: Msg) -> object:
         thread_id = _body(message, About).thread
         return Schedules(sender_id, thread_id, schedule_views((await self.load(sender_id, thread_id)).state))
+
+    async def _memory(self, sender_id: str, message: Msg) -> object:
+        async with self._read_slots:
+            return MemoryList(sender_id, await self._replica.setup.memories.keeper.read(sender_id))
 
     async def _threads(self, sender_id: str, message: Msg) -> object:
         page, index = _body(message, ThreadPage), self._replica.index

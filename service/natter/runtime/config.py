@@ -15,6 +15,7 @@ from natter.agent.errors import ConfigError
 from natter.agent.settings import Count, Name, Seconds, Section, split_address, to_section
 from natter.agent.text import decode_text, well_formed
 from natter.bus.settings import NatsSettings
+from natter.conversation.memory import MemorySettings
 from natter.conversation.settings import AgentSettings, Budget
 from natter.gateways.http.settings import GatewaySettings
 from natter.gateways.synadia.settings import SynadiaSettings
@@ -62,6 +63,7 @@ class Config(Section, frozen=True):
     tools: ToolSettings = field(default_factory=ToolSettings)
     resources: ResourceSettings = field(default_factory=ResourceSettings)
     workspace: WorkspaceSettings = field(default_factory=WorkspaceSettings)
+    memory: MemorySettings = field(default_factory=MemorySettings)
     budget: Budget = field(default_factory=Budget)
     limits: Limits = field(default_factory=Limits)
     session: SessionSettings = field(default_factory=SessionSettings)

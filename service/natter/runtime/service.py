@@ -26,6 +26,7 @@ from natter.bus.files import Files
 from natter.bus.inbox import InputBudget
 from natter.bus.index import Index
 from natter.bus.jetstream import JetStream
+from natter.bus.memories import JetStreamKeeper
 from natter.bus.outbox import Outbox
 from natter.bus.settings import connect_options
 from natter.bus.storage import STORAGE_FULL, Storage
@@ -33,6 +34,7 @@ from natter.bus.streams import Inbox, ensure_index, ensure_streams, read_inbox, 
 from natter.cluster.admission import Admission
 from natter.cluster.ownership import Ownership
 from natter.cluster.timers import Timers
+from natter.conversation.memory import Memories
 from natter.conversation.setup import AgentDefinition, Setup
 from natter.llm.models import build_models
 from natter.mcp.client import McpServer
@@ -73,7 +75,10 @@ class Service:
     def __init__(self, config: Config, *, tools: Iterable[Tool] = (), hooks: Iterable[object] = ()) -> None:
         tracing = self._tracing = load_tracing(config)
         self.config, self.metrics, self.connection = config, Metrics(), tracing.connection()
-        self.catalogue = build_catalogue(config, self.connection, tools)
+        self._js, self._names = JetStream(self.connection), Names(config.nats.prefix)
+        keeper = JetStreamKeeper(self._js, self._names, lambda: self.ownership.wait_for_lease())
+        memories = Memories(keeper, config.memory, self._why_not_upgraded)
+        self.catalogue = build_catalogue(config, self.connection, [*tools, *memories.tools])
         self._resources = load_resources(config.resources, self.catalogue, config.tools.max_result_chars)
         self.setup = Setup(
             build_models(
@@ -95,11 +100,11 @@ class Service:
             tools_may_come=lambda: bool(self.catalogue.problems),
             watch_run=tracing.watch_run,
             why_not_upgraded=self._why_not_upgraded,
+            memories=memories,
             replica=_replica_name(),
         )
         self.sessions: Actors | None = None
         self.http_port = 0
-        self._js, self._names = JetStream(self.connection), Names(config.nats.prefix)
         self._connect_options = connect_options(config.nats)
         self._budget = InputBudget(config.limits.input_bytes)
         self.ownership = Ownership(self._js, self._names, self.setup.replica, self._budget)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import datetime
+import functools
 import time
 
 import msgspec
@@ -14,10 +15,12 @@ from natter.bus.erasure import erase_sender_data
 from natter.bus.index import Index, ThreadList
 from natter.bus.jetstream import JetStream, Response, with_retries
 from natter.bus.journal import JetStreamJournal
+from natter.bus.memories import JetStreamKeeper
 from natter.bus.storage import StorageFull, is_out_of_room, is_reserve_spent, spend_reserve
 from natter.cluster.membership import read_members
 from natter.protocol.subjects import Names, from_token, to_token
 from natter.session.journal import Deleted, Header, Journal
+from natter.session.memories import MemoryKeeper
 from natter.session.store import Store, checked_id
 
 _READERS = 16
@@ -46,6 +49,11 @@ class JetStreamStore(Store):
 
     def journal(self, session_id: str) -> Journal:
         return JetStreamJournal(self._js, self._names, to_token(checked_id(session_id)))
+
+    @functools.cached_property
+    def memories(self) -> MemoryKeeper:
+        """The same that the service keeps."""
+        return JetStreamKeeper(self._js, self._names)
 
     async def list(self) -> list[str]:
         subjects = iter(await with_retries(self._js.subjects, self._names.journal_stream, self._names.journal("*")))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import glob
 import hashlib
 import itertools
@@ -16,6 +17,7 @@ from typing import BinaryIO, TypeVar
 
 from natter.agent.errors import AgentError, Fenced, StorageError, UnreadableSession
 from natter.session.journal import Deleted, Header, Item, Journal
+from natter.session.memories import Change, Memory, MemoryKeeper, decode_memories, encode_memories
 from natter.session.store import Store, checked_id
 from natter.session.transfer import decode_lines, encode_lines, session_id_in, whole_length
 
@@ -106,6 +108,45 @@ class JsonlJournal(Journal):
             raise Fenced("another writer has changed this session")
 
 
+class _FileKeeper(MemoryKeeper):
+    """A file beside the session's, which is replaced whole."""
+
+    def __init__(self, session_path: Callable[[str], Path]) -> None:
+        self._session_path = session_path
+
+    async def read(self, sender_id: str) -> list[Memory]:
+        path = self._path(sender_id)
+        return await _on_disk(path, lambda: _memories_in(path))
+
+    async def update(self, sender_id: str, change: Change) -> None:
+        path = self._path(sender_id)
+
+        def replace() -> None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            (lock := path.with_name(".memory.lock")).touch()  # a lock on the file would not outlast its replacement
+            with locked(lock, writing=True):
+                if memories := change(_memories_in(path)):
+                    create_whole(path, encode_memories(memories), replace=True)
+                else:
+                    remove(path)
+
+        await _on_disk(path, replace)
+
+    async def erase(self, sender_id: str) -> None:
+        path = self._path(sender_id)
+        await _on_disk(path, lambda: remove(path))
+
+    def _path(self, sender_id: str) -> Path:
+        return self._session_path(sender_id).with_suffix(".memory.json")
+
+
+def _memories_in(path: Path) -> list[Memory]:
+    try:
+        return decode_memories(path.read_bytes())
+    except FileNotFoundError:
+        return []
+
+
 class JsonlStore(Store):
     """A file a session in `folder`, which is made when it is first needed."""
 
@@ -120,6 +161,12 @@ class JsonlStore(Store):
 
     async def delete(self, session_id: str) -> None:
         await self.journal(session_id).erase(Deleted(0, 0))
+        await self.memories.erase(session_id)
+
+    @functools.cached_property
+    def memories(self) -> MemoryKeeper:
+        """Each sender's are in a file beside their session's."""
+        return _FileKeeper(self._path)
 
     def _path(self, session_id: str) -> Path:
         """Names have no upper case, so they differ on every file system. Only a digest's name has a second dot."""
@@ -174,8 +221,8 @@ def sync(file: BinaryIO) -> None:
     os.fsync(file.fileno())
 
 
-def create_whole(path: Path, data: bytes) -> None:
-    """The file appears complete and readable only by its owner, or not at all. Raises `FileExistsError`."""
+def create_whole(path: Path, data: bytes, *, replace: bool = False) -> None:
+    """The file appears complete and readable only by its owner, or not at all. May raise `FileExistsError`."""
     if not path.parent.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
     handle, draft = tempfile.mkstemp(prefix=f".{path.name}.", suffix=".draft", dir=path.parent)
@@ -183,7 +230,7 @@ def create_whole(path: Path, data: bytes) -> None:
         with os.fdopen(handle, "wb") as file:
             file.write(data)
             sync(file)
-        os.link(draft, path)  # a rename would replace what is there
+        (os.replace if replace else os.link)(draft, path)
     finally:
         Path(draft).unlink(missing_ok=True)
     _sync_folder(path.parent)

@@ -1,5 +1,6 @@
 """A place that keeps sessions, what can be done with them whole, and the store in memory."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from natter.agent.text import new_id, plain, timestamp, well_formed
 from natter.session.branch import message_in
 from natter.session.entries import Entry, Label, MessageEntry, SessionInfo
 from natter.session.journal import Deleted, Header, Item, Journal
+from natter.session.memories import MemoryKeeper, ProcessKeeper
 from natter.session.session import Session
 from natter.session.transfer import export_tree, import_tree
 from natter.session.tree import Tree, read_tree
@@ -37,6 +39,11 @@ class Store(ABC):
     @abstractmethod
     async def delete(self, session_id: str) -> None:
         """Also for a session that is damaged, or is not there."""
+
+    @functools.cached_property
+    def memories(self) -> MemoryKeeper:
+        """What is remembered of each sender, who is named by their session's ID. `delete` erases it too."""
+        return ProcessKeeper()
 
     async def create(self, session_id: str, *, metadata: Mapping[str, Any] | None = None) -> None:
         """Needed only for `metadata`: an agent makes its session when it first writes."""
@@ -161,3 +168,4 @@ class MemoryStore(Store):
 
     async def delete(self, session_id: str) -> None:
         self._sessions.pop(checked_id(session_id), None)
+        await self.memories.erase(session_id)

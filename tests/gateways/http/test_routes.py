@@ -17,6 +17,7 @@ async def test_a_message_is_answered_and_kept_in_its_thread(rig, door):
     assert (await door.request("GET", THREAD)).body["running"] is False
     assert (await door.request("GET", f"{THREAD}/stats")).body["user_messages"] == 1
     assert (await door.request("GET", f"{THREAD}/schedules")).body["schedules"] == []
+    assert (await door.request("GET", "/v1/memory")).body["memories"] == []
     page = (await door.request("GET", f"{THREAD}/history?latest=true&limit=1")).body
     assert ([text_of(entry["message"]) for entry in page["entries"]], page["has_more"]) == (["heard hello"], True)
     assert (await door.request("POST", f"{THREAD}/commands", "ann", {"type": "name", "name": "Hi"})).status == 200

@@ -13,7 +13,7 @@ from natter.gateways.http.bodies import CommandBody, Message, as_input
 from natter.gateways.http.gateway import Caller, Calling
 from natter.gateways.http.sse import MEDIA_TYPE, EventStream, frame
 from natter.protocol.inputs import Delete
-from natter.protocol.responses import History, Schedules, SessionState, Stats, Threads
+from natter.protocol.responses import History, MemoryList, Schedules, SessionState, Stats, Threads
 
 Limit = Annotated[int | None, QueryParameter(ge=1, le=1000)]
 Cursor = Annotated[str | None, HeaderParameter(name="Last-Event-ID")]
@@ -61,6 +61,12 @@ async def read_stats(caller: Calling, thread: FromPath[str]) -> Stats:
 async def list_schedules(caller: Calling, thread: FromPath[str]) -> Schedules:
     """The thread's schedules, the next one first."""
     return await caller.thread(thread).schedules()
+
+
+@get("/memory")
+async def list_memories(caller: Calling) -> MemoryList:
+    """What the model remembers of the user. The command `forget` erases it."""
+    return await caller.client.memories()
 
 
 @post("/threads/{thread:str}/messages", status_code=200, responses=replies.RESPONSES)
@@ -138,6 +144,7 @@ router = Router(
         read_history,
         read_stats,
         list_schedules,
+        list_memories,
         send_message,
         send_command,
         delete_thread,
