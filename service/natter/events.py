@@ -3,6 +3,7 @@
 from natter.agent.events import (
     AgentEnd,
     AgentStart,
+    AgentUpdate,
     AnyEvent,
     Compacted,
     Event,
@@ -31,6 +32,7 @@ from natter.agent.questions import Question
 __all__ = [
     "AgentEnd",
     "AgentStart",
+    "AgentUpdate",
     "AnyEvent",
     "Compacted",
     "Event",

@@ -7,6 +7,7 @@ import pytest
 from natter.bus.index import Index
 from natter.testing import call
 from tests.agents import Gate
+from tests.conversation.test_agents import HELPED, TEAM, delegating, handing_over
 from tests.conversation.test_schedules import soon
 from tests.conversation.test_waits import ticket
 from tests.faults.audit import audit, journal_items, stored, stored_replies
@@ -183,3 +184,40 @@ async def test_a_persons_answer_reaches_the_sender_once(rig, lands):
     async for sender, wire in crashes(rig, lands, None, (), 1, False, **command):
         assert len(await replies_with(rig, sender, "append")) == 1, wire.passed
         assert len((await rig.api("history", sender))["entries"]) == 1
+
+
+@pytest.mark.parametrize("lands", [False, True], ids=["before", "after"])
+async def test_a_handoff_happens_once(rig, lands):
+    rig.model.script = handing_over
+    async for sender, wire in crashes(rig, lands, None, TEAM, 1, False, content="billing please"):
+        [reply] = await stored_replies(rig.js, rig.names, sender)
+        assert (text_of(reply), reply["agent"]) == ("billing here", "billing"), wire.passed
+        assert [item.type for item in await journal_items(rig.js, rig.names, sender)].count("agent_change") == 1
+    assert not rig.model.refusals
+
+
+@pytest.mark.parametrize("lands", [False, True], ids=["before", "after"])
+@pytest.mark.parametrize("is_approved", [False, True], ids=["at once", "after an approval"])
+async def test_a_helper_acts_once_and_its_answer_counts_once(rig, lands, is_approved):
+    gate, rig.model.script = Gate(), delegating
+    gate.open.set()
+    settings = HELPED | {"python_tools": [gate.tool], "tools": {"approval": ["write"] if is_approved else []}}
+
+    async def prepare(sender):
+        if not is_approved:
+            return {"content": f"ask call write {sender}"}
+        rig.send(sender, f"ask call write {sender}", id="order")
+        request = await rig.event("tool_approval_requested", sender_id=sender)
+        return {"type": "approve", "call_id": request["call_id"], "approved": True}
+
+    async for sender, wire in crashes(rig, lands, prepare, settings, 1, False):
+        replies = await stored_replies(rig.js, rig.names, sender)
+        [answer] = [one for one in replies if one["kind"] == "answer"]
+        assert [one["status"] for one in replies] == ["ok"] * (1 + is_approved), wire.passed
+        is_unknown = "outcome unknown" in text_of(answer)
+        assert is_unknown or text_of(answer) == f"tool said tool said write({sender})", wire.passed
+        assert gate.started.count(sender) in ((0, 1) if is_unknown else (1,))
+        assert answer["usage"]["output_tokens"] == 4, wire.passed
+        assert not [one async for one in Index(rig.js, rig.names).approvals(sender)]
+    assert sum(".h." in subject for subject in wire.passed) >= 3
+    assert not rig.model.refusals

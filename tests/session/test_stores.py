@@ -10,7 +10,7 @@ from natter import Agent, AgentError, AssistantMessage, Image, StorageError, Tex
 from natter.agent.errors import Fenced
 from natter.agent.messages import paired
 from natter.runtime.views import stats_view
-from natter.session.entries import Entry
+from natter.session.entries import AgentChange, Entry
 from natter.session.session import Session
 from tests.session.support import FIXTURE, echo, entry_saying, say
 
@@ -187,7 +187,7 @@ async def test_the_first_version_of_the_format_opens_and_is_exported_as_it_came(
 
     assert await store.export_jsonl(session_id) == FIXTURE.read_bytes()
     tree = await store.open(session_id)
-    assert {type(entry) for entry in tree.entries.values()} == set(typing.get_args(Entry))
+    assert {type(entry) for entry in tree.entries.values()} == set(typing.get_args(Entry)) - {AgentChange}
     assert (session_id, tree.name, tree.labels) == ("ann@example.com", "Dinner on Friday", {"a2": "the red"})
     stats = stats_view(await Session.load(session_id, store.journal(session_id)))
     assert (stats.messages, stats.cached_tokens, stats.uncached_tokens) == (9, 1850, 1230)

@@ -204,6 +204,12 @@ class ModelUpdate(Event, tag="model_update"):
     model: str
 
 
+class AgentUpdate(Event, tag="agent_update"):
+    """A handoff has given the thread to this agent."""
+
+    agent: str
+
+
 class ThinkingLevelUpdate(Event, tag="thinking_level_update"):
     """`configure` has changed the session's thinking level."""
 
@@ -243,6 +249,7 @@ AnyEvent = (
     | Compacted
     | SessionTree
     | ModelUpdate
+    | AgentUpdate
     | ThinkingLevelUpdate
     | ToolsUpdate
     | ResourcesUpdate
@@ -274,6 +281,8 @@ class Reply(Struct, frozen=True, kw_only=True, omit_defaults=True):
     run_id: str | None = None
     thread_id: str | None = None
     cause: Cause | None = None
+    agent: str | None = None
+    """The agent that has the thread, where there are several."""
 
     @property
     def text(self) -> str:

@@ -57,6 +57,7 @@ class RunInfo:
     message_ids: Sequence[str]
     metadata: Mapping[str, Any]
     thread_id: str = DEFAULT_THREAD
+    agent: str = "default"
 
 
 @dataclass(frozen=True, slots=True)
@@ -213,6 +214,14 @@ class HookChain:
                 self._methods.setdefault(method.point, []).append(method)
         self._events: collections.deque[Event] = collections.deque()
         self._event_task: asyncio.Task[None] | None = None
+
+    def followed_by(self, other: "HookChain") -> "HookChain":
+        """Events stay with this chain, which has the one queue for them."""
+        chain = copy.copy(self)
+        chain._methods = {point: list(methods) for point, methods in self._methods.items()}
+        for point, methods in other._methods.items():
+            chain._methods.setdefault(point, []).extend(methods)
+        return chain
 
     def __bool__(self) -> bool:
         return bool(self._methods)

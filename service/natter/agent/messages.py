@@ -14,7 +14,7 @@ DEFAULT_THREAD = "default"
 PERSON = "person"
 """The `api` of an assistant message that a person wrote."""
 
-WaitsFor = Literal["result", "client", "input"]
+WaitsFor = Literal["result", "client", "input", "helper"]
 StopReason = Literal["end_turn", "tool_use", "max_tokens", "content_filter", "aborted"]
 _MAGIC_BYTES = {b"\x89PNG\r\n\x1a\n": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF8": "image/gif"}
 
@@ -96,6 +96,9 @@ class Usage(Struct, frozen=True):
             self.cache_write_tokens + other.cache_write_tokens,
             self.cost + other.cost,
         )
+
+    def __sub__(self, other: "Usage") -> "Usage":
+        return Usage(*(getattr(self, name) - getattr(other, name) for name in self.__struct_fields__))
 
 
 class _Message(Struct, frozen=True, omit_defaults=True, tag_field="role"):

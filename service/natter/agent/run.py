@@ -157,8 +157,10 @@ class Run(Protocol):
 
     state: RunState
     live: Live
-    hooks: HookChain
     rules: CallRules
+
+    @property
+    def hooks(self) -> HookChain: ...
 
     @property
     def context(self) -> Context: ...
@@ -167,7 +169,7 @@ class Run(Protocol):
     def waits(self) -> Waits: ...
 
     @property
-    def schedules(self) -> OwnSchedules: ...
+    def schedules(self) -> OwnSchedules | None: ...
 
     @property
     def info(self) -> RunInfo: ...

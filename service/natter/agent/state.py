@@ -4,7 +4,7 @@ These types are stored, so a field is never renamed or removed.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -57,6 +57,13 @@ class Joined(Stored, frozen=True, tag="joined"):
     @property
     def format(self) -> int:
         return 2 if self.cause or self.client_tools else 1
+
+
+def merged_metadata(inputs: Iterable[Joined]) -> dict[str, Any]:
+    metadata: dict[str, Any] = {}
+    for one in inputs:
+        metadata |= (one.inherited or {}) | (one.metadata or {})
+    return metadata
 
 
 class Prepared(Stored, frozen=True, tag="prepared"):
@@ -157,6 +164,10 @@ class CallLeftOpen(StoredV2, frozen=True, tag="call_left_open"):
 Wait = ApprovalAsked | ResultAwaited
 
 
+def is_for_helper(wait: Wait) -> bool:
+    return isinstance(wait, ResultAwaited) and wait.waits_for == "helper"
+
+
 class ReturnAddress(Struct, frozen=True, omit_defaults=True):
     """What the reply needs of an input that is acknowledged before it is answered."""
 
@@ -229,6 +240,7 @@ class RunState(Calls):
     returns: list[ReturnAddress] = []
     seconds: float = 0.0
     """How long it has worked, up to the last time it was parked."""
+    handoffs: int = 0
 
     @property
     def is_parked(self) -> bool:

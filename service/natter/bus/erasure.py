@@ -32,9 +32,8 @@ async def erase_sender_data(
         await index.erase(f"{token}.*")
     for subject in journals:
         await with_retries(js.purge, names.snapshot_stream, names.snapshot(subject.removeprefix(names.journal(""))))
-    if journals:
-        await fence()
-        await with_retries(js.purge, names.journal_stream, names.journal(f"{token}.t.>"))
+    await fence()
+    await with_retries(js.purge, names.journal_stream, names.journal(f"{token}.t.>"))  # helpers' journals too
     await erase_memories(js, names, token, fence)
     await fence()
     await Files(js, names, [], 0).erase(token)
@@ -43,10 +42,11 @@ async def erase_sender_data(
 
 
 async def erase_thread_data(index: Index, session: SessionId, fence: Fence = _NO_FENCE) -> None:
-    """A thread's uploads, replies, events, dead letters, approvals and timers."""
+    """A thread's helpers, uploads, replies, events, dead letters, approvals and timers."""
     js, names, token = index.js, index.names, to_token(session.sender_id)
     await fence()
     await index.erase(session.tokens)
+    await with_retries(js.purge, names.journal_stream, names.journal(session.helper_token(">")))
     if session.thread_id == DEFAULT_THREAD:
         await Files(js, names, [], 0).erase(token, nested=False)
     else:

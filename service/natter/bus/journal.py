@@ -59,6 +59,8 @@ class JetStreamJournal(Journal):
     With `storage`, a write waits for room. Without, it raises `StorageFull`.
     """
 
+    keeps_snapshots = True
+
     def __init__(
         self,
         js: JetStream,
@@ -151,7 +153,7 @@ class JetStreamJournal(Journal):
         return record is None or any(record.id == unsent.id for unsent in self._unsent)
 
     async def load_snapshot(self) -> tuple[int, bytes] | None:
-        if not self.position:
+        if not (self.position and self.keeps_snapshots):
             return None
         with AsStorageError():
             stored = await with_retries(self._js.last, self._names.snapshot_stream, self._names.snapshot(self._token))
@@ -167,7 +169,7 @@ class JetStreamJournal(Journal):
         return (snapshot.position, bytes(snapshot.state)) if record and record.id == snapshot.record_id else None
 
     def wants_snapshot(self, size_bytes: int, *, urgent: bool) -> bool:
-        if self._storage and self._storage.is_full:
+        if not self.keeps_snapshots or (self._storage and self._storage.is_full):
             return False
         due = self._records_since_snapshot >= _RECORDS_A_SNAPSHOT and self._bytes_since_snapshot * 8 >= size_bytes
         return (due or urgent) and size_bytes < self._js.connection.max_payload

@@ -80,6 +80,8 @@ class Sweep:
         """The marker is appended like any step, so either it or the sender's next step fails."""
         journal, session = JetStreamJournal(self._js, self._names, token), SessionId.from_token(token)
         journal.position = position
+        if session:  # first, as nothing would lead to them afterwards; none is at work in a session without waits
+            await self._js.purge(self._names.journal_stream, self._names.journal(session.helper_token(">")), position)
         try:
             await journal.erase(Deleted(0, 0))
         except StorageFull:

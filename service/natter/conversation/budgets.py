@@ -4,6 +4,7 @@ import asyncio
 import collections
 
 from natter.agent.errors import AgentError
+from natter.agent.messages import Usage
 from natter.agent.state import RunState
 from natter.agent.text import timestamp
 from natter.conversation.settings import Budget
@@ -15,10 +16,14 @@ _MINUTE_NS = 60_000_000_000
 def check_run(run: RunState, max_turns: int, budget: Budget) -> None:
     if run.turns >= max_turns:
         raise AgentError("max_turns", f"no answer after {max_turns} model calls")
-    if budget.run_tokens and run.usage.total_tokens >= budget.run_tokens:
-        raise AgentError("budget_exceeded", f"the run has used {run.usage.total_tokens} of {budget.run_tokens} tokens")
-    if budget.run_cost and run.usage.cost >= budget.run_cost:
-        raise AgentError("budget_exceeded", f"the run has cost {run.usage.cost:g}; the budget is {budget.run_cost:g}")
+    check_spending(run.usage, budget)
+
+
+def check_spending(usage: Usage, budget: Budget) -> None:
+    if budget.run_tokens and usage.total_tokens >= budget.run_tokens:
+        raise AgentError("budget_exceeded", f"the run has used {usage.total_tokens} of {budget.run_tokens} tokens")
+    if budget.run_cost and usage.cost >= budget.run_cost:
+        raise AgentError("budget_exceeded", f"the run has cost {usage.cost:g}; the budget is {budget.run_cost:g}")
 
 
 class SenderLimits:

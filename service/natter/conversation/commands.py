@@ -151,7 +151,7 @@ def _resolve(setup: Setup, session: Session, one: Input, command: Resolve) -> Re
     is_early = may_resolve_any and run is not None and call_id in run.started and call_id not in run.finished
     if call_id in calls.delivered or call_id in calls.resumed or not (wait or is_early):
         raise not_waiting(call_id, "a result")
-    if wait and wait.waits_for == "result" and not may_resolve_any:
+    if wait and wait.waits_for in ("result", "helper") and not may_resolve_any:
         raise AgentError("invalid_message", "only an operator may resolve this call")
     setup.require_format_2(session.state, "`resolve`")
     if wait and wait.question:
@@ -236,8 +236,9 @@ def _configure(setup: Setup, writer: SessionWriter, command: Configure) -> Resul
     _check_among(
         "thinking_level", [command.thinking_level] if command.thinking_level else [], setup.settings.thinking_levels
     )
-    _check_among("tools", command.tools or [], [tool.name for tool in setup.agent.toolbox.tools])
     session = writer.session
+    own_tools = setup.agent_of(session.state.branch).toolbox.tools
+    _check_among("tools", command.tools or [], [tool.name for tool in own_tools])
     if command.model is not None:
         session.add(ModelChange, command.model)
         writer.emit(ModelUpdate(command.model))
@@ -249,7 +250,7 @@ def _configure(setup: Setup, writer: SessionWriter, command: Configure) -> Resul
         session.add(ActiveToolsChange, command.tools and sorted(set(command.tools)))
         writer.emit(ToolsUpdate([tool.name for tool in offered_tools(setup, branch)]))
     return {
-        "model": setup.model_name(branch.model),
+        "model": setup.model_name(branch),
         "thinking_level": branch.thinking_level,
         "tools": branch.active_tools,
     }

@@ -10,10 +10,11 @@ import structlog
 
 from natter.agent.errors import AgentError
 from natter.agent.hooks import Request, RunStart, checked_start
-from natter.agent.messages import AssistantMessage, Message
+from natter.agent.messages import AssistantMessage, Message, last_prompts
 from natter.agent.model import ModelRequest
 from natter.agent.state import Prepared
 from natter.agent.tool import Tool, ToolContext, ToolResult
+from natter.conversation.agents import within_limits
 from natter.conversation.job import with_images
 from natter.conversation.setup import offered_tools, system_prompt
 from natter.conversation.summaries import compact
@@ -39,12 +40,15 @@ class RunContext:
 
     @property
     def active_tools(self) -> Sequence[str] | None:
-        return self._session.state.branch.active_tools
+        active, toolbox = self._session.state.branch.active_tools, self._run.agent.toolbox
+        if toolbox is self._setup.agent.toolbox:
+            return active
+        return [tool.name for tool in toolbox.tools if active is None or tool.name in active]
 
     @property
     def tools(self) -> tuple[Tool, ...]:
         """With the frontend's own, as the run's latest message that names any has them."""
-        tools = offered_tools(self._setup, self._session.state.branch)
+        tools = within_limits(self._setup, self._session.state, offered_tools(self._setup, self._session.state.branch))
         for one in reversed(self._run.state.inputs):
             if one.client_tools:
                 return _with_client_tools(tools, self._setup.agent.toolbox.tools, msgspec.json.encode(one.client_tools))
@@ -52,10 +56,10 @@ class RunContext:
 
     async def next_request(self) -> Request:
         run, setup = self._run, self._setup
-        if "before_run" in run.hooks and not run.state.prepared and not run.state.turns:
+        if "before_run" in run.hooks and not run.state.prepared and (not run.state.turns or run.state.handoffs):
             await self._before_run()
         branch = self._session.state.branch
-        model, prompt, tools = setup.model_name(branch.model), self._system_prompt(), self.tools
+        model, prompt, tools = setup.model_name(branch), self._system_prompt(), self.tools
         fixed = fixed_tokens(prompt, tools)
         if preface := await self._memory_preface():
             fixed += message_tokens(preface)
@@ -80,6 +84,8 @@ class RunContext:
         return not isinstance(outcome, str)
 
     async def _memory_preface(self) -> Message | None:
+        if self._setup.depth:
+            return None  # a helper knows only its task
         return await self._setup.memories.preface(self._session.id, self._run.messages, self._memo)
 
     def _system_prompt(self) -> str:
@@ -90,11 +96,14 @@ class RunContext:
 
     async def _before_run(self) -> None:
         run = self._run
-        prompts = sum(not one.is_command for one in run.inputs)
-        async with self.with_images(run.messages[len(run.messages) - prompts :]) as prompt:
+        count, messages = sum(not one.is_command for one in run.inputs), run.messages
+        prompts = (
+            [messages[at] for at in last_prompts(messages)] if run.state.turns else messages[len(messages) - count :]
+        )
+        async with self.with_images(prompts) as prompt:
             offered = RunStart(self._system_prompt(), prompt)
             start = await run.hooks.pass_along("before_run", run.info, value=offered, check=checked_start)
-        for message in start.messages:
+        for message in () if run.state.turns else start.messages:  # after a handoff, only the prompt is new
             run.add(message)
         self._session.stage(Prepared(None if start.system_prompt == offered.system_prompt else start.system_prompt))
         await run.save()
@@ -126,6 +135,7 @@ def check_client_tools(described: list[dict[str, Any]], catalogue: tuple[Tool, .
 @functools.lru_cache(maxsize=64)  # providers encode a tuple of tools once, and know it by its identity
 def _with_client_tools(offered: tuple[Tool, ...], catalogue: tuple[Tool, ...], described: bytes) -> tuple[Tool, ...]:
     taken = {tool.name for tool in catalogue}  # a server may have come up since the message was checked
+    taken |= {tool.name for tool in offered}
     return (*offered, *(_client_tool(**one) for one in msgspec.json.decode(described) if one["name"] not in taken))
 
 

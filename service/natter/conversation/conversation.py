@@ -14,6 +14,7 @@ from natter.agent.text import new_id
 from natter.conversation import commands
 from natter.conversation.budgets import SenderLimits
 from natter.conversation.context import check_client_tools
+from natter.conversation.helpers import Helpers
 from natter.conversation.job import ABORTED, Job, answer_at_once
 from natter.conversation.queue import InputQueue
 from natter.conversation.run import AgentRun
@@ -54,24 +55,29 @@ class Conversation:
         self.writer = SessionWriter(setup, name, session, host, limits)
         self.queue = InputQueue(setup.settings)
         self.waits = Waits(setup, self.writer, self.queue)
+        self.helpers = Helpers(setup, self)
         self._setup, self._host, self._limits = setup, host, limits
         self._memo: dict[object, Any] = {}
         self._announced_tools = setup.agent.toolbox.tools
         self._worker: asyncio.Task[None] | None = None
         self._job: Job | None = None
-        self._aborting = self._suspending = self._withdrawing = self._yielding = False
+        self._aborting = self._suspending = self._withdrawing = self._yielding = self._halted = False
 
     @property
     def is_working(self) -> bool:
-        return self._worker is not None
+        return self._worker is not None or bool(self.helpers.loaded)
 
     @property
     def has_own_work(self) -> bool:
         """Whether the journal has work that no unanswered input would bring a replica back to."""
         state, run = self.session.state, self.session.state.run
-        if run and not run.is_parked and (run.returns or run.inputs[0].cause):
+        if (run and not run.is_parked and (run.returns or run.inputs[0].cause)) or self.has_helpers_work:
             return True
         return bool(state.owed) or (state.may_wait and bool(self.waits.due_call or self.waits.due_schedule))
+
+    @property
+    def has_helpers_work(self) -> bool:
+        return bool(self.session.state.helpers) and self.helpers.have_work
 
     async def resume(self) -> None:
         """For a session that has just been loaded: picks up what the journal shows as unfinished."""
@@ -82,7 +88,7 @@ class Conversation:
     async def start(self) -> None:
         """Starts the worker, if there is anything to do."""
         has_work = self.queue.inputs or self.session.state.run or self.has_own_work or self.waits.polls.are_due
-        if self._worker is None and has_work:
+        if self._worker is None and has_work and not self._halted:
             self._worker = asyncio.create_task(self._work())
             self._worker.add_done_callback(self._worker_done)
             await asyncio.sleep(0)  # the next input must find the run under way
@@ -93,11 +99,13 @@ class Conversation:
     async def submit(self, new: Input) -> None:
         """Sees to it that the input gets its one reply, however often it comes."""
         is_answered = self.session.has_reply(new.id, refusal_id(new.key))
-        self.writer.commands.expect(new, is_repeat=is_answered)
+        if not self._setup.depth:
+            self.writer.commands.expect(new, is_repeat=is_answered)
         if isinstance(new.command, Timer):
             self.waits.timer_at = max(self.waits.timer_at, new.command.at)
             self.waits.expire(new.command.at)
             self.waits.polls.on_timer(new.command.at)
+            await self.helpers.on_timer(new.command)
         elif self._is_pending(new.id) and refusal_id(new.key) not in self.session.state.refused:
             pass  # a parked run may have to take note of the copy
         elif is_answered:
@@ -115,6 +123,13 @@ class Conversation:
 
     async def abort(self) -> list[str]:
         """Ends the run and all that waits behind it. Returns the IDs of the inputs that it cut short."""
+        self._halted = True  # or a helper that ends meanwhile would start the worker
+        try:
+            return await self._abort()
+        finally:
+            self._halted = False
+
+    async def _abort(self) -> list[str]:
         aborted, queued = self._job.input_ids if self._job else [], self.queue.take_all()
         if worker := self._worker:
             self._yielding = True
@@ -123,10 +138,13 @@ class Conversation:
                 self._job.suspend()  # no further step, even if users' code swallows the cancellation
                 worker.cancel()
             await asyncio.wait([worker])
+        notices = [] if self._suspending else await self.helpers.abort()
         if self.session.state.run and not self._suspending:
             parked = self._run()
             parked.finish(ABORTED)
             aborted = parked.input_ids
+        for notice in notices:
+            self.session.add_message(notice)
         for _, alike in itertools.groupby(queued, lambda one: not one.command or one.id):
             answer_at_once(self.writer, list(alike), ABORTED)
         await self.writer.save()
@@ -134,20 +152,25 @@ class Conversation:
 
     def suspend(self) -> None:
         """Lets the step under way finish, and begins no other."""
-        self._suspending = True
+        self._suspending = self.helpers.is_suspended = True
+        for helper in self.helpers.conversations:
+            helper.suspend()
         if self._job and self._job.suspend() and self._worker and not self._withdrawing:
             self._withdrawing = True
             self._worker.cancel()
 
     async def hold(self, seconds: float) -> None:
         """Tells the next owner to wait for the step under way."""
+        for helper in self.helpers.conversations:
+            await helper.hold(seconds)
         if self._job:
             self.session.stage(Held(self._setup.replica, seconds))
             await self.writer.save()
 
     async def release(self) -> None:
         """Stops at once, and tells the next owner that this was no crash."""
-        interrupted = self._job is not None
+        interrupted, self.helpers.is_suspended = self._job is not None, True
+        await asyncio.gather(*(helper.release() for helper in self.helpers.conversations))
         await self.close()
         if interrupted:
             self.session.stage(Released())
@@ -156,6 +179,9 @@ class Conversation:
     def abandon(self) -> None:
         """Stops at once, as a crash would."""
         self._suspending, self._aborting, self._withdrawing = True, False, False
+        self.helpers.is_suspended = True
+        for helper in self.helpers.conversations:
+            helper.abandon()
         if self._worker:
             self._worker.cancel()
 
@@ -163,6 +189,14 @@ class Conversation:
         self.abandon()
         if self._worker:
             await asyncio.wait([self._worker])
+        for helper in self.helpers.conversations:
+            await helper.close()
+
+    def on_helper_idle(self, error: Exception | None) -> None:
+        if error:
+            self.abandon()
+        if error or not (self.is_working or self._halted):
+            self._host.on_idle(error)
 
     def _is_pending(self, input_id: str) -> bool:
         working = self._job or self.session.state.run
@@ -227,12 +261,15 @@ class Conversation:
                 return commands.reset(self.writer)
             case Delete() as delete:
                 # The reply comes last, so a crash at any point has the command redelivered and done again.
+                await self.helpers.discard()
                 await self.abort()
                 marker = Deleted(one.sequence, one.arrived, one_thread=delete.thread_id is not None)
                 await self.session.erase(marker)
                 self._memo.clear()
                 await self._host.erase_other_data(marker, all_threads=delete.thread_id is None)
                 return None
+            case Approve() | Resolve() as command if self.helpers.has_call(command.call_id):
+                return await self.helpers.settle(one, command)
         return await commands.carry_out(self._setup, self.writer, self.waits, one)
 
     async def _work(self) -> None:
@@ -253,7 +290,8 @@ class Conversation:
         """Also the worker's done-callback, since a task that is cancelled before it starts runs no clean-up."""
         if self._worker is worker:
             self._worker, self._yielding = None, False
-            self._host.on_idle(error)
+            if error or not self.helpers.loaded:
+                self._host.on_idle(error)
 
     async def _do_next(self) -> bool:
         """False if there was nothing to do."""
@@ -263,6 +301,8 @@ class Conversation:
             self.session.stage(Released(published=owed))
         elif self.waits.polls.are_due:
             await self.waits.polls.run()
+        elif state.helpers and await self.helpers.update():
+            pass
         elif state.run and state.run.is_parked and not self.waits.interrupt(state.run.parked_on):
             return await self._park(state.run, state.run.parked_on)
         elif not (job := await self._next_job()):

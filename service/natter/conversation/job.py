@@ -10,12 +10,12 @@ import structlog
 
 from natter.agent.errors import AgentError, ModelRefused, Parked, StorageError, Suspended
 from natter.agent.events import Failure
-from natter.agent.hooks import RunInfo
+from natter.agent.hooks import HookChain, RunInfo
 from natter.agent.messages import AssistantMessage, Message, Usage
 from natter.agent.model import ModelRequest
 from natter.agent.run import Ending
-from natter.agent.state import Joined
-from natter.conversation.setup import Setup
+from natter.agent.state import Joined, merged_metadata
+from natter.conversation.setup import AgentDefinition, Setup
 from natter.conversation.writer import SessionWriter
 from natter.protocol.inputs import Input
 from natter.session.images import ImageLimits, newest_images, stored_size
@@ -44,11 +44,17 @@ class Job(ABC):
         self._only_waits = False
 
     @property
+    def agent(self) -> AgentDefinition:
+        return self.setup.agent_of(self.session.state.branch)
+
+    @property
+    def hooks(self) -> HookChain:
+        return self.agent.hooks
+
+    @property
     def info(self) -> RunInfo:
-        metadata: dict[str, Any] = {}
-        for one in self.inputs:
-            metadata |= (one.inherited or {}) | (one.metadata or {})
-        return RunInfo(self.writer.name.sender_id, self.run_id, self.input_ids, metadata, self.writer.name.thread_id)
+        name, metadata = self.writer.name, merged_metadata(self.inputs)
+        return RunInfo(name.sender_id, self.run_id, self.input_ids, metadata, name.thread_id, self.agent.name)
 
     @property
     def input_ids(self) -> list[str]:
@@ -101,7 +107,7 @@ class Job(ABC):
     async def complete(self, model: str, request: ModelRequest) -> AssistantMessage:
         request.sender, request.waiting = self.session.id, self.waiting
         self.check_suspended()
-        return await self.setup.models[self.setup.model_name(model)].complete(request)
+        return await self.setup.models[model].complete(request)
 
     async def _count_attempt(self) -> None:
         """Suspects run in ever smaller groups, and alone in the end, so that only the cause is given up."""

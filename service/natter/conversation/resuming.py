@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from typing import Any
 
 import msgspec
 import structlog
@@ -12,7 +11,7 @@ from natter.agent.errors import AgentError, ToolError
 from natter.agent.hooks import RunInfo
 from natter.agent.messages import ToolCall
 from natter.agent.questions import Answer, Question, Resumption
-from natter.agent.state import CallResumed, ResultAwaited
+from natter.agent.state import CallResumed, ResultAwaited, merged_metadata
 from natter.agent.text import cut, plain
 from natter.agent.tool import ToolContext, ToolResult
 from natter.conversation.setup import Setup
@@ -86,7 +85,7 @@ class Polls:
     async def _step(self, wait: ResultAwaited, info: RunInfo, *, abandoned: bool = False) -> ToolResult | None:
         """None if the server cannot be asked now."""
         assert wait.continuation
-        tools, hooks = self._setup.agent.toolbox.tools, self._setup.agent.hooks
+        tools, hooks = self._setup.agent.toolbox.tools, self._setup.agent_of(self._session.state.branch).hooks
         if not (tool := next((one for one in tools if (one.name, one.server) == (wait.tool_name, wait.server)), None)):
             return None
         try:
@@ -109,7 +108,6 @@ class Polls:
     def _run_info(self, wait: ResultAwaited) -> RunInfo:
         state, name = self._session.state, self._writer.name
         run = state.run if state.calls_with(wait.call_id) is state.run else None
-        metadata: dict[str, Any] = dict(state.open_calls.metadata.get(wait.call_id) or {})
-        for one in run.inputs if run else ():
-            metadata |= (one.inherited or {}) | (one.metadata or {})
-        return RunInfo(name.sender_id, wait.run_id, run.input_ids if run else [], metadata, name.thread_id)
+        metadata = merged_metadata(run.inputs) if run else state.open_calls.metadata.get(wait.call_id) or {}
+        agent = self._setup.agent_of(state.branch).name
+        return RunInfo(name.sender_id, wait.run_id, run.input_ids if run else [], metadata, name.thread_id, agent)

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from natter.agent.errors import AgentError, Parked
-from natter.agent.events import AgentEnd, AgentStart, Event, MessageEnd, MessageStart
+from natter.agent.events import AgentEnd, AgentStart, AgentUpdate, Event, MessageEnd, MessageStart
 from natter.agent.loop import close_run, open_turn, run_loop
 from natter.agent.messages import CustomMessage, Message, Text, UserMessage, text_of, visible
 from natter.agent.repeats import check_repeats
@@ -17,6 +17,7 @@ from natter.agent.run import CallRules, Ending, Live
 from natter.agent.state import ApprovalDecided, CallFinished, CallLeftOpen, CallStarted, Joined, RunState
 from natter.agent.text import new_id
 from natter.agent.tool import Tool
+from natter.conversation.agents import handed_to
 from natter.conversation.budgets import check_run
 from natter.conversation.context import RunContext
 from natter.conversation.job import Job, joined
@@ -27,6 +28,7 @@ from natter.conversation.waits import Waits
 from natter.conversation.withholding import withhold_cause, withhold_refused_turn
 from natter.conversation.writer import SessionWriter
 from natter.protocol.inputs import Continue, Input
+from natter.session.entries import AgentChange
 from natter.session.journal import Attempted
 
 _UNWATCHED = contextlib.nullcontext()
@@ -50,7 +52,7 @@ class AgentRun(Job):
             writer.session.stage(cause)
         self.state = state = writer.session.state.run or RunState(new_id())
         super().__init__(setup, writer, state.id, state.inputs or [joined(state.id, one) for one in fresh])
-        self.hooks, self.live, self.waits = setup.agent.hooks, Live(), waits
+        self.live, self.waits = Live(), waits
         self.rules: CallRules = setup.tools
         self.context = RunContext(self, memo)
         self.seconds = 0.0
@@ -105,7 +107,9 @@ class AgentRun(Job):
         return self.session.state.branch.messages
 
     @property
-    def schedules(self) -> Scheduler:
+    def schedules(self) -> Scheduler | None:
+        if self.setup.depth:
+            return None  # a helper's session ends with its answer
         return Scheduler(self.setup, self.session, dict(self.info.metadata) or None, by_sender=True)
 
     def add(self, message: Message, entry_id: str | None = None, message_id: str | None = None) -> None:
@@ -133,6 +137,9 @@ class AgentRun(Job):
 
     async def begin_turn(self) -> str | None:
         gave_way, self.live.has_given_way, queue = self.live.has_given_way, False, self._queue
+        if self.agent.handoffs and (agent := handed_to(self.setup, self.session.state.branch)):
+            self.session.add(AgentChange, agent)
+            self.emit(AgentUpdate(agent))
         if gave_way and not queue.has_message_next:
             return "waiting"
         if not self.session.state.paused:
@@ -146,7 +153,11 @@ class AgentRun(Job):
         return "paused" if self.session.state.paused else None
 
     def find_tool(self, name: str) -> Tool | None:
-        return next((tool for tool in self.context.tools if tool.name == name), None)
+        # The agent that made a call which was left open may have handed over since.
+        tools = (
+            (*self.context.tools, *self.setup.agent.toolbox.tools) if self.state.late_call_id else self.context.tools
+        )
+        return next((tool for tool in tools if tool.name == name), None)
 
     async def wait_for_tool(self, name: str) -> Tool | None:
         deadline = time.monotonic() + _TOOL_SERVER_WAIT_S

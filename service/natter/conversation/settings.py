@@ -4,11 +4,25 @@ from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, field
 
-from natter.agent.model import ThinkingLevel
+from natter.agent.model import DEFAULT_MODEL, ThinkingLevel
 from natter.agent.settings import Count, Name, Seconds, Section
 from natter.protocol.inputs import CommandName, Mode, SenderCommand
 
 Drain = Literal["all", "one_at_a_time"]
+DEFAULT_AGENT = "default"
+
+
+class NamedAgent(Section, frozen=True):
+    """An `[agents.<name>]` section. `tools` and `skills` hold glob patterns."""
+
+    description: str = ""
+    system_prompt: str = "You are a helpful assistant."
+    model: Name = DEFAULT_MODEL
+    tools: tuple[Name, ...] = ()
+    skills: tuple[Name, ...] = ()
+    hooks: tuple[Name, ...] = ()
+    handoffs: tuple[Name, ...] = ()
+    helpers: tuple[Name, ...] = ()
 
 
 class AgentSettings(Section, frozen=True):
@@ -32,6 +46,13 @@ class AgentSettings(Section, frozen=True):
     hook_timeout_s: Seconds = 10
     drain_timeout_s: Annotated[float, Meta(ge=0, le=86400)] = 25
     max_attempts: Annotated[int, Meta(ge=3)] = 5
+    description: str = ""
+    tools: tuple[Name, ...] = ("*",)
+    skills: tuple[Name, ...] = ("*",)
+    handoffs: tuple[Name, ...] = ()
+    helpers: tuple[Name, ...] = ()
+    max_handoffs: Count = 5
+    max_helper_depth: Annotated[int, Meta(ge=1, le=8)] = 2
 
 
 class Budget(Section, frozen=True):

@@ -16,13 +16,14 @@ from natter.agent.run import Ending
 from natter.agent.text import new_id
 from natter.agent.tool import LIST_TOOLS, Tool, Toolbox
 from natter.conversation.memory import Memories, MemorySettings
-from natter.conversation.settings import AgentSettings, Budget
+from natter.conversation.settings import DEFAULT_AGENT, AgentSettings, Budget
 from natter.protocol.inputs import Input
 from natter.protocol.subjects import SessionId
 from natter.session.branch import Branch
 from natter.session.compaction import CompactionSettings
 from natter.session.journal import Deleted
 from natter.session.memories import ProcessKeeper
+from natter.session.session import Session
 from natter.session.state import State
 from natter.tools.catalogue import LOAD_SKILL
 from natter.tools.settings import ToolSettings
@@ -31,7 +32,11 @@ from natter.tools.settings import ToolSettings
 class Resources(Protocol):
     """Skills and prompt templates."""
 
-    def extend_prompt(self, system_prompt: str) -> str: ...
+    def extend_prompt(self, system_prompt: str, skills: tuple[str, ...] = ("*",)) -> str:
+        """Adds the list of the skills that match these patterns."""
+
+    def for_skills(self, loader: Tool, skills: tuple[str, ...]) -> Tool:
+        """The tool that loads skills, for those alone that match these patterns."""
 
     def expand(self, text: str) -> str:
         """The text with a leading `/command` replaced by what it stands for."""
@@ -66,10 +71,18 @@ class AgentDefinition:
     hooks: HookChain
     resources: Resources | None = None
     model: str = DEFAULT_MODEL
+    name: str = DEFAULT_AGENT
+    skills: tuple[str, ...] = ("*",)
+    handoffs: Mapping[str, str] = field(default_factory=dict)
+    """By the names of their tools: the agents that it may hand over to."""
+    helpers: Mapping[str, str] = field(default_factory=dict)
+    """Likewise, those that it may give a task."""
 
 
 @dataclass(slots=True)
 class Setup:
+    """`agent` has what all agents share: the whole catalogue, all skills, and the hooks of `[agent]`."""
+
     models: Mapping[str, Model]
     agent: AgentDefinition
     settings: AgentSettings = field(default_factory=AgentSettings)
@@ -87,10 +100,17 @@ class Setup:
     replica: str = field(default_factory=new_id)
     quarantines: dict[int, asyncio.Semaphore] = field(default_factory=dict)
     """By how many runs each lets through at a time."""
+    agents: Mapping[str, AgentDefinition] = field(default_factory=dict)
+    depth: int = 0
+    """0 for a thread, 1 for its helpers, 2 for theirs."""
 
-    def model_name(self, chosen: str | None) -> str:
-        """A stored choice may name a model that the operator has since removed."""
-        return chosen if chosen and chosen in self.models else self.agent.model
+    def agent_of(self, branch: Branch) -> AgentDefinition:
+        """A stored handoff may name an agent that the operator has since removed."""
+        return self.agents.get(branch.agent or DEFAULT_AGENT) or self.agents.get(DEFAULT_AGENT, self.agent)
+
+    def model_name(self, branch: Branch) -> str:
+        """Likewise, the sender's stored choice may name a model that is gone."""
+        return branch.model if branch.model and branch.model in self.models else self.agent_of(branch).model
 
     def why_not_format_2(self, state: State) -> str | None:
         return self.why_not_upgraded() if state.format < 2 else None
@@ -123,6 +143,15 @@ class Host(Protocol):
     async def fetch(self, waiting: Input) -> UserMessage:
         """The content of a message that was submitted without. Raises `AgentError` to refuse it."""
 
+    async def load_helper(self, helper_id: str) -> Session:
+        """The session of one of the thread's helpers, at any depth. It is empty at first."""
+
+    def on_helper_event(self, event: Event) -> None:
+        """An event that the sender does not get."""
+
+    def on_helper_end(self, helper_id: str) -> None:
+        """The helper's session is not needed any more."""
+
     async def wait_for_lease(self) -> bool:
         """Returns once this process may act. True if it had to wait, when another may have acted meanwhile."""
 
@@ -131,16 +160,18 @@ class Host(Protocol):
 
 
 def system_prompt(setup: Setup, branch: Branch) -> str:
-    base, resources = setup.agent.system_prompt, setup.agent.resources
-    return resources.extend_prompt(base) if resources and branch.active_tools != [] else base
+    agent = setup.agent_of(branch)
+    base, resources = agent.system_prompt, agent.resources
+    return resources.extend_prompt(base, agent.skills) if resources and branch.active_tools != [] else base
 
 
 def offered_tools(setup: Setup, branch: Branch) -> tuple[Tool, ...]:
-    tools = setup.agent.toolbox.tools
+    agent = setup.agent_of(branch)
+    tools = agent.toolbox.tools
     if branch.active_tools == []:
         return ()
     if setup.tools.discovery == "lazy" and not branch.tools_listed:
-        return _subset(tools, frozenset())
+        return _subset(tools, frozenset([*agent.handoffs, *agent.helpers]))
     return tools if branch.active_tools is None else _subset(tools, frozenset(branch.active_tools))
 
 

@@ -101,16 +101,16 @@ class CommandJob(Job):
 async def _summary(
     job: Job, request: SummaryRequest, max_tokens: int, *, at_any_cost: bool = False
 ) -> tuple[str, Usage] | Block:
-    supplied = await _ask_hooks(job, request) if "before_summary" in job.setup.agent.hooks else None
+    supplied = await _ask_hooks(job, request) if "before_summary" in job.hooks else None
     if isinstance(supplied, Block):
         return supplied
     if supplied and supplied.strip():
         return shortened(well_formed(supplied).strip(), max_tokens), Usage()
     job.writer.check_day()
-    model = job.setup.model_name(job.session.state.branch.model)
+    model = job.setup.model_name(job.session.state.branch)
 
     async def complete(call: ModelRequest) -> AssistantMessage:
-        attach_hooks(job.setup.agent.hooks, job.info, call)
+        attach_hooks(job.hooks, job.info, call)
         return await job.complete(model, call)
 
     window = int(_window(job) / job.session.state.branch.scale(_fixed_tokens(job)))
@@ -122,9 +122,7 @@ async def _summary(
 async def _ask_hooks(job: Job, request: SummaryRequest) -> str | Block | None:
     async with with_images(job, request.messages) as messages:
         shown = dataclasses.replace(request, messages=messages)
-        supplied: str | Block | None = await job.setup.agent.hooks.first(
-            "before_summary", job.info, shown, of=str | Block
-        )
+        supplied: str | Block | None = await job.hooks.first("before_summary", job.info, shown, of=str | Block)
         return supplied
 
 
@@ -140,4 +138,4 @@ def _fixed_tokens(job: Job) -> int:
 
 
 def _window(job: Job) -> int:
-    return job.setup.models[job.setup.model_name(job.session.state.branch.model)].context_window
+    return job.setup.models[job.setup.model_name(job.session.state.branch)].context_window

@@ -11,8 +11,16 @@ from natter.agent.errors import AgentError, ToolError
 from natter.agent.events import ToolApprovalRequested, ToolApprovalResolved, ToolCallWaiting
 from natter.agent.hooks import Ask
 from natter.agent.messages import Content, Text, ToolCall, text_of
-from natter.agent.state import ApprovalAsked, ApprovalDecided, ResultAwaited, ResultDelivered, Wait
-from natter.agent.text import cut, plain, timestamp, well_formed
+from natter.agent.state import (
+    ApprovalAsked,
+    ApprovalDecided,
+    ResultAwaited,
+    ResultDelivered,
+    Wait,
+    is_for_helper,
+    merged_metadata,
+)
+from natter.agent.text import cut, new_id, plain, timestamp, well_formed
 from natter.agent.tool import Tool, ToolResult
 from natter.conversation.audit import Authority, audit, authority_of
 from natter.conversation.queue import InputQueue
@@ -20,6 +28,7 @@ from natter.conversation.resuming import Polls
 from natter.conversation.setup import Setup
 from natter.conversation.writer import SessionWriter
 from natter.protocol.inputs import Append, Input
+from natter.session.journal import HelperStarted
 from natter.session.state import State
 
 MAX_TEXT_CHARS = 1000
@@ -65,7 +74,7 @@ class Waits:
         if call.id in self._session.state.calls_with(call.id).delivered:
             return
         settings, waits_for, asked_s = self._setup.tools, result.waits_for or "result", result.timeout_s
-        timeout_s = settings.result_timeout_s if waits_for == "result" else settings.approval_timeout_s
+        timeout_s = settings.result_timeout_s if waits_for in ("result", "helper") else settings.approval_timeout_s
         if isinstance(asked_s, int | float) and asked_s > 0:
             timeout_s = min(asked_s, _LONGEST_WAIT_S)
         said = cut(well_formed(text_of(note)), MAX_TEXT_CHARS)
@@ -75,7 +84,10 @@ class Waits:
         if problem := self._why_not(wait):
             self.polls.abandon(wait)
             raise ToolError(f"The call went out, but its result cannot be waited for: {problem}. {said}".rstrip())
-        self._begin(wait)
+        if waits_for == "helper":
+            self._ask_helper(wait)
+        else:
+            self._begin(wait)
 
     def must_give_way(self, wait: Wait) -> bool:
         """The sender's own approval holds their messages back, as they can end that wait themselves."""
@@ -107,10 +119,12 @@ class Waits:
 
     def announce(self) -> None:
         """Says again what waits, since a crash may have come before it was first said."""
-        if not self.are_announced and (run := self._session.state.run):
+        state = self._session.state
+        if not self.are_announced and (state.run or state.helpers):
             self.are_announced = True
-            for wait in run.waits:
-                self._writer.emit(wait_event(wait, run.id))
+            for event in wait_events(state):
+                if event.run_id:
+                    self._writer.emit(event)
 
     def expire(self, now: float) -> None:
         """Ends the waits whose time was up by then."""
@@ -143,6 +157,14 @@ class Waits:
         self._writer.emit(wait_event(wait, run.id))
         self.are_announced = True
 
+    def _ask_helper(self, wait: ResultAwaited) -> None:
+        state, task = self._session.state, str(wait.arguments.get("task"))
+        if not (state.run and (agent := self._setup.agent_of(state.branch).helpers.get(wait.tool_name))):
+            raise ToolError("The tool's result cannot be waited for: it is not a helper.")
+        self._session.stage(wait)
+        call = state.run.id, wait.call_id, wait.tool_name
+        self._session.stage(HelperStarted(new_id(), agent, task, *call, merged_metadata(state.run.inputs) or None))
+
     def _superseding(self, wait: Wait) -> Input | None:
         """The message that denies this call."""
         is_denied_by_one = isinstance(wait, ApprovalAsked) and not wait.outlasts_messages
@@ -150,7 +172,7 @@ class Waits:
 
     def _why_not(self, wait: Wait) -> str | None:
         state, limit = self._session.state, self._setup.settings.max_waits
-        if not self._setup.can_show(wait.arguments) and getattr(wait, "waits_for", None) != "result":
+        if not self._setup.can_show(wait.arguments) and getattr(wait, "waits_for", None) not in ("result", "helper"):
             return "its arguments are too large to be shown for approval"
         if isinstance(wait, ResultAwaited) and wait.question and not self._setup.can_show(plain(wait_event(wait))):
             return "its question is too large to be shown"
@@ -168,9 +190,11 @@ def wait_event(wait: Wait, run_id: str | None = None) -> ToolApprovalRequested |
 
 
 def wait_events(state: State) -> list[ToolApprovalRequested | ToolCallWaiting]:
-    """One for each call of the session that waits."""
-    in_run = [wait_event(wait, state.run.id) for wait in state.run.waits] if state.run else []
-    return [*map(wait_event, state.open_calls.waits), *in_run]
+    """One for each call of the session or its helpers that someone has to settle."""
+    waits: list[tuple[Wait, str | None]] = [(wait, None) for wait in state.open_calls.waits]
+    waits += [(wait, state.run.id) for wait in state.run.waits] if state.run else []
+    waits += [(wait, helper.start.run_id) for helper in state.helpers.values() for wait in helper.waits]
+    return [wait_event(wait, run_id) for wait, run_id in waits if not is_for_helper(wait)]
 
 
 def not_waiting(call_id: str, what: str) -> AgentError:

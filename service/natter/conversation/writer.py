@@ -29,6 +29,7 @@ class SessionWriter:
     def __init__(self, setup: Setup, name: SessionId, session: Session, host: Host, limits: SenderLimits) -> None:
         self.name, self.session, self.host, self.limits = name, session, host, limits
         self._hooks, self._budget, self._thread_id = setup.agent.hooks, setup.budget, name.named_thread
+        self._setup = setup
         self._held: collections.deque[Event | Reply | Callable[[], None]] = collections.deque()
         self.commands = CommandAudit()
         self._saving = asyncio.Lock()
@@ -52,6 +53,7 @@ class SessionWriter:
 
     def answer(self, inputs: Sequence[Joined], ending: Ending, usage: Usage = _NO_USAGE) -> None:
         kind: Literal["command", "answer"] = "command" if all(one.is_command for one in inputs) else "answer"
+        setup = self._setup
         reply = Reply(
             id=new_id(),
             kind=kind,
@@ -70,6 +72,7 @@ class SessionWriter:
             run_id=inputs[0].run_id or None,
             thread_id=self._thread_id,
             cause=inputs[0].cause,
+            agent=setup.agent_of(self.session.state.branch).name if len(setup.agents) > 1 else None,
         )
         self._stage(reply, max(one.arrived for one in inputs))
 
@@ -122,4 +125,5 @@ class SessionWriter:
 
     def _send(self, event: Event) -> None:
         self.host.on_event(event)
-        self._hooks.publish(event)
+        if not self._setup.depth:  # a helper's events reach the hooks as the sender gets them
+            self._hooks.publish(event)

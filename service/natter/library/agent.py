@@ -20,9 +20,10 @@ from natter.agent.model import DEFAULT_MODEL, Model, ModelRequest, ThinkingLevel
 from natter.agent.settings import Section, to_section
 from natter.agent.text import new_id, plain, well_formed
 from natter.agent.tool import Tool
+from natter.conversation.agents import define_agents
 from natter.conversation.memory import Memories, MemorySettings
 from natter.conversation.schedules import schedule_views
-from natter.conversation.settings import AgentSettings, Budget
+from natter.conversation.settings import DEFAULT_AGENT, AgentSettings, Budget, NamedAgent
 from natter.conversation.setup import AgentDefinition, Setup
 from natter.conversation.waits import wait_events
 from natter.library.host import LocalHost
@@ -64,6 +65,7 @@ class AgentState:
     waiting_calls: Sequence[ToolCallWaiting] = ()
     schedules: Sequence[ScheduleView] = ()
     paused: bool = False
+    agent: str = DEFAULT_AGENT
 
 
 class Agent:
@@ -163,13 +165,14 @@ class Agent:
             is_running=not self._host.is_idle,
             waiting=len(conversation.queue.inputs) if conversation else 0,
             pending_approvals=[one for one in waits if isinstance(one, ToolApprovalRequested)],
-            model=self._setup.model_name(branch.model),
+            model=self._setup.model_name(branch),
             thinking_level=branch.thinking_level,
             tools=branch.active_tools,
             usage=state.totals.usage,
             waiting_calls=[one for one in waits if isinstance(one, ToolCallWaiting)],
             schedules=schedule_views(state),
             paused=state.paused,
+            agent=self._setup.agent_of(branch).name,
         )
 
     async def aclose(self) -> None:
@@ -210,6 +213,7 @@ class Agent:
 
 class _Settings(Section, frozen=True):
     agent: AgentSettings = field(default_factory=AgentSettings)
+    agents: dict[str, NamedAgent] = field(default_factory=dict)
     tools: ToolSettings = field(default_factory=ToolSettings)
     resources: ResourceSettings = field(default_factory=ResourceSettings)
     workspace: WorkspaceSettings = field(default_factory=WorkspaceSettings)
@@ -239,7 +243,7 @@ def build_setup(
     workspace = load_workspace(settings.workspace, settings.tools.max_result_chars)
     catalogue = Catalogue(settings.tools, all_tools, list_tools=settings.tools.discovery == "lazy", workspace=workspace)
     resources = load_resources(settings.resources, catalogue, settings.tools.max_result_chars)
-    return Setup(
+    setup = Setup(
         {name: _as_model(one) for name, one in {**models, DEFAULT_MODEL: model}.items()},
         AgentDefinition(
             agent.system_prompt, catalogue, HookChain([*named_hooks, *hooks], agent.hook_timeout_s), resources
@@ -250,6 +254,8 @@ def build_setup(
         settings.compaction,
         memories=memories,
     )
+    setup.agents = define_agents(setup, settings.agents)
+    return setup
 
 
 def to_prompt(content: str | Sequence[Content] | CustomMessage) -> UserMessage | CustomMessage:

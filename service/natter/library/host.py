@@ -28,6 +28,7 @@ from natter.tools.catalogue import erase_files
 log = structlog.get_logger()
 T = TypeVar("T")
 
+_HELPER = "helper-"
 _MAX_UNSUBMITTED = 1000
 _MAX_LISTENER_TASKS = 10_000
 
@@ -74,6 +75,7 @@ class LocalHost:
         self._opening = asyncio.Lock()
         self._idle = asyncio.Event()
         self._alarm = Alarm(self._on_timer)
+        self._ended_helpers: list[str] = []
         self._is_resumed = False
         self._closed: NatterError | None = None
 
@@ -134,6 +136,8 @@ class LocalHost:
         self.listeners.tell(event)
 
     async def on_reply(self, reply: Reply) -> None:
+        while self._ended_helpers:
+            await self._store.delete(_HELPER + self._ended_helpers.pop())
         self.reply_listeners.tell(reply)
         for input_id in reply.in_reply_to:
             if (future := self._futures.pop(input_id, None)) and not future.done():
@@ -161,6 +165,15 @@ class LocalHost:
 
     async def fetch(self, waiting: Input) -> UserMessage:
         raise AssertionError("the library's messages come with their content")
+
+    async def load_helper(self, helper_id: str) -> Session:
+        return await Session.load(_HELPER + helper_id, self._store.journal(_HELPER + helper_id))
+
+    def on_helper_event(self, event: Event) -> None:
+        pass
+
+    def on_helper_end(self, helper_id: str) -> None:
+        self._ended_helpers.append(helper_id)
 
     async def wait_for_lease(self) -> bool:
         return False

@@ -115,6 +115,7 @@ class SessionState(Struct):
     thread_id: str = DEFAULT_THREAD
     waiting_calls: list[WaitingCall] = []
     paused: bool = False
+    agent: str = "default"
 
 
 class Stats(Struct):

@@ -56,6 +56,10 @@ class SessionId(NamedTuple):
         """The sender's token and the thread's, for the subjects that always have both."""
         return f"{to_token(self.sender_id)}.{to_token(self.thread_id)}"
 
+    def helper_token(self, helper_id: str) -> str:
+        """What stands for one of its helpers in the subjects of the journal."""
+        return f"{to_token(self.sender_id)}.t.{to_token(self.thread_id)}.h.{helper_id}"
+
     @classmethod
     def from_token(cls, token: str) -> Self | None:
         """None for a token that natter would not write."""

@@ -1,17 +1,19 @@
 """The skills and templates in use: the conversation's `Resources`, and the tool that loads a skill."""
 
+import dataclasses
+import fnmatch
 import os
 import posixpath
 import re
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import structlog
 
 from natter.agent.callbacks import Callback
 from natter.agent.errors import ConfigError, ToolError
 from natter.agent.text import cut, well_formed
-from natter.agent.tool import ToolResult
+from natter.agent.tool import Tool, ToolResult
 from natter.resources.search import Diagnostic, Search, lookup_name
 from natter.resources.settings import ResourceSettings
 from natter.resources.skills import Skill, describe_skills, find_skills
@@ -53,6 +55,12 @@ def _roots(key: str, folders: tuple[str, ...]) -> list[Path]:
     return roots
 
 
+def _find(skills: dict[str, Skill], name: str) -> Skill:
+    if not (skill := skills.get(lookup_name(name))):
+        raise ToolError(f"There is no skill {name[:100]!r}. The skills are: {cut(', '.join(skills), 2000)}")
+    return skill
+
+
 class ResourceLibrary:
     """Raises a `ConfigError` if a folder is missing. The catalogue has the tool while there is a skill to load."""
 
@@ -64,17 +72,26 @@ class ResourceLibrary:
         )
         self._catalogue, self._page_bytes = catalogue, page_bytes(max_result_chars)
         self._tool = tool(self._load_skill, name=LOAD_SKILL, label="Load skill", read_only=True)
-        self._prompt = "", ""  # the last one extended, and what became of it
+        self._prompts: dict[tuple[str, tuple[str, ...]], str] = {}  # one for each agent
         self._use(read_folders(self._settings))
 
     async def reload(self) -> None:
         """Reads the folders again, on a thread. After an error, what was loaded before stays."""
         self._use(await Callback(read_folders)(self._settings))
 
-    def extend_prompt(self, system_prompt: str) -> str:
-        if self._prompt[0] != system_prompt:
-            self._prompt = system_prompt, "\n\n".join(filter(None, [system_prompt, self._listing]))
-        return self._prompt[1]
+    def extend_prompt(self, system_prompt: str, skills: tuple[str, ...] = ("*",)) -> str:
+        if (key := (system_prompt, skills)) not in self._prompts:
+            listing = describe_skills(self._matching(skills).values())
+            self._prompts[key] = "\n\n".join(filter(None, [system_prompt, listing]))
+        return self._prompts[key]
+
+    def for_skills(self, loader: Tool, skills: tuple[str, ...]) -> Tool:
+        async def prepare(arguments: dict[str, Any]) -> dict[str, Any]:
+            checked = await loader.prepare(arguments)
+            _find(self._matching(skills), checked["name"])
+            return checked
+
+        return dataclasses.replace(loader, prepare=prepare)
 
     def expand(self, text: str) -> str:
         if not (command := _COMMAND.match(text)):
@@ -88,12 +105,15 @@ class ResourceLibrary:
     def describe_templates(self) -> list[tuple[str, str, str]]:
         return [(one.name, one.description, one.argument_hint) for one in self.templates.values()]
 
+    def _matching(self, patterns: tuple[str, ...]) -> dict[str, Skill]:
+        listed = self._listed.items()
+        return {name: skill for name, skill in listed if any(fnmatch.fnmatchcase(name, one) for one in patterns)}
+
     def _use(self, contents: Contents) -> None:
         self.skills, self.templates = contents.skills, contents.templates
         listed = {name: skill for name, skill in self.skills.items() if skill.listed}
         self._listed = listed if self._catalogue.offer_skills(self._tool if listed else None) else {}
-        self._listing = describe_skills(self._listed.values())
-        self._prompt = "", self._listing
+        self._prompts.clear()
         for path, problem in contents.diagnostics:
             log.warning("resource_problem", path=well_formed(str(path)), error=well_formed(problem))
         for path, reason in contents.left_out:
@@ -109,9 +129,7 @@ class ResourceLibrary:
         skip: Skip = 0,
     ) -> ToolResult:
         """Loads the instructions of one of the available skills, or a file that belongs to it."""
-        listed, path = self._listed, posixpath.normpath(file)
-        if not (skill := listed.get(lookup_name(name))):
-            raise ToolError(f"There is no skill {name[:100]!r}. The skills are: {cut(', '.join(listed), 2000)}")
+        skill, path = _find(self._listed, name), posixpath.normpath(file)
         if path in (".", "SKILL.md"):
             return show(skill.instructions(name_files=True).encode(), self._page_bytes, offset, skip)
         if path not in skill.files:

@@ -16,7 +16,7 @@ from natter.agent.settings import Count, Name, Seconds, Section, split_address, 
 from natter.agent.text import decode_text, well_formed
 from natter.bus.settings import NatsSettings
 from natter.conversation.memory import MemorySettings
-from natter.conversation.settings import AgentSettings, Budget
+from natter.conversation.settings import AgentSettings, Budget, NamedAgent
 from natter.gateways.http.settings import GatewaySettings
 from natter.gateways.synadia.settings import SynadiaSettings
 from natter.llm.settings import ModelSettings
@@ -59,6 +59,7 @@ class Config(Section, frozen=True):
     llm: ModelSettings = field(default_factory=ModelSettings)
     models: dict[Name, ModelSettings] = field(default_factory=dict)
     agent: AgentSettings = field(default_factory=AgentSettings)
+    agents: dict[str, NamedAgent] = field(default_factory=dict)
     mcp: list[McpSettings] = field(default_factory=list)
     tools: ToolSettings = field(default_factory=ToolSettings)
     resources: ResourceSettings = field(default_factory=ResourceSettings)

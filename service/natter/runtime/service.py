@@ -34,6 +34,7 @@ from natter.bus.streams import Inbox, ensure_index, ensure_streams, read_inbox, 
 from natter.cluster.admission import Admission
 from natter.cluster.ownership import Ownership
 from natter.cluster.timers import Timers
+from natter.conversation.agents import define_agents
 from natter.conversation.memory import Memories
 from natter.conversation.setup import AgentDefinition, Setup
 from natter.llm.models import build_models
@@ -103,6 +104,7 @@ class Service:
             memories=memories,
             replica=_replica_name(),
         )
+        self.setup.agents = define_agents(self.setup, config.agents)
         self.sessions: Actors | None = None
         self.http_port = 0
         self._connect_options = connect_options(config.nats)
@@ -170,7 +172,7 @@ class Service:
             ImageLimits(config.limits.request_image_bytes, config.limits.image_bytes),
             self.setup,
             self.metrics,
-            self._tracing.telemetry(self.metrics, self.catalogue),
+            self._tracing.telemetry(self.metrics, [one.toolbox for one in self.setup.agents.values()]),
             self.storage,
             self.index,
             Timers(self.index, inbox, self.ownership),
@@ -318,7 +320,7 @@ def build_catalogue(config: Config, connection: Connection, tools: Iterable[Tool
 
 
 def build_hooks(config: Config, hooks: Iterable[object] = ()) -> HookChain:
-    if config.agent.hooks:
+    if config.agent.hooks or any(agent.hooks for agent in config.agents.values()):
         _import_from_working_directory()
     named = [import_object(path, "agent.hooks") for path in config.agent.hooks]
     return HookChain([*named, *hooks], config.agent.hook_timeout_s)

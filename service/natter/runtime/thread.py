@@ -225,8 +225,10 @@ class Thread:
         return [one for one in self._mailbox.inputs(self.id) if one.id in input_ids and not one.error]
 
     def acknowledge(self, inputs: list[Input]) -> None:
+        """While a helper works, they stay in the inbox to bring a replica back after a crash."""
+        keep = self.conversation and self.conversation.has_helpers_work
         for one in inputs:
-            self._mailbox.ack(one)
+            (self._mailbox.keep if keep else self._mailbox.ack)(one)
 
     def on_idle(self, error: Exception | None) -> None:
         self._replica.admission.count(self, 0)
@@ -251,6 +253,21 @@ class Thread:
             self._actor.wake()
             raise
         raise Suspended  # the partition has gone
+
+    async def load_helper(self, helper_id: str) -> Session:
+        replica, token = self._replica, self.name.helper_token(helper_id)
+        while True:
+            journal = JetStreamJournal(replica.js, replica.names, token, self.wait_for_lease, replica.storage)
+            journal.keeps_snapshots = False  # a helper has one run
+            session = await Session.load(self.name.sender_id, journal, replica.image_limits)
+            if not await self._wait_for_holder(session, journal):
+                return session
+
+    def on_helper_event(self, event: Event) -> None:
+        self._replica.telemetry.event(event)
+
+    def on_helper_end(self, helper_id: str) -> None:
+        """Its journal stays for operators to read, until the thread is erased."""
 
     async def wait_for_lease(self) -> bool:
         return await self._replica.ownership.wait_for_lease()
@@ -322,7 +339,7 @@ class Thread:
         """Input may come again because of a crash, before the index or the sender had all that followed from it."""
         if not self._is_index_checked:
             self._is_index_checked, self._listed = True, None
-            if self.is_parked:
+            if self.is_parked or conversation.session.state.helpers:
                 conversation.waits.announce()
             await conversation.writer.save(refresh=True)
 
@@ -375,7 +392,8 @@ def summary_of(thread_id: str, state: State) -> ThreadSummary | None:
     if state.header is None:
         return None
     name, running = state.name and cut(state.name, _NAME_CHARS), bool(state.run and not state.run.is_parked)
-    return ThreadSummary(thread_id, name, state.updated_at or state.header.timestamp, running, bool(state.waits))
+    running |= any(helper.is_working for helper in state.helpers.values())
+    return ThreadSummary(thread_id, name, state.updated_at or state.header.timestamp, running, bool(state.shown_waits))
 
 
 def approvals_of(state: State) -> list[ToolApprovalRequested]:

@@ -118,7 +118,7 @@ def state_view(session: Session, setup: Setup, thread_id: str = DEFAULT_THREAD) 
         ],
         name=state.name,
         leaf_id=state.leaf_id,
-        model=setup.model_name(branch.model),
+        model=setup.model_name(branch),
         thinking_level=branch.thinking_level,
         tools=branch.active_tools,
         context_tokens=branch.tokens(fixed_tokens(system_prompt(setup, branch), offered_tools(setup, branch))),
@@ -128,6 +128,7 @@ def state_view(session: Session, setup: Setup, thread_id: str = DEFAULT_THREAD) 
             msgspec.convert(one, WaitingCall, from_attributes=True) for one in waits if isinstance(one, ToolCallWaiting)
         ],
         paused=state.paused,
+        agent=setup.agent_of(branch).name,
     )
 
 

@@ -24,6 +24,7 @@ from natter.agent.tool import LIST_TOOLS, Tool
 from natter.session.entries import (
     WITHHELD,
     ActiveToolsChange,
+    AgentChange,
     BranchSummary,
     Compaction,
     Custom,
@@ -66,6 +67,7 @@ class Branch(Struct):
     """The provider's count of the latest request, and the estimate for its messages."""
     stored_image_bytes: int = 0
     """The size of the images that the messages only refer to."""
+    agent: str | None = None
 
     @classmethod
     def along(cls, path: Iterable[Entry]) -> Self:
@@ -99,6 +101,8 @@ class Branch(Struct):
                 self.thinking_level = entry.thinking_level
             case ActiveToolsChange():
                 self.active_tools = entry.tools
+            case AgentChange():
+                self.agent = entry.agent
             case Compaction():
                 self._compact(entry)
             case Custom() if entry.custom_type == WITHHELD:

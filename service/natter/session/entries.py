@@ -56,6 +56,16 @@ class ActiveToolsChange(_Entry, frozen=True, tag="active_tools_change"):
     tools: list[str] | None
 
 
+class AgentChange(_Entry, frozen=True, tag="agent_change"):
+    """A handoff: from here on, this agent answers."""
+
+    agent: str
+
+    @property
+    def format(self) -> int:
+        return 2
+
+
 class Compaction(_Entry, frozen=True, tag="compaction"):
     """The summary stands for all messages before `first_kept_id`, or for all of them if that is None."""
 
@@ -119,6 +129,7 @@ Entry = (
     | ModelChange
     | ThinkingLevelChange
     | ActiveToolsChange
+    | AgentChange
     | Compaction
     | BranchSummary
     | Custom

@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 from natter.agent.events import Reply
+from natter.agent.messages import Usage
 from natter.agent.state import (
     ApprovalAsked,
     ApprovalDecided,
@@ -23,6 +24,7 @@ from natter.agent.state import (
     ReturnAddress,
     Stored,
     StoredV2,
+    Wait,
 )
 from natter.agent.text import cut
 from natter.session.entries import Entry
@@ -82,6 +84,32 @@ class PauseChanged(StoredV2, frozen=True, tag="pause_changed"):
     paused: bool
 
 
+class HelperStarted(StoredV2, frozen=True, tag="helper_started"):
+    """This call waits for a helper, whose own journal is named by `helper_id`."""
+
+    helper_id: str
+    agent: str
+    task: str
+    run_id: str
+    call_id: str
+    tool_name: str
+    metadata: dict[str, Any] | None = None
+
+
+class HelperChanged(StoredV2, frozen=True, tag="helper_changed"):
+    """What a helper's journal now says. `usage` is all that it has spent."""
+
+    helper_id: str
+    is_working: bool
+    waits: list[Wait]
+    usage: Usage
+    timestamp: str
+
+
+class HelperEnded(StoredV2, frozen=True, tag="helper_ended"):
+    helper_id: str
+
+
 class Replied(Stored, frozen=True, tag="replied"):
     reply: Reply
     arrived: int
@@ -112,6 +140,9 @@ Note = (
     | Scheduled
     | Unscheduled
     | PauseChanged
+    | HelperStarted
+    | HelperChanged
+    | HelperEnded
     | Held
     | Released
     | Replied

@@ -19,10 +19,12 @@ from natter.agent.state import (
     ReturnAddress,
     RunState,
     Wait,
+    is_for_helper,
 )
 from natter.session.branch import Branch
 from natter.session.entries import (
     NOTE,
+    AgentChange,
     BranchSummary,
     Compaction,
     CustomMessageEntry,
@@ -36,6 +38,9 @@ from natter.session.journal import (
     Deleted,
     Header,
     Held,
+    HelperChanged,
+    HelperEnded,
+    HelperStarted,
     Item,
     PauseChanged,
     Released,
@@ -63,6 +68,15 @@ class OwedReply(Struct):
 
     position: int
     returns: list[ReturnAddress]
+
+
+class Helper(Struct):
+    """One that has not ended, as its latest `HelperChanged` has it."""
+
+    start: HelperStarted
+    is_working: bool = True
+    waits: list[Wait] = []
+    usage: Usage = Usage()
 
 
 class Attempt(Struct):
@@ -119,6 +133,7 @@ class State(Struct):
     owed: dict[str, OwedReply] = {}
     paused: bool = False
     has_notes: bool = False
+    helpers: dict[str, Helper] = {}
 
     def apply(self, item: Item, position: int) -> "State":
         """The state after the item, which lies past `position`. Only a deletion gives a new object."""
@@ -151,6 +166,8 @@ class State(Struct):
                 self.schedules.pop(item.schedule_id, None)
             case PauseChanged():
                 self.paused = item.paused
+            case HelperStarted() | HelperChanged() | HelperEnded():
+                self._follow_helper(item)
             case ApprovalDecided() | ResultDelivered() | CallResumed() if item.call_id in self.open_calls.metadata:
                 self.open_calls.apply(item)
             case CallLeftOpen() if self.run:
@@ -170,6 +187,15 @@ class State(Struct):
         return [*self.open_calls.waits, *(self.run.waits if self.run else ())]
 
     @property
+    def helpers_waits(self) -> list[Wait]:
+        return [wait for helper in self.helpers.values() for wait in helper.waits]
+
+    @property
+    def shown_waits(self) -> list[Wait]:
+        """Those that someone outside has to settle."""
+        return [*(wait for wait in self.waits if not is_for_helper(wait)), *self.helpers_waits]
+
+    @property
     def may_wait(self) -> bool:
         """False if it certainly has no waits and no schedules. Quicker than looking."""
         return bool(self.schedules or self.open_calls.metadata or (self.run and (self.run.asked or self.run.awaited)))
@@ -180,8 +206,9 @@ class State(Struct):
 
     def next_deadline(self, after: float) -> float | None:
         """When a wait next expires, a task is next polled or a schedule is next due."""
-        times = [*(wait.expires for wait in self.waits), *(one.next_at for one in self.schedules.values())]
-        times += [wait.next_poll(max(after, time.time())) for wait in self.waits if isinstance(wait, ResultAwaited)]
+        waits = [*self.waits, *self.helpers_waits]
+        times = [*(wait.expires for wait in waits), *(one.next_at for one in self.schedules.values())]
+        times += [wait.next_poll(max(after, time.time())) for wait in waits if isinstance(wait, ResultAwaited)]
         return min((one for one in times if one > after), default=None)
 
     @property
@@ -205,6 +232,17 @@ class State(Struct):
             self.open_calls.move(note.cause.id, run)
             self.open_calls.metadata.pop(note.cause.id, None)
 
+    def _follow_helper(self, note: HelperStarted | HelperChanged | HelperEnded) -> None:
+        if isinstance(note, HelperStarted):
+            self.helpers[note.helper_id] = Helper(note)
+        elif isinstance(note, HelperChanged):
+            known = self.helpers[note.helper_id]
+            self._spend(note.usage - known.usage, note.timestamp)
+            self.helpers[note.helper_id] = Helper(known.start, note.is_working, note.waits, note.usage)
+        elif self.open_calls.wait_of(call_id := self.helpers.pop(note.helper_id).start.call_id):
+            self.open_calls.move(call_id, Calls())  # it was aborted, which starts no run
+            del self.open_calls.metadata[call_id]
+
     def _release(self, note: Released) -> None:
         for reply_id in note.published:
             self.owed.pop(reply_id, None)
@@ -226,6 +264,9 @@ class State(Struct):
         self.branch.apply(entry)
         if isinstance(entry, SessionInfo):
             self.name = entry.name.strip() or None
+        elif isinstance(entry, AgentChange) and self.run:
+            self.run.handoffs += 1
+            self.run.prepared = None
         elif isinstance(entry, CustomMessageEntry):
             self.has_notes |= entry.custom_type == NOTE
             if entry.custom_type == CALL_RESULT and self.run and self.run.late_call_id:

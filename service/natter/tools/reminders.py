@@ -43,5 +43,5 @@ async def cancel_reminder(context: ToolContext, schedule_id: Annotated[str, "As 
 
 def _schedules(context: ToolContext) -> OwnSchedules:
     if context._schedules is None:
-        raise ToolError("Reminders work only within a conversation.")
+        raise ToolError("Reminders work only within a conversation, and not for a helper.")
     return context._schedules

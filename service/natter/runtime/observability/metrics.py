@@ -3,6 +3,7 @@
 import functools
 import math
 import time
+from collections.abc import Sequence
 from typing import Any, get_args
 
 import structlog
@@ -182,8 +183,8 @@ class MeteredModel:
 
 
 class Telemetry:
-    def __init__(self, metrics: Metrics, toolbox: Toolbox) -> None:
-        self._metrics, self._toolbox = metrics, toolbox
+    def __init__(self, metrics: Metrics, toolboxes: Sequence[Toolbox]) -> None:
+        self._metrics, self._toolboxes = metrics, toolboxes
 
     def event(self, event: Event) -> None:
         if isinstance(event, ToolExecutionEnd):
@@ -230,7 +231,7 @@ class Telemetry:
             self._metrics.dead_letters.inc()
 
     def _tool_ended(self, event: ToolExecutionEnd) -> None:
-        known = any(tool.name == event.tool_name for tool in self._toolbox.tools)
+        known = any(tool.name == event.tool_name for toolbox in self._toolboxes for tool in toolbox.tools)
         name = event.tool_name if known else _UNKNOWN_TOOL  # the model may have made it up
         self._metrics.tool_latency.labels(name).observe(event.latency_ms / 1000)
         self._metrics.tool_errors.labels(name).inc(event.is_error)

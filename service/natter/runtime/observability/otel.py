@@ -4,6 +4,7 @@ import collections
 import functools
 import logging
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import structlog
@@ -93,8 +94,8 @@ class OtelTracing(Tracing):
     def toolbox(self, toolbox: Catalogue) -> Toolbox:
         return TracedToolbox(toolbox, self._tracer)
 
-    def telemetry(self, metrics: Metrics, toolbox: Toolbox) -> Telemetry:
-        return _TracedTelemetry(metrics, toolbox, self._unlogged)
+    def telemetry(self, metrics: Metrics, toolboxes: Sequence[Toolbox]) -> Telemetry:
+        return _TracedTelemetry(metrics, toolboxes, self._unlogged)
 
     async def aclose(self) -> None:
         try:
@@ -134,8 +135,8 @@ class _TracedConnection(Connection):
 class _TracedTelemetry(Telemetry):
     """A reply is logged after its run has ended, by whichever task stored it."""
 
-    def __init__(self, metrics: Metrics, toolbox: Toolbox, unlogged: _Unlogged) -> None:
-        super().__init__(metrics, toolbox)
+    def __init__(self, metrics: Metrics, toolboxes: Sequence[Toolbox], unlogged: _Unlogged) -> None:
+        super().__init__(metrics, toolboxes)
         self._unlogged = unlogged
 
     def replied(self, reply: Reply, input_id: str, arrived: int, was_parked: bool = False) -> None:

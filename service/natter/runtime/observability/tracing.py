@@ -1,5 +1,6 @@
 """The `[tracing]` section, and the parts of a replica that tracing replaces. OpenTelemetry is loaded only when on."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from natter.agent.errors import ConfigError
@@ -35,8 +36,8 @@ class Tracing:
     def toolbox(self, toolbox: Catalogue) -> Toolbox:
         return toolbox
 
-    def telemetry(self, metrics: Metrics, toolbox: Toolbox) -> Telemetry:
-        return Telemetry(metrics, toolbox)
+    def telemetry(self, metrics: Metrics, toolboxes: Sequence[Toolbox]) -> Telemetry:
+        return Telemetry(metrics, toolboxes)
 
     async def aclose(self) -> None:
         pass
