@@ -212,3 +212,19 @@ tests:
             exp_annotations:
               summary: 85% of the storage limit is used.
               runbook_url: docs/monitoring.md#natterstoragenearlyfull
+
+  - name: timers that stay late, but not a burst that is worked off
+    interval: 1m
+    input_series:
+      - { series: 'natter_timer_lag_seconds{job="natter", instance="a"}', values: 0 45 0 0 60 120 180 0 }
+      - { series: 'natter_timer_lag_seconds{job="natter", instance="b"}', values: 0x7 }
+    alert_rule_test:
+      - { eval_time: 3m, alertname: NatterTimersLate }
+      - eval_time: 6m
+        alertname: NatterTimersLate
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations:
+              summary: Schedules and expiries on a are 3m 0s late.
+              runbook_url: docs/monitoring.md#nattertimerslate
+      - { eval_time: 7m, alertname: NatterTimersLate }

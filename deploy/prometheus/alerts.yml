@@ -118,6 +118,15 @@ groups:
           summary: Input went to the dead letters in the last 15 minutes.
           runbook_url: docs/monitoring.md#natterdeadletters
 
+      - alert: NatterTimersLate
+        expr: max by (instance) (natter_timer_lag_seconds{job="natter"}) > 30
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: Schedules and expiries on {{ $labels.instance }} are {{ $value | humanizeDuration }} late.
+          runbook_url: docs/monitoring.md#nattertimerslate
+
       - alert: NatterEventLoopSlow
         expr: |
           histogram_quantile(0.9, sum by (instance, le) (rate(natter_event_loop_lag_seconds_bucket{job="natter"}[5m])))

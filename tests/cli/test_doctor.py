@@ -56,7 +56,7 @@ async def test_all_is_well_exits_0_after_one_tiny_request_and_creates_nothing(ri
 
     assert status == 0, output
     assert [line.split()[:2] for line in output.splitlines()] == [
-        ["ok", about] for about in ("configuration:", "nats", "jetstream:", "llm:", "mcp")
+        ["ok", about] for about in ("configuration:", "nats", "jetstream:", "llm:", "mcp", "index:")
     ]
     assert "`serve` will create" in output and f"1 tool on {server.subject}" in output
     (request,) = rig.model.requests

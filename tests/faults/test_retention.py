@@ -12,11 +12,11 @@ from tests.rig import text_of, until
 PHOTO = b"\xff\xd8\xff" + bytes(600_000)
 
 
-async def sweep_of(rig, is_mine=lambda: True):
+async def sweep_of(rig, is_mine=lambda: True, index=None):
     """What was stored before this call is too old for it; what comes after is not."""
     inbox = await read_inbox(rig.js, rig.names)
     await asyncio.sleep(0.01)
-    return Sweep(rig.js, rig.names, inbox, datetime.timedelta(0), is_mine, lambda _: asyncio.sleep(0))
+    return Sweep(rig.js, rig.names, inbox, datetime.timedelta(0), is_mine, lambda _: asyncio.sleep(0), index)
 
 
 async def kept(rig):
@@ -48,6 +48,25 @@ async def test_the_service_leaves_nothing_of_idle_sessions(rig, fleet):
 
     await until(nothing_is_kept)
     assert {line["session_id"] for line in replica.logged("session_expired")} == {"ann", "cat"}
+
+
+async def test_each_thread_expires_by_itself_unless_something_is_to_happen_in_it(rig, monkeypatch):
+    monkeypatch.setattr("natter.bus.index._RECENT_THREADS", 1)
+    service, later = await rig.start(), {"channel": "control", "content": "x", "cron": "0 0 1 1 *"}
+    for sender, thread in (("ann", "idle"), ("ann", "due"), ("bob", "one"), ("bob", "two")):
+        await upload(rig, f"{sender}/{thread}/photo")
+        await rig.ask(sender, type="schedule", schedule_id="s", thread_id=thread, **later)
+        if thread != "due":  # its timer stays
+            await rig.ask(sender, channel="control", type="unschedule", schedule_id="s", thread_id=thread)
+    await until(rig.inbox_is_empty)
+    await (await sweep_of(rig, index=service.index)).run()
+    await (await sweep_of(rig, index=service.index)).run()  # the first has written bob's record
+
+    assert [one["thread_id"] for one in (await rig.api("threads", "ann"))["threads"]] == ["due"]
+    files = await rig.connection.client.jetstream().object_store(rig.names.files_bucket)
+    assert [one.name for one in await files.list()] == ["ann/due/photo"]
+    left = " ".join([*await kept(rig), *await rig.js.subjects(rig.names.index_stream, ">")])
+    assert ".bob" not in left and ".idle" not in left and ".ann.due" in left
 
 
 async def test_a_session_in_use_keeps_its_start_and_its_files(rig):

@@ -51,6 +51,8 @@ class Sweep:
         self._cutoff = datetime.datetime.now(datetime.UTC) - keep
         self._index = index if index and not index.problem else None
         self._looked_at = 0
+        self._expired_threads: set[str] = set()
+        """Each as `<sender's token>/<thread's token>`, which is how the names of its uploads begin."""
 
     async def run(self) -> None:
         names = self._names
@@ -95,6 +97,8 @@ class Sweep:
     async def _erase_rest(self, session: SessionId) -> None:
         """The workspace is the sender's, and goes with the last of their threads."""
         token = to_token(session.sender_id)
+        if session.named_thread:
+            self._expired_threads.add(f"{token}/{to_token(session.thread_id)}")
         if self._index:
             await self._index.erase(session.tokens)
             await ThreadList(self._index, token).put(session.thread_id, None)
@@ -131,13 +135,17 @@ class Sweep:
         # Listed in one go, since a removal shifts the later pages, and an object that is missed would lose its chunks.
         async for last in self._last_of(stream, await self._js.subjects(stream, f"$O.{bucket}.M.>")):
             described = _object_in(last)
-            if last.time < self._cutoff and not await self._is_in_use(described.name.partition("/")[0]):
+            if last.time < self._cutoff and await self._is_abandoned(described.name):
                 await self._js.purge(stream, last.subject, last.seq + 1)
             else:
                 kept.add(described.nuid)
         async for last in self._last_messages(stream, f"$O.{bucket}.C.*"):
             if last.time < self._cutoff and last.subject.rpartition(".")[2] not in kept:
                 await self._js.purge(stream, last.subject, last.seq + 1)
+
+    async def _is_abandoned(self, upload: str) -> bool:
+        folders = upload.split("/")[:-1][:2] or [upload]
+        return "/".join(folders) in self._expired_threads or not await self._is_in_use(folders[0])
 
     async def _is_in_use(self, token: str) -> bool:
         return bool(_sender_of(token)) and (await self._has_journal(token) or await self._has_input(token))

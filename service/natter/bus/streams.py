@@ -109,10 +109,10 @@ async def ensure_streams(js: JetStream, settings: NatsSettings) -> Inbox:
     raise BusError("others keep changing natter's streams")
 
 
-async def ensure_index(js: JetStream, settings: NatsSettings) -> str | None:
+async def ensure_index(js: JetStream, settings: NatsSettings, *, dry_run: bool = False) -> str | None:
     """Why the index cannot be used, or None. Permissions or limits from before it existed may leave it out."""
     names, connection = Names(settings.prefix), js.connection
-    wanted = index_stream(names, settings)
+    js, wanted = JetStream(connection, fail_if_refused=True), index_stream(names, settings)
     try:
         info = await find_stream(js, names.index_stream)
         found = info.config if info else None
@@ -122,7 +122,12 @@ async def ensure_index(js: JetStream, settings: NatsSettings) -> str | None:
             _check_shrinking(change, info.state.bytes)
             if unfit := list(unfit_settings(change.config, wanted, names, connection.max_payload)):
                 raise ConfigError("; ".join(unfit))
-        await _apply(js, change)
+        if dry_run:
+            (await check_server(js)).check_streams(
+                [one for one in (*await plan_streams(js, settings), change) if one.action]
+            )
+        else:
+            await _apply(js, change)
     except ConfigError as error:
         return f"the stream {names.index_stream} cannot be used: {error}"
     except BusError as error:

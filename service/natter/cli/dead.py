@@ -79,7 +79,8 @@ async def _list(settings: "NatsSettings", sender: str | None, as_json: bool) -> 
 
 def _summary(letter: "Letter") -> str:
     body = "(in base64: see --json)" if letter.body is None else shortened(letter.body, 100)
-    heading = f"{letter.number}  {letter.timestamp}  {letter.sender_id or '(no sender)'}  {letter.reason}"
+    whose = (letter.sender_id or "(no sender)") + (f", thread {letter.thread_id}" if letter.thread_id else "")
+    heading = f"{letter.number}  {letter.timestamp}  {whose}  {letter.reason}"
     return f"{shortened(heading, 600)}\n    {'(truncated) ' if letter.truncated else ''}{body}"
 
 

@@ -6,20 +6,41 @@ from collections.abc import Iterator
 import msgspec
 
 from natter.agent.messages import Image, Reasoning, Text, ToolCall, ToolMessage
+from natter.agent.state import ApprovalAsked
+from natter.agent.text import timestamp
 from natter.cli.common import image_note, one_line, printable, shortened
+from natter.conversation.schedules import schedule_views
 from natter.runtime.views import stats_view
 from natter.session.entries import BranchSummary, Compaction, CustomMessageEntry, Entry, Leaf, MessageEntry
 from natter.session.session import Session
+from natter.session.state import State
 from natter.session.tree import Tree
 
 _COMMON_FIELDS = ("type", "id", "parent_id", "timestamp")
 
 
-def overview(session: Session) -> str:
+def overview(session: Session, thread_id: str | None = None) -> str:
     state, stats = session.state, stats_view(session)
     assert state.header
     cells = (session.id, state.header.timestamp, f"{stats.messages} messages", f"{stats.total_tokens} tokens")
-    return "\t".join(one_line(cell).replace("\t", " ") for cell in (*cells, state.name or "")).rstrip()
+    return row(*cells, state.name or "", f"thread {thread_id}" if thread_id else "")
+
+
+def row(*cells: str) -> str:
+    return "\t".join(one_line(cell).replace("\t", " ") for cell in cells).rstrip()
+
+
+def outlook(state: State) -> Iterator[str]:
+    """What is still to happen, which no entry shows."""
+    lines = ["paused"] if state.paused else []
+    for wait in state.waits:
+        what = "approval" if isinstance(wait, ApprovalAsked) else wait.waits_for
+        call = f"{wait.call_id} {wait.tool_name} {_json(wait.arguments)}"
+        lines.append(f"waiting for {what} until {timestamp(wait.expires)}: {call}")
+    lines += [f"scheduled for {one.next_at}: {one.schedule_id} {one.content}" for one in schedule_views(state)]
+    if lines:
+        yield ""
+    yield from map(one_line, lines)
 
 
 def figures(session: Session) -> Iterator[str]:

@@ -53,11 +53,22 @@ def _page(found: "Status") -> str:
         table(("PARTITION", "OWNER", "WAITING", "IN PROGRESS", "OLDEST WAITING", "ROUTES"), partitions),
         f"Unanswered: {found.inbox_messages}, in {found.inbox_bytes:,} of {found.inbox_max_bytes:,} bytes. "
         f"Dead letters: {found.dead_letters}.",
+        _waits(found),
         _storage(found),
     ]
     if found.oldest_unanswered_s:
-        sections.insert(-1, f"Oldest unanswered input, approvals aside: {found.oldest_unanswered_s:g} s.")
+        sections.insert(-2, f"Oldest unanswered input, approvals aside: {found.oldest_unanswered_s:g} s.")
     return "\n\n".join(sections)
+
+
+def _waits(found: "Status") -> str:
+    index, refused = found.index, "Threads, schedules and late results are refused"
+    if index.problem:
+        return f"{refused}: {index.problem}."
+    counts = f"Sessions awaiting approval: {index.sessions_awaiting_approval}. Timers: {index.timers}"
+    older = f" {refused} while these older replicas run: {', '.join(found.older_replicas)}."
+    overdue = f", and {index.timers_overdue} OVERDUE" if index.timers_overdue else ""
+    return f"{counts}{overdue}.{older if found.older_replicas else ''}"
 
 
 def _storage(found: "Status") -> str:

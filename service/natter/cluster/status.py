@@ -8,15 +8,19 @@ from typing import Literal
 from msgspec import Struct, field
 
 from natter.agent.errors import JetStreamError
+from natter.bus.index import Index
 from natter.bus.jetstream import CONSUMER_NOT_FOUND, JetStream, Response
 from natter.bus.storage import is_reserve_spent, read_usage
 from natter.bus.streams import Inbox, read_inbox
 from natter.cluster.membership import Members, read_members, read_unanswered_since
 from natter.cluster.ownership import Claim, read_claims
+from natter.cluster.timers import time_of
 from natter.protocol.subjects import Names
 
 ReplicaState = Literal["serving", "draining", "gone"]
 StorageState = Literal["ok", "nearly_full", "full"]
+
+_OVERDUE_S = 120  # those that have fired are removed when their minute is over
 
 
 class Backlog(Struct, frozen=True):
@@ -78,6 +82,23 @@ class PartitionStatus(Struct):
     routes: str | None
 
 
+class IndexStatus(Struct):
+    """With a `problem`, nothing is counted. A timer is `overdue` if it is still stored 2 minutes after its time."""
+
+    problem: str | None = None
+    sessions_awaiting_approval: int = 0
+    timers: int = 0
+    timers_overdue: int = 0
+
+
+async def _read_index(js: JetStream, names: Names) -> IndexStatus:
+    if (index := await Index(js, names).check()).problem:
+        return IndexStatus(index.problem)
+    now, times = time.time(), [time_of(subject) / 1000 for subject in await index.subjects(names.index("timer", ">"))]
+    approvals = await index.subjects(names.index("approvals", ">"))
+    return IndexStatus(None, len(approvals), sum(at > now for at in times), sum(at < now - _OVERDUE_S for at in times))
+
+
 class Status(Struct):
     """`oldest_unanswered_s` is of all input, pulled or not, but for what waits for an approval."""
 
@@ -91,6 +112,9 @@ class Status(Struct):
     storage: StorageState = "ok"
     storage_used_bytes: int = 0
     storage_limit_bytes: int | None = None
+    index: IndexStatus = field(default_factory=IndexStatus)
+    older_replicas: list[str] = []
+    """While there are any, what needs the present format is refused."""
 
 
 async def read_status(js: JetStream, names: Names) -> Status:
@@ -123,6 +147,8 @@ async def read_status(js: JetStream, names: Names) -> Status:
         "full" if await is_reserve_spent(js, names) else "nearly_full" if usage.is_nearly_full else "ok",
         usage.used_bytes,
         usage.limit_bytes,
+        await _read_index(js, names),
+        sorted(members.older),
     )
 
 

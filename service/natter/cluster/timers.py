@@ -35,6 +35,11 @@ async def store_timer(index: Index, partitions: int, session: SessionId, at: flo
     return due, partition, subject
 
 
+def time_of(subject: str) -> int:
+    """A timer's time in milliseconds."""
+    return int(subject.rsplit(".", 3)[1])
+
+
 class Timers:
     """Holds in memory only the timers of the current minute, for the partitions that this replica owns."""
 
@@ -45,11 +50,13 @@ class Timers:
         """For each partition: the consumer under which it was read, and up to which minute."""
         self._fired: set[tuple[int, int]] = set()
         """The partitions and minutes that have yet to be purged."""
+        self._failing_since: int | None = None
 
     @property
     def lateness_s(self) -> float:
-        """How overdue the first timer is that is not in the inbox yet."""
-        return max(0, _now_ms() - self._due[0][0]) / 1000 if self._due else 0.0
+        """How overdue the first timer is that is not in the inbox yet, or may be while they cannot be listed."""
+        now = _now_ms()
+        return (now - min(now, self._due[0][0] if self._due else now, self._failing_since or now)) / 1000
 
     async def add(self, session: SessionId, at: float) -> None:
         due, partition, _ = timer = await store_timer(self._index, self._inbox.partitions, session, at)
@@ -57,9 +64,8 @@ class Timers:
             heapq.heappush(self._due, timer)
 
     async def run(self) -> None:
-        is_failing = False
         while True:
-            await asyncio.sleep(_RETRY_S if is_failing else _POLL_S)
+            await asyncio.sleep(_RETRY_S if self._failing_since else _POLL_S)
             if self._index.problem:
                 continue
             try:
@@ -67,11 +73,11 @@ class Timers:
                     await self._read(partition)
                     await self._fire()
                 await self._purge()
-                is_failing = False
+                self._failing_since = None
             except BusError as error:
-                if not is_failing:
+                if not self._failing_since:
                     log.warning("timers_delayed", error=str(error))
-                is_failing = True
+                    self._failing_since = _now_ms()
 
     async def _read(self, partition: int) -> None:
         """A new owner lists all timers once, since any number of minutes may have passed unserved."""
@@ -87,7 +93,7 @@ class Timers:
         try:
             async for page in self._index.js.subject_pages(names.index_stream, pattern):
                 for subject in page:
-                    if (due := int(subject.rsplit(".", 3)[1])) // _MINUTE_MS <= minute:
+                    if (due := time_of(subject)) // _MINUTE_MS <= minute:
                         heapq.heappush(self._due, (due, partition, subject))
         except BusError:
             del self._read_until[partition]

@@ -63,7 +63,8 @@ class AgentRun(Job):
             waits.announce()
         elif not state.late_call_id:
             self.live.open_turn = state.turns
-        self._watch = setup.watch_run(writer.name, state.id, next(iter(fresh), None)) if setup.watch_run else None
+        first, why = next(iter(fresh), None), cause.cause if cause else None
+        self._watch = setup.watch_run(writer.name, state.id, first, why) if setup.watch_run else None
 
     async def perform(self) -> Ending:
         if self._fresh:

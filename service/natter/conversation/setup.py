@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from natter.agent.errors import AgentError
-from natter.agent.events import Event, Reply
+from natter.agent.events import Cause, Event, Reply
 from natter.agent.hooks import HookChain
 from natter.agent.messages import Usage, UserMessage
 from natter.agent.model import DEFAULT_MODEL, Model
@@ -58,7 +58,7 @@ class RunWatch(Protocol):
         """Not called for a run that is left to another process."""
 
 
-WatchRun = Callable[[SessionId, str, Input | None], RunWatch]
+WatchRun = Callable[[SessionId, str, Input | None, Cause | None], RunWatch]
 """Takes the session, the run's ID and, unless the run is resumed, its first input."""
 
 

@@ -22,7 +22,7 @@ from natter.bus.connection import Connection, advice_on
 from natter.bus.jetstream import JetStream
 from natter.bus.settings import NatsSettings, connect_options, without_login
 from natter.bus.storage import STORAGE_FULL, account_usage, is_reserve_spent, read_usage
-from natter.bus.streams import duplicate_warning, plan_streams
+from natter.bus.streams import duplicate_warning, ensure_index, plan_streams
 from natter.llm.models import build_models
 from natter.llm.schemas import is_simple
 from natter.llm.settings import ModelSettings
@@ -93,6 +93,8 @@ async def check_surroundings(config: Config, timeout_s: float, *, with_tools: bo
             if not (finding.advice or finding.skipped):
                 well.add(finding.about)
             yield finding
+        if connection and "jetstream" in well:  # alone, since NATS reports a refusal apart from its request
+            yield await _bounded("index", _check_index(config, connection), timeout_s)
         answering = {section: each for section, each in models.items() if section in well}
         if with_tools and answering:
             reachable = replace(config, mcp=[each for each in config.mcp if f"mcp {each.name}" in well])
@@ -236,6 +238,16 @@ async def _describe_streams(js: JetStream, settings: NatsSettings) -> str:
     verdict = f"`serve` will {plan}" if plan else "the streams match the settings"
     warning = duplicate_warning([change.config for change in changes], Names(settings.prefix))
     return f"{verdict}; {warning}" if warning else verdict
+
+
+async def _check_index(config: Config, connection: Connection) -> str:
+    """`serve` runs without it, so that is a failure only for a configuration that needs it."""
+    if not (problem := await ensure_index(JetStream(connection), config.nats, dry_run=True)):
+        return "threads, schedules and calls that wait can be used"
+    detail = f"{problem}, so threads, schedules, late results and operators' approvals are refused"
+    if config.tools.operator_approval or config.agent.client_tools or "natter.tools.reminders" in config.tools.python:
+        raise _Failed(detail, "grant what deploy/nats/service.conf has for the index, and allow one more stream")
+    raise _Skipped(detail)
 
 
 async def _check_storage(js: JetStream, settings: NatsSettings, *, is_new: bool) -> None:

@@ -10,11 +10,11 @@ from natter.agent.errors import Fenced, UnreadableSession
 from natter.agent.messages import DEFAULT_THREAD
 from natter.agent.text import timestamp
 from natter.bus.index import Index, ThreadList
-from natter.bus.jetstream import with_retries
+from natter.bus.jetstream import JetStream, with_retries
 from natter.bus.journal import JetStreamJournal
 from natter.cluster.timers import store_timer
 from natter.protocol.responses import ThreadSummary
-from natter.protocol.subjects import SessionId, to_token
+from natter.protocol.subjects import Names, SessionId, to_token
 from natter.runtime.thread import approvals_of, summary_of
 from natter.session.images import ImageLimits
 from natter.session.journal import Deleted
@@ -58,12 +58,8 @@ class Reindex:
         """Of every sender, or of one."""
         token, names = to_token(sender_id) if sender_id else "*", self._names
         threads: dict[str, set[str]] = collections.defaultdict(set)
-        for pattern in (token, f"{token}.t.*"):
-            for subject in await with_retries(self._js.subjects, names.journal_stream, names.journal(pattern)):
-                if session := SessionId.from_token(subject.removeprefix(names.journal(""))):
-                    threads[session.sender_id].add(session.thread_id)
         self._with_approvals = await self._index.sessions(names.index("approvals", token, "*"))
-        for session in self._with_approvals:
+        for session in (*await stored_sessions(self._js, names, token), *self._with_approvals):
             threads[session.sender_id].add(session.thread_id)
         listed = {one.sender_id for one in await self._index.sessions(names.index("sender", token))}
         senders = iter(threads.keys() | listed)
@@ -134,6 +130,15 @@ class Reindex:
             return None
         inputs = f"{self._names.prefix}.in.*.*.{to_token(sender_id)}"
         return default.deleted if await with_retries(self._js.next, self._names.inbox_stream, inputs, 0) else None
+
+
+async def stored_sessions(js: JetStream, names: Names, token: str) -> list[SessionId]:
+    """Those that have a journal, of one sender or of `*`."""
+    found = []
+    for pattern in (token, f"{token}.t.*"):
+        subjects = await with_retries(js.subjects, names.journal_stream, names.journal(pattern))
+        found += [SessionId.from_token(subject.removeprefix(names.journal(""))) for subject in subjects]
+    return [session for session in found if session]
 
 
 def _wake_at(state: State) -> float | None:

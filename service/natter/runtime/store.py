@@ -5,22 +5,29 @@ import contextlib
 import datetime
 import functools
 import time
+from collections.abc import Iterable, Sequence
 
 import msgspec
 from msgspec import Struct
 
 from natter.agent.errors import BusError, Fenced, NoAnswer, StorageError, UnreadableSession
+from natter.agent.messages import DEFAULT_THREAD
 from natter.agent.text import new_id
-from natter.bus.erasure import erase_sender_data
+from natter.bus.erasure import erase_sender_data, erase_thread_data
 from natter.bus.index import Index, ThreadList
 from natter.bus.jetstream import JetStream, Response, with_retries
 from natter.bus.journal import JetStreamJournal
 from natter.bus.memories import JetStreamKeeper
 from natter.bus.storage import StorageFull, is_out_of_room, is_reserve_spent, spend_reserve
+from natter.bus.streams import read_inbox
 from natter.cluster.membership import read_members
-from natter.protocol.subjects import Names, from_token, to_token
+from natter.protocol.subjects import Names, SessionId, to_token
+from natter.runtime.reindex import Reindex, Report, stored_sessions
+from natter.runtime.thread import summary_of
+from natter.session.entries import Entry
 from natter.session.journal import Deleted, Header, Journal
 from natter.session.memories import MemoryKeeper
+from natter.session.session import Session
 from natter.session.store import Store, checked_id
 
 _READERS = 16
@@ -44,11 +51,13 @@ class _Outcome(Struct):
 
 
 class JetStreamStore(Store):
-    def __init__(self, js: JetStream, names: Names) -> None:
-        self._js, self._names = js, names
+    """An ID is a sender's. With no `thread_id` it names their default thread, and `delete` erases all of theirs."""
+
+    def __init__(self, js: JetStream, names: Names, thread_id: str | None = None) -> None:
+        self._js, self._names, self._thread_id = js, names, thread_id
 
     def journal(self, session_id: str) -> Journal:
-        return JetStreamJournal(self._js, self._names, to_token(checked_id(session_id)))
+        return JetStreamJournal(self._js, self._names, self._session(session_id).token)
 
     @functools.cached_property
     def memories(self) -> MemoryKeeper:
@@ -56,29 +65,60 @@ class JetStreamStore(Store):
         return JetStreamKeeper(self._js, self._names)
 
     async def list(self) -> list[str]:
-        subjects = iter(await with_retries(self._js.subjects, self._names.journal_stream, self._names.journal("*")))
-        found = []
+        return sorted({session.sender_id for session in await self.sessions()})
+
+    async def sessions(self, sender_id: str | None = None) -> Sequence[SessionId]:
+        """Every thread of every sender or of one, sorted. It reads the journals, and so needs no index."""
+        token = "*" if sender_id is None else to_token(checked_id(sender_id))
+        stored, found = iter(await stored_sessions(self._js, self._names, token)), []
 
         async def look_through() -> None:
-            for subject in subjects:
-                if (session_id := _session_id(subject)) and await self._has_header(session_id):
-                    found.append(session_id)
+            for session in stored:
+                if await self._has_header(session):
+                    found.append(session)
 
         await asyncio.gather(*(look_through() for _ in range(_READERS)))
         return sorted(found)
+
+    def thread(self, thread_id: str) -> "JetStreamStore":
+        """The same store, with each ID naming this thread."""
+        return JetStreamStore(self._js, self._names, thread_id)
+
+    async def reindex(self, sender_id: str | None = None) -> Report:
+        """Rebuilds the index from the journals of every sender, or of one."""
+        partitions = (await read_inbox(self._js, self._names)).partitions
+        return await Reindex(await self._index(), partitions).run(sender_id)
 
     async def delete(self, session_id: str) -> None:
         """Erases what the `delete` command erases. A running service is sent it, since a run may have to stop."""
         token = to_token(checked_id(session_id))
         try:
-            if not await self._have_deleted(token):
-                await self.erase(token)
+            if await self._have_deleted(token):
+                return
+            await (self.erase(token) if self._thread_id is None else self._erase_thread(self._session(session_id)))
         except BusError as error:
             raise StorageError(f"the session may be only partly erased; delete it again: {error}") from None
 
-    async def _has_header(self, session_id: str) -> bool:
+    def _session(self, sender_id: str) -> SessionId:
+        return SessionId(checked_id(sender_id), self._thread_id or DEFAULT_THREAD)
+
+    async def _index(self) -> Index:
+        if (index := await Index(self._js, self._names).check()).problem:
+            raise StorageError(f"this needs the index, but {index.problem}")
+        return index
+
+    async def _begin(self, header: Header, entries: Iterable[Entry]) -> None:
+        if not (session := self._session(header.id)).named_thread:
+            await super()._begin(header, entries)
+            return
+        threads = ThreadList(await self._index(), to_token(header.id))
+        await super()._begin(header, entries)
+        state = (await Session.load(header.id, self.journal(header.id))).state
+        await threads.put(session.thread_id, summary_of(session.thread_id, state))
+
+    async def _has_header(self, session: SessionId) -> bool:
         """Before the header there can only be a deletion's marker, its reply and refusals."""
-        journal = self.journal(session_id)
+        journal = JetStreamJournal(self._js, self._names, session.token)
         await journal.open()
         try:
             async with contextlib.aclosing(journal.read()) as batches:
@@ -97,7 +137,8 @@ class JetStreamStore(Store):
     async def _have_deleted(self, token: str) -> bool:
         """False if the service cannot: it is unable to read the session, or it has stopped."""
         js, names, command_id = self._js, self._names, new_id()
-        command = msgspec.json.encode({"id": command_id, "type": "delete"})
+        thread = {} if self._thread_id is None else {"thread_id": self._thread_id}
+        command = msgspec.json.encode({"id": command_id, "type": "delete", **thread})
         seen = (await with_retries(js.info, names.outbox_stream)).state.last_seq
         if await self._is_served():
             try:
@@ -132,11 +173,8 @@ class JetStreamStore(Store):
 
     async def erase(self, token: str) -> None:
         """Needs no replica, and no room. Leaves no command in the inbox, to delete a session that is imported later."""
-        js, names = self._js, self._names
-        end = (await with_retries(js.call, f"STREAM.INFO.{names.inbox_stream}", None, _InboxInfo)).state
-        assert end
-        marker = Deleted(end.last_seq + 1, max(0, int(end.last_ts.timestamp() * 1000) + 1) * 1_000_000)
-        await with_retries(js.purge, names.inbox_stream, self._inputs(token), end.last_seq + 1)
+        js, names, marker = self._js, self._names, await self._marker(one_thread=False)
+        await with_retries(js.purge, names.inbox_stream, self._inputs(token), marker.sequence)
         journal = JetStreamJournal(js, names, token)
         await journal.open()
 
@@ -156,14 +194,22 @@ class JetStreamStore(Store):
         except Fenced:
             raise StorageError("a replica has just written to the session; delete it again") from None
 
+    async def _erase_thread(self, session: SessionId) -> None:
+        """The thread's input stays in the inbox, among the sender's other input, and the marker keeps it out."""
+        index, journal = await self._index(), self.journal(session.sender_id)
+        await journal.open()
+        try:
+            await journal.erase(await self._marker(one_thread=True))
+        except Fenced:
+            raise StorageError("a replica has just written to the session; delete it again") from None
+        await erase_thread_data(index, session)
+        await ThreadList(index, to_token(session.sender_id)).put(session.thread_id, None)
+
+    async def _marker(self, *, one_thread: bool) -> Deleted:
+        """It comes after all that the inbox has."""
+        end = (await with_retries(self._js.call, f"STREAM.INFO.{self._names.inbox_stream}", None, _InboxInfo)).state
+        assert end
+        return Deleted(end.last_seq + 1, max(0, int(end.last_ts.timestamp() * 1000) + 1) * 1_000_000, one_thread)
+
     def _inputs(self, token: str) -> str:
         return f"{self._names.prefix}.in.*.*.{token}"
-
-
-def _session_id(subject: str) -> str | None:
-    """None for a subject that natter would not write to."""
-    token = subject.rpartition(".")[2]
-    with contextlib.suppress(ValueError):
-        if to_token(session_id := from_token(token)) == token:
-            return session_id
-    return None

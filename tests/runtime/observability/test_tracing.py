@@ -9,8 +9,9 @@ from aiohttp import web
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
-from natter import tool
+from natter import Deferred, tool
 from natter.agent.errors import ConfigError
+from natter.agent.text import timestamp
 from natter.runtime.config import load_config
 from natter.runtime.observability.tracing import load_tracing
 from natter.testing import call, fail, say
@@ -285,3 +286,22 @@ async def test_delete_still_erases_the_workspace(collector, rig, tmp_path):
     assert (await rig.ask("ann", type="delete"))["status"] == "ok"
 
     assert list(tmp_path.iterdir()) == []
+
+
+async def test_no_span_stays_open_through_a_wait_and_a_run_says_what_started_it(collector, rig):
+    async def ticket(value: str):
+        return Deferred("It is open.")
+
+    await rig.start([tool(ticket)], tracing=ON)
+    sent = rig.send("ann", "call ticket x", thread_id="trip")
+    call_id = (await rig.event("tool_call_waiting"))["call_id"]
+    [parked] = map(attributes, await until(lambda: collector.named("invoke_agent")))
+    await rig.ask("ann", channel="control", type="resolve", call_id=call_id, content="done", thread_id="trip")
+    woken = attributes(await collector.run(sent))
+    await rig.ask("ann", channel="control", type="schedule", content="ring", at=timestamp())
+    scheduled = attributes((await until(lambda: collector.named("invoke_agent")[2:]))[0])
+
+    assert (parked["natter.run.status"], parked["natter.thread.id"]) == ("waiting", "trip")
+    assert (woken["natter.run.status"], woken["natter.run.id"]) == ("ok", parked["natter.run.id"])
+    assert attributes(collector.named("execute_tool")[0])["natter.tool.waits_for"] == "result"
+    assert (scheduled["natter.run.cause"], scheduled["natter.run.resumed"]) == ("schedule", False)

@@ -1,6 +1,7 @@
 """What Prometheus scrapes, and the log lines about sessions. Neither holds a message's text or a sender's label."""
 
 import functools
+import itertools
 import math
 import time
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ from natter.agent.events import (
     ToolCallWaiting,
     ToolExecutionEnd,
 )
-from natter.agent.messages import AssistantMessage
+from natter.agent.messages import AssistantMessage, WaitsFor
 from natter.agent.model import DeltaKind, Model, ModelRequest, constrains
 from natter.agent.tool import Toolbox
 from natter.llm.fallback import CircuitBreaker
@@ -90,6 +91,10 @@ class Metrics:
         self.forget_backlog()
         for outcome in ("ok", "aborted", "dead", *get_args(ErrorCode)):
             self.inputs.labels(outcome)  # a rate needs the zero before the first one
+        for kind in ("approval", *get_args(WaitsFor)):
+            self.waits.labels(kind)
+        for cause, status in itertools.product(("call", "schedule"), ("ok", "error", "aborted")):
+            self.unasked.labels(cause, status)
 
     def watch_models(self, breakers: list[CircuitBreaker]) -> None:
         """Shows which models are skipped. Several sections may name the same model."""

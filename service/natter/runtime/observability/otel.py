@@ -17,7 +17,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from natter.agent.callbacks import Callback, within
 from natter.agent.errors import ConfigError, TimedOut
-from natter.agent.events import Reply
+from natter.agent.events import Cause, Reply
 from natter.agent.model import Model
 from natter.agent.tool import Toolbox
 from natter.bus.connection import Connection
@@ -103,7 +103,7 @@ class OtelTracing(Tracing):
         except TimedOut:
             log.warning("spans_not_flushed", waited_s=_FLUSH_S)
 
-    def _start_run(self, session: SessionId, run_id: str, first: Input | None) -> RunSpan:
+    def _start_run(self, session: SessionId, run_id: str, first: Input | None, cause: Cause | None) -> RunSpan:
         headers = (first and first.trace_headers) or {}
         attributes = {
             "gen_ai.operation.name": "invoke_agent",
@@ -111,10 +111,11 @@ class OtelTracing(Tracing):
             "gen_ai.conversation.id": session.sender_id,
             **({"natter.thread.id": session.thread_id} if session.named_thread else {}),
             "natter.run.id": run_id,
-            "natter.run.resumed": first is None,
+            "natter.run.resumed": first is None and cause is None,
+            **({"natter.run.cause": cause.type} if cause else {}),
         }
         name = f"invoke_agent {self._agent_name}"
-        span = self._tracer.start_span(name, read_context(headers), attributes=attributes)  # type: ignore[arg-type]
+        span = self._tracer.start_span(name, read_context(headers), attributes=attributes)
         return RunSpan(span, headers, functools.partial(self._remember, session.sender_id, log_fields(span)))
 
     def _remember(self, sender_id: str, fields: dict[str, str], input_ids: list[str]) -> None:

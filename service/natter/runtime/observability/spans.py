@@ -133,6 +133,8 @@ class TracedToolbox:
                 result = await tool.execute(arguments, context)
                 if getattr(result, "is_error", False):
                     _fail(span, "tool_error")
+                if waits_for := getattr(result, "waits_for", None):
+                    span.set_attribute("natter.tool.waits_for", waits_for)
                 return result
 
         return dataclasses.replace(tool, execute=execute)
