@@ -115,6 +115,10 @@ class NotSent(BusError):
     """The request certainly reached nobody."""
 
 
+class NoPermission(NotSent):
+    """NATS refuses this user the subject."""
+
+
 class NoResponders(NotSent):
     """Nothing listens on the subject."""
 

@@ -19,7 +19,7 @@ from msgspec import Struct
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from natter.agent.errors import ConfigError, NoAnswer, NoResponders, NotSent, PayloadTooLarge
+from natter.agent.errors import ConfigError, NoAnswer, NoPermission, NoResponders, NotSent, PayloadTooLarge
 from natter.agent.text import describe
 from natter.bus.nats_py import NatsClient
 from natter.protocol.subjects import is_publishable
@@ -160,7 +160,7 @@ class Connection:
         """Raises `NotSent` or `NoAnswer`. Pass no timeout only where the caller's own deadline cancels it.
 
         With `survive_disconnect` it keeps waiting through a reconnect, after which the answer may still come.
-        With `fail_if_refused`, a missing permission is `NotSent` at once, and not a timeout. NATS names only the
+        With `fail_if_refused`, a missing permission is `NoPermission` at once, and not a timeout. NATS names only the
         subject that it refused, so that is for requests which are safe to repeat.
         """
         loop = asyncio.get_running_loop()
@@ -282,7 +282,7 @@ class Connection:
 def _refusal(error: Exception | None, subject: str) -> NotSent | None:
     complaint = str(error).lower()
     if "permissions violation" in complaint and f'"{subject.lower()}"' in complaint:
-        return NotSent(f"this NATS user has no permission for {subject}")
+        return NoPermission(f"this NATS user has no permission for {subject}")
     return None
 
 

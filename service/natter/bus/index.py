@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from natter.agent.errors import AgentError, BusError, JetStreamError
+from natter.agent.errors import AgentError, JetStreamError, NoPermission
 from natter.agent.events import ToolApprovalRequested
 from natter.agent.text import cut
 from natter.bus.jetstream import STREAM_NOT_FOUND, WRONG_LAST_SEQUENCE, JetStream, with_retries
@@ -39,13 +39,12 @@ class Index:
         stream, connection, self.problem = self.names.index_stream, self.js.connection, None
         try:
             await JetStream(connection, fail_if_refused=True).info(stream)
-        except BusError as error:
-            if isinstance(error, JetStreamError) and error.number == STREAM_NOT_FOUND:
-                self.problem = f"the stream {stream} is missing"
-            elif stream.lower() in str(connection.last_error).lower():
-                self.problem, connection.last_error = f"this NATS user has no permission for the stream {stream}", None
-            else:
+        except NoPermission:
+            self.problem = f"this NATS user has no permission for the stream {stream}"
+        except JetStreamError as error:
+            if error.number != STREAM_NOT_FOUND:
                 raise
+            self.problem = f"the stream {stream} is missing"
         return self
 
     async def put(self, subject: str, data: bytes) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import structlog
 from msgspec import Struct
 
-from natter.agent.errors import BusError, ConfigError, JetStreamError
+from natter.agent.errors import BusError, ConfigError, JetStreamError, NoPermission
 from natter.agent.text import new_id
 from natter.bus.account import StreamChange, check_server
 from natter.bus.jetstream import STREAM_NAME_IN_USE, STREAM_NOT_FOUND, JetStream, StreamInfo
@@ -130,11 +130,10 @@ async def ensure_index(js: JetStream, settings: NatsSettings, *, dry_run: bool =
             await _apply(js, change)
     except ConfigError as error:
         return f"the stream {names.index_stream} cannot be used: {error}"
-    except BusError as error:
-        if names.index_stream.lower() in str(connection.last_error).lower():
-            connection.last_error = None
-            return f"this NATS user has no permission for the stream {names.index_stream}"
-        if not (isinstance(error, JetStreamError) and error.number == STREAM_NAME_IN_USE):
+    except NoPermission:
+        return f"this NATS user has no permission for the stream {names.index_stream}"
+    except JetStreamError as error:
+        if error.number != STREAM_NAME_IN_USE:
             raise
     return None
 

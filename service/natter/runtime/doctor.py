@@ -93,7 +93,7 @@ async def check_surroundings(config: Config, timeout_s: float, *, with_tools: bo
             if not (finding.advice or finding.skipped):
                 well.add(finding.about)
             yield finding
-        if connection and "jetstream" in well:  # alone, since NATS reports a refusal apart from its request
+        if connection and "jetstream" in well:
             yield await _bounded("index", _check_index(config, connection), timeout_s)
         answering = {section: each for section, each in models.items() if section in well}
         if with_tools and answering:
