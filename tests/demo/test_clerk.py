@@ -40,6 +40,14 @@ def test_an_order_means_the_named_wine_or_one_of_the_latest_offer(wish, wine_id,
     assert choose_call(wish, results) == ("reserve", {"wine_id": wine_id, "bottles": bottles})
 
 
+@pytest.mark.parametrize(
+    "wish", ["Remind me in an hour to open the Malbec", "remind me to open the Malbec in 60 minutes"]
+)
+def test_a_reminder_is_set_for_the_time_that_was_asked(wish, monkeypatch):
+    monkeypatch.setattr("time.time", lambda: 0)
+    assert choose_call(wish, []) == ("set_reminder", {"text": "open the Malbec", "at": "1970-01-01T01:00:00.000Z"})
+
+
 def test_small_talk_calls_nothing():
     assert choose_call("Hello there", []) is None
 

@@ -13,7 +13,9 @@ from natter.demo.model import scripted_model
 from natter.demo.shop import SUBJECT
 from natter.testing import NatsServer, ToolServer
 from tests.cli.program import natter
+from tests.demo.support import stock
 from tests.demo.test_shop import database, shop  # noqa: F401
+from tests.rig import text_of, until
 
 ROOT = Path(__file__).parents[2]
 CONFIG = tomllib.loads((ROOT / "config/sommelier.toml").read_text("utf-8"))
@@ -57,6 +59,26 @@ class TestCustomers:
         assert await database.execute("SELECT count(*), sum(bottles) FROM reservations") == [(approved, bottles)]
 
 
+async def test_a_large_order_waits_for_the_shop_while_the_chat_goes_on_and_a_reminder_arrives(rig, start_agent, shop):  # noqa: F811
+    async def unasked(cause):
+        found = await until(lambda: [one for one in rig.replies if one.get("cause", {}).get("type") == cause])
+        return text_of(*found)
+
+    await start_agent()
+    rig.send("ann", "Order 24 bottles of the Malbec")
+    approval = {"type": "approve", "call_id": (await rig.event("tool_approval_requested"))["call_id"], "approved": True}
+
+    assert (await rig.ask("ann", **approval))["status"] == "error"
+    assert "Salt Ladder" in await rig.answer("ann", "And a white for grilled fish?")
+    assert await rig.answer("ann", "Remind me in 1 second to chill it") == "I will remind you."
+    assert await unasked("schedule") == "A reminder: chill it"
+    assert await stock(shop, "Malbec") == 40
+
+    await rig.ask("ann", channel="control", **approval)
+    assert "set aside 24 x **Paper Condor Malbec**" in await unasked("call")
+    assert await stock(shop, "Malbec") == 16
+
+
 async def test_the_clerk_answers_from_the_skill(rig, start_agent):
     await start_agent()
     assert "White and rosé: 8 to 12 °C." in await rig.answer("ann", "How do I serve it?")
@@ -80,7 +102,7 @@ async def test_stock_that_does_not_add_up_is_a_problem(rig, start_agent, databas
 
 async def test_a_tool_that_fails_is_a_problem_but_too_little_stock_is_not(rig, start_agent, database):  # noqa: F811
     await start_agent()
-    assert await problems_of(rig, customer.Visit(["A red?", "Reserve 99 of the first."], approves=True)) == ""
+    assert await problems_of(rig, customer.Visit(["A red?", "Reserve 12 of the Nebbiolo."], approves=True)) == ""
     await database.execute("DROP TABLE reservations")
     assert "reserve failed: The shop's database is unavailable" in await problems_of(rig)
 

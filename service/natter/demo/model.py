@@ -2,12 +2,14 @@
 
 import functools
 import re
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
 
+from natter.agent.text import timestamp
 from natter.demo.cellar import Reservation, Wine, catalogue
 from natter.testing.model import Answer, ScriptedModel, call, say
 from natter.tools.catalogue import LOAD_SKILL
@@ -39,6 +41,10 @@ _COUNT = re.compile(r"\b(\d{1,3})\b")
 _ORDER = re.compile(r"\b(reserve|buy|order|take|aside)\b")
 _BROWSE = re.compile(r"\b(wines?|recommend|suggest|have|stock|cheap|anything|something)\b")
 _DESCRIBED = re.compile(r"\bsomething ((?:for|with|to) .*|\w+ and \w+)")
+_REMIND = re.compile(r"\bremind me\b", re.IGNORECASE)
+_DELAY = re.compile(r"\s*\bin (\d{1,3}|an?) (second|minute|hour|day)s?\b", re.IGNORECASE | re.ASCII)
+_SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400}
+_NOT_FROM_THE_USER = re.compile(r"\[Not from the user: (?:(a reminder)[^\]]*\]|.*?\]\n)\s*(.*)", re.DOTALL)
 _SERVING = re.compile(r"\b(serve|serving|temperature|chill|decant|glasses)\b")
 _SERVING_ADVICE = re.compile(r"\A<skill .*^## Serving$(.*?)^(?:##|</skill>)", re.DOTALL | re.MULTILINE)
 _RESULT: msgspec.json.Decoder[list[Wine] | Reservation] = msgspec.json.Decoder(list[Wine] | Reservation)
@@ -46,7 +52,7 @@ _RESULT: msgspec.json.Decoder[list[Wine] | Reservation] = msgspec.json.Decoder(l
 HELP = (
     "I am a **scripted** stand-in for a model and know only keywords. Ask for wine by colour, country, grape, food "
     "or price (*an Italian red under 30*), then reserve some (*reserve two bottles of the first*) or ask *how do I "
-    "serve it?*"
+    "serve it?* I can also remind you (*remind me in 10 seconds to chill it*)."
 )
 
 Call = tuple[str, dict[str, object]]
@@ -74,6 +80,8 @@ def _answer(pace_s: float, request: dict[str, Any]) -> Answer:
     *earlier, last = msgspec.convert(request["messages"], list[_ChatMessage])
     if last.role == "tool":
         return say(explain(last.text), pace_s=pace_s)
+    if news := _NOT_FROM_THE_USER.match(last.text):  # a reminder is due, or the shop has decided on an order
+        return say(f"A reminder: {news[2]}" if news[1] else explain(news[2]), pace_s=pace_s)
     results = (message.text for message in reversed(earlier) if message.role == "tool")
     if request.get("tools") and (chosen := choose_call(last.text, results)):
         return call(*chosen)
@@ -82,6 +90,10 @@ def _answer(pace_s: float, request: dict[str, Any]) -> Answer:
 
 def choose_call(wish: str, earlier_results: Iterable[str]) -> Call | None:
     """The tool and its arguments, if the wish has a keyword. `earlier_results` come newest first."""
+    if _REMIND.search(wish) and (delay := _DELAY.search(wish)):
+        seconds = (int(delay[1]) if delay[1].isdecimal() else 1) * _SECONDS[delay[2].casefold()]
+        text = _REMIND.split(_DELAY.sub("", wish), 1)[-1].strip().removeprefix("to ")
+        return "set_reminder", {"text": text, "at": timestamp(time.time() + seconds)}
     wish = wish.lower()
     if _ORDER.search(wish) and (wine := _wine_meant(wish, earlier_results)):
         return "reserve", {"wine_id": wine.id, "bottles": _bottles(wish.replace(_short_name(wine), ""))}
@@ -102,6 +114,8 @@ def choose_call(wish: str, earlier_results: Iterable[str]) -> Call | None:
 def explain(result: str) -> str:
     if advice := _SERVING_ADVICE.search(result):
         return f"This is how we serve wine:\n\n{advice[1].strip()}"
+    if result.startswith('{"schedule_id"'):
+        return "I will remind you."
     match _read(result):
         case Reservation(id=number, name=name, bottles=bottles, total=total):
             return f"I have set aside {bottles} x **{name}**, €{total:.2f} in all. Your reservation is number {number}."

@@ -61,6 +61,8 @@ async def run_stack(
             "NATTER_AGENT__SYSTEM_PROMPT": (_HERE / "prompt.md").read_text("utf-8"),
             "NATTER_RESOURCES__SKILLS": json.dumps([str(_HERE / "skills")]),
             "NATTER_TOOLS__APPROVAL": "reserve",
+            "NATTER_TOOLS__PYTHON": json.dumps(["natter.tools.reminders", "natter.tools.clock"]),
+            "NATTER_AGENT__HOOKS": "natter.demo.orders",
             "NATTER_MCP__0__NAME": "cellar",
             "NATTER_MCP__0__SUBJECT": SUBJECT,
         }
