@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from natter.agent.hooks import Turn as Turn
     from natter.agent.messages import AssistantMessage as AssistantMessage
     from natter.agent.messages import CustomMessage as CustomMessage
+    from natter.agent.messages import File as File
     from natter.agent.messages import Image as Image
     from natter.agent.messages import Reasoning as Reasoning
     from natter.agent.messages import Text as Text
@@ -54,7 +55,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "agent.errors": "AgentError BusError ConfigError NatterError NoAnswer NotSent StorageError ToolError",
     "agent.hooks": "Ask Block Hooks Request RunInfo RunStart SummaryRequest Turn",
-    "agent.messages": "AssistantMessage CustomMessage Image Reasoning Text ToolCall ToolMessage Usage UserMessage",
+    "agent.messages": "AssistantMessage CustomMessage File Image Reasoning Text ToolCall ToolMessage Usage UserMessage",
     "agent.model": "ModelRequest",
     "agent.events": "Reply",
     "agent.tool": "Deferred Tool ToolContext ToolResult",

@@ -16,7 +16,7 @@ from natter.agent.callbacks import within
 from natter.agent.errors import Parked, TimedOut, ToolError
 from natter.agent.events import ToolExecutionEnd, ToolExecutionStart, ToolExecutionUpdate
 from natter.agent.hooks import Ask, Block, HookChain, RunInfo
-from natter.agent.messages import Content, CustomMessage, Image, Text, ToolCall, ToolMessage, open_calls
+from natter.agent.messages import Content, CustomMessage, File, Image, Text, ToolCall, ToolMessage, open_calls
 from natter.agent.questions import Resumption
 from natter.agent.run import CallRules, Run
 from natter.agent.state import CALL_RESULT, ApprovalAsked, CallFinished, CallLeftOpen, CallStarted, Wait
@@ -249,9 +249,17 @@ async def _execute(run: Run, tool: Tool, call: ToolCall) -> ToolResult:
 
 
 async def _after_tool(run: Run, call: ToolCall, result: ToolResult) -> ToolResult:
+    result = await _with_files_read(run, result)
     if "after_tool" not in run.hooks:
         return result
-    return await run.hooks.pass_along("after_tool", run.info, call, value=result)
+    return await _with_files_read(run, await run.hooks.pass_along("after_tool", run.info, call, value=result))
+
+
+async def _with_files_read(run: Run, result: ToolResult) -> ToolResult:
+    content = getattr(result, "content", None)  # a malformed result is named later
+    if isinstance(content, list | tuple) and any(isinstance(part, Image | File) for part in content):
+        return replace(result, content=await run.files.read(content))
+    return result
 
 
 def _leave_open(run: Run, call: ToolCall, wait: Wait) -> ToolMessage:
@@ -324,6 +332,7 @@ def _context(run: Run, call: ToolCall, headers: dict[str, str]) -> ToolContext:
         run.go_ahead,
         info.thread_id,
         run.schedules,
+        run.files,
         _headers=headers,
         _resumption=resumption,
     )
@@ -344,7 +353,9 @@ def _bounded_content(result: ToolResult, rules: CallRules) -> list[Content]:
         if chars_left <= 0 or index == _MAX_PARTS:
             content.append(Text(f"\n[cut: {len(result.content) - index} more parts]"))
             break
-        if not isinstance(part, Image):
+        if isinstance(part, File):  # it has been read within limits of its own
+            content.append(part)
+        elif not isinstance(part, Image):
             content.append(Text(well_formed(cut(part.text, chars_left))))
             chars_left -= len(part.text)
         elif (size := len(part.url) * 3 // 4) <= image_bytes_left:

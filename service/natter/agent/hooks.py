@@ -22,6 +22,7 @@ from natter.agent.messages import (
     AssistantMessage,
     Content,
     CustomMessage,
+    File,
     Image,
     Message,
     Reasoning,
@@ -43,7 +44,7 @@ Maybe: TypeAlias = T | Awaitable[T | None] | None
 
 _MAX_WAITING_EVENTS = 10_000
 _Part = Content | Reasoning | ToolCall
-_IMMUTABLE = frozenset([str, int, float, bool, type(None), Text, Image, Usage])
+_IMMUTABLE = frozenset([str, int, float, bool, type(None), Text, Image, File, Usage])
 _EDITED_IN_PLACE = ("before_request", "edit_payload")  # their values serve one model call, and are never stored
 _RETURN_TO_CHANGE = ("before_run", "before_tool", "after_tool")  # where a change in place was surely meant to count
 

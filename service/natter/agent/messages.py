@@ -1,7 +1,10 @@
 """What a conversation is made of, and how to read a history. These types are stored, so no field is removed."""
 
 import base64
+import mimetypes
+import os
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
 import msgspec
@@ -13,6 +16,9 @@ from natter.agent.text import plain
 DEFAULT_THREAD = "default"
 PERSON = "person"
 """The `api` of an assistant message that a person wrote."""
+
+READ_FILE = "read_attachment"
+PAGE_CHARS = 10_000
 
 WaitsFor = Literal["result", "client", "input", "helper"]
 StopReason = Literal["end_turn", "tool_use", "max_tokens", "content_filter", "aborted"]
@@ -43,6 +49,57 @@ class Image(_Part, frozen=True, tag="image"):
         return cls(f"data:{media_type};base64,{base64.b64encode(data).decode()}")
 
 
+class File(_Part, frozen=True, tag="file"):
+    """A PDF, or text such as Markdown, CSV or JSON. Make one with `from_bytes` or `from_path`.
+
+    Once natter has read it, it has an `id` and its `text`. `url` is then empty, unless it is a PDF of
+    `pdf_pages` pages that a model can be given as it is.
+    """
+
+    filename: str
+    url: str = ""
+    text: str = ""
+    id: str = ""
+    pdf_pages: int = 0
+    _page_count: int = 0  # in a session's memory, where `text` is only the first page
+
+    @classmethod
+    def from_bytes(cls, data: bytes, filename: str) -> Self:
+        """As a `data:` URL. The bytes decide how it is read, and an image becomes an `Image`."""
+        media_type = mimetypes.guess_type(filename)[0] or "application/octet-stream"
+        return cls(filename, f"data:{media_type};base64,{base64.b64encode(data).decode()}")
+
+    @classmethod
+    def from_path(cls, path: str | os.PathLike[str]) -> Self:
+        """Under its own name, without its folder. Raises `OSError`."""
+        return cls.from_bytes(Path(path).read_bytes(), Path(path).name)
+
+    def split(self) -> list[str]:
+        """The text in the pages that a model reads it in. They end with a line, unless that is very long."""
+        pages, start, text = [], 0, self.text
+        while len(text) - start > PAGE_CHARS:
+            end = text.rfind("\n", start + PAGE_CHARS // 2, start + PAGE_CHARS) + 1 or start + PAGE_CHARS
+            pages.append(text[start:end])
+            start = end
+        return [*pages, text[start:]]
+
+    @property
+    def is_long(self) -> bool:
+        """Whether its text has more than one page."""
+        return self._page_count > 1 or len(self.text) > PAGE_CHARS
+
+    def as_text(self) -> Text:
+        """What a model is shown of it: the first page, and how to get any others."""
+        pages, name = self.split(), msgspec.json.encode(self.filename).decode()
+        if self.url and not self.id:
+            return Text(f"[The file {name} was left out: only those of senders and tools are read.]")
+        shown = f"<file name={name}>\n{pages[0].rstrip()}\n</file>"
+        if self.is_long:
+            count = self._page_count or len(pages)
+            shown += f"\n[That was page 1 of {count}. Read on or search with {READ_FILE} and the id {self.id}.]"
+        return Text(shown)
+
+
 class Reasoning(_Part, frozen=True, tag="reasoning"):
     """The model's thinking.
 
@@ -68,7 +125,7 @@ class ToolCall(_Part, frozen=True, tag="tool_call"):
     replay: Any = None
 
 
-Content = Text | Image
+Content = Text | Image | File
 
 
 class Usage(Struct, frozen=True):
@@ -166,6 +223,19 @@ Message = UserMessage | AssistantMessage | ToolMessage | CustomMessage
 
 def text_of(content: Iterable[object]) -> str:
     return "".join([part.text for part in content if isinstance(part, Text)])
+
+
+def size_of(part: Content) -> int:
+    """In characters."""
+    return len(part.text) if isinstance(part, Text) else len(part.url) + len(getattr(part, "text", ""))
+
+
+def has_file(content: Iterable[object]) -> bool:
+    return File in map(type, content)
+
+
+def files_as_text(content: Sequence[Content], *, but_pdfs: bool = False) -> list[Content]:
+    return [one.as_text() if type(one) is File and not (but_pdfs and one.pdf_pages) else one for one in content]
 
 
 def image_type(data: bytes) -> str | None:

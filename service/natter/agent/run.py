@@ -13,7 +13,7 @@ from natter.agent.hooks import Ask, HookChain, Request, RunInfo
 from natter.agent.messages import AssistantMessage, Content, Message, ToolCall
 from natter.agent.model import DeltaKind, ModelRequest
 from natter.agent.state import ApprovalDecided, CallFinished, CallLeftOpen, CallStarted, RunState, Wait
-from natter.agent.tool import OwnSchedules, Tool, ToolResult
+from natter.agent.tool import Attachments, OwnSchedules, Tool, ToolResult
 
 BEAT_S = 0.048
 _EARLY_S = 0.002
@@ -170,6 +170,9 @@ class Run(Protocol):
 
     @property
     def schedules(self) -> OwnSchedules | None: ...
+
+    @property
+    def files(self) -> Attachments: ...
 
     @property
     def info(self) -> RunInfo: ...

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from natter.agent.events import Cause
-from natter.agent.messages import Content, ToolCall, ToolMessage, Usage, WaitsFor
+from natter.agent.messages import Content, ToolCall, ToolMessage, Usage, WaitsFor, has_file
 from natter.agent.questions import Answer, Continuation, Question
 
 CALL_RESULT = "natter.call_result"
@@ -82,6 +82,10 @@ class CallFinished(Stored, frozen=True, tag="call_finished"):
     """A result that cannot enter the history until those before it have."""
 
     result: ToolMessage
+
+    @property
+    def format(self) -> int:
+        return 2 if has_file(self.result.content) else 1
 
 
 class ApprovalAsked(Stored, frozen=True, tag="approval_asked"):

@@ -6,7 +6,7 @@ from typing import Any, Protocol, Self
 
 from msgspec import Struct
 
-from natter.agent.messages import DEFAULT_THREAD, Content, Text, WaitsFor
+from natter.agent.messages import DEFAULT_THREAD, Content, File, Text, WaitsFor
 from natter.agent.questions import Continuation, Resumption
 
 LIST_TOOLS = "listTools"
@@ -61,6 +61,16 @@ class OwnSchedules(Protocol):
     def describe(self) -> Sequence[object]: ...
 
 
+class Attachments(Protocol):
+    """The files of a thread."""
+
+    async def read(self, content: Sequence[Content]) -> list[Content]:
+        """A tool's result as it is to be stored, with a note for each file that cannot be used."""
+
+    async def open(self, file_id: str) -> File:
+        """A long file with all its text. Raises `ToolError`."""
+
+
 class Progress(Protocol):
     def __call__(self, message: str = "", *, progress: float | None = None, total: float | None = None) -> None: ...
 
@@ -86,6 +96,7 @@ class ToolContext:
     go_ahead: Callable[[], Awaitable[None]] = _at_once
     thread_id: str = DEFAULT_THREAD
     _schedules: OwnSchedules | None = None
+    _files: Attachments | None = None
     _headers: Mapping[str, str] = field(default_factory=dict, repr=False, kw_only=True)
     _resumption: Resumption | None = field(default=None, repr=False, kw_only=True)
 

@@ -11,11 +11,11 @@ import msgspec
 from msgspec import Struct
 
 from natter.agent.errors import AgentError
-from natter.agent.messages import Content, Image, Text
+from natter.agent.messages import Content, File, Image, Text, image_type
 from natter.agent.text import cut
 from natter.bus.jetstream import JetStream, with_retries
 from natter.protocol.envelopes import payload_part, user_message
-from natter.protocol.inputs import File, Link, Part
+from natter.protocol.inputs import Link, ObjectName, Part
 from natter.protocol.parser import message_parts
 from natter.protocol.subjects import Names
 from natter.session.semaphores import GrowingShares
@@ -53,11 +53,11 @@ class Files:
         content: list[Content] = []
         room = self._max_bytes
         for part in parts:
-            if isinstance(part, Text | Image):
+            if isinstance(part, Text | Image | File):
                 content.append(part)
                 continue
-            if isinstance(part, File):
-                data = await self._read(part.name, room, holder)
+            if isinstance(part, ObjectName):
+                data = await self._read(part, room, holder)
             else:
                 data = await self._fetch(part.url, room, holder)
             room -= len(data)
@@ -80,12 +80,13 @@ class Files:
                     await with_retries(self._js.purge, self._stream, self._chunks(found))
                 await with_retries(self._js.purge, self._stream, subject)
 
-    async def _read(self, name: str, room: int, holder: object) -> bytes:
+    async def _read(self, part: ObjectName, room: int, holder: object) -> bytes:
+        name = part.name
         encoded = base64.urlsafe_b64encode(name.encode()).decode()
         found = await self._find(f"$O.{self._bucket}.M.{encoded}") if len(encoded) < 3000 else None
         if found is None or found.deleted:
             raise AgentError("not_found", f"there is no object {cut(name, 200)!r} in {self._bucket}")
-        self._check_size(found.size, room)
+        self._check_size(found.size, room, f"the file {cut(_filename(part), 200)!r}")
         await self._shares.grow(holder, max(0, found.size))
         data, after = bytearray(), 0
         while len(data) < found.size:
@@ -120,7 +121,7 @@ class Files:
                     raise AgentError("not_found", f"the file server answered a link with status {response.status}")
                 async for chunk in response.content.iter_any():
                     data += chunk
-                    self._check_size(len(data), room)
+                    self._check_size(len(data), room, "a link")
                     # A wait for memory is not the file server's time.
                     seconds_left = (deadline.when() or 0) - loop.time()
                     deadline.reschedule(None)
@@ -130,17 +131,24 @@ class Files:
             raise AgentError("not_found", f"a link could not be fetched: {type(error).__name__}") from None
         return bytes(data)
 
-    def _check_size(self, size: int, room: int) -> None:
+    def _check_size(self, size: int, room: int, what: str) -> None:
         if size > room:
-            raise AgentError("too_large", f"the files of one message may have {self._max_bytes} bytes in all")
+            limit = f"the files of one message may have {self._max_bytes} bytes in all"
+            raise AgentError("too_large", f"{what} is too large: {limit}")
 
 
-def _content(part: File | Link, data: bytes, *, alone: bool) -> list[Content]:
-    if isinstance(part, Link) and part.payload_type == "dictionary" and alone:
+def _filename(part: ObjectName) -> str:
+    return part.filename or part.name.rpartition("/")[2]
+
+
+def _content(part: ObjectName | Link, data: bytes, *, alone: bool) -> list[Content]:
+    if isinstance(part, ObjectName):
+        return [Image.from_bytes(data) if image_type(data) else File.from_bytes(data, _filename(part))]
+    if part.payload_type == "dictionary" and alone:
         content = message_parts(user_message(data))
     else:
-        content = [payload_part("image" if isinstance(part, File) else part.payload_type, data)]
-    inline = [one for one in content if isinstance(one, Image) or (isinstance(one, Text) and one.text.strip())]
+        content = [payload_part(part.payload_type, data)]
+    inline = [one for one in content if isinstance(one, Image | File) or (isinstance(one, Text) and one.text.strip())]
     if not inline or len(inline) < len(content):
         raise ValueError("it is empty, or points to further files")
     return inline

@@ -131,8 +131,8 @@ class Chat:
             self._decide(_DECISIONS[line.strip().lower()])
         elif name == "/continue":
             self._start(self._follow(self._client.stream_resume()))
-        elif name == "/image":
-            self._send_image(rest)
+        elif name in ("/image", "/file"):
+            self._attach(name, rest)
         elif name == "/thread":
             await self._switch(rest.strip())
         elif name == "/resolve":
@@ -142,18 +142,19 @@ class Chat:
         elif name:  # also an unknown /name, which may be one of the service's prompt templates
             self._send(line)
 
-    def _send(self, text: str, images: Sequence[str] = ()) -> None:
-        options: MessageOptions = {"images": images}
+    def _send(self, text: str, images: Sequence[str] = (), files: Sequence[str] = ()) -> None:
+        options: MessageOptions = {"images": images, "files": files}
         if self._questions:
             self._questions.clear()
             options["mode"] = "steer"  # which refuses the calls that wait
         self._start(self._follow(self._client.stream(text, **options)))
 
-    def _send_image(self, rest: str) -> None:
+    def _attach(self, name: str, rest: str) -> None:
         if found := _PATH_AND_TEXT.fullmatch(rest.strip()):
-            self._send(found["text"], [os.path.expanduser(found["path"])])  # noqa: PTH111 (Path's can raise)
+            paths = [os.path.expanduser(found["path"])]  # noqa: PTH111 (Path's can raise)
+            self._send(found["text"], paths if name == "/image" else (), paths if name == "/file" else ())
         else:
-            self._screen.note("usage: /image PATH [TEXT]", "error")
+            self._screen.note(f"usage: {name} PATH [TEXT]", "error")
 
     async def _run_command(self, name: str, rest: str) -> None:
         self._screen.note(await slash.run(self._client, name, rest))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from natter.agent.messages import Image, Reasoning, Text, ToolCall, ToolMessage
+from natter.agent.messages import File, Image, Reasoning, Text, ToolCall, ToolMessage
 from natter.agent.state import ApprovalAsked
 from natter.agent.text import timestamp
 from natter.cli.common import image_note, one_line, printable, shortened
@@ -102,12 +102,14 @@ def _body(entry: Entry) -> str:
     return _json({name: value for name, value in msgspec.to_builtins(entry).items() if name not in _COMMON_FIELDS})
 
 
-def _part(part: Text | Image | Reasoning | ToolCall) -> str:
+def _part(part: Text | Image | File | Reasoning | ToolCall) -> str:
     match part:
         case Text():
             return part.text
         case Image():
             return image_note(part.url)
+        case File():
+            return f"[file {part.filename}]"
         case Reasoning():
             return f"[reasoning] {part.text}"
         case ToolCall():

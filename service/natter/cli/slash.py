@@ -14,6 +14,7 @@ from natter.session.entries import MessageEntry
 
 _HELP = """\
 /image PATH [TEXT]   send a picture
+/file PATH [TEXT]    send a PDF, or a text, Markdown, CSV or JSON file
 /abort               stop the answer, as Ctrl-C does
 /continue            try again after an error
 /reset               start a new conversation

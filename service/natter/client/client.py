@@ -12,7 +12,7 @@ from natter.agent.events import AnyEvent, Reply
 from natter.agent.messages import DEFAULT_THREAD
 from natter.agent.model import ThinkingLevel
 from natter.bus.connection import Connection, Headers
-from natter.client.content import ImageSource, build_content
+from natter.client.content import FileSource, ImageSource, build_content
 from natter.client.exchange import exchange
 from natter.client.feed import Feed, LiveFeed, Update
 from natter.client.follow import Follower
@@ -28,6 +28,7 @@ class MessageOptions(TypedDict, total=False):
     """What may go with a message's text. Each of `client_tools` has a `name`, a `description` and `parameters`."""
 
     images: Sequence[ImageSource]
+    files: Sequence[FileSource]
     message_id: str
     mode: Mode
     metadata: Mapping[str, Any]
@@ -315,7 +316,9 @@ class Client:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         return _given(
             id=str(options.get("message_id") or "") or None,
-            content=await build_content(text, options.get("images", ()), self._connection.max_payload, self.upload),
+            content=await build_content(
+                text, options.get("images", ()), options.get("files", ()), self._connection.max_payload, self.upload
+            ),
             mode=options.get("mode"),
             metadata=dict(options.get("metadata") or {}) or None,
             client_tools=[dict(tool) for tool in options.get("client_tools") or ()] or None,

@@ -164,7 +164,7 @@ def _resolve(setup: Setup, session: Session, one: Input, command: Resolve) -> Re
 def _result_content(content: object) -> list[Content]:
     """Text, or parts as in a message. The model reads any other value as JSON."""
     with contextlib.suppress(ValueError):
-        if parts := inline_content(content):
+        if parts := inline_content(content, with_files=True):
             return parts
     return [Text("(no output)" if content in (None, "") else msgspec.json.encode(content).decode())]
 

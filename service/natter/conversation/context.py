@@ -15,6 +15,7 @@ from natter.agent.model import ModelRequest
 from natter.agent.state import Prepared
 from natter.agent.tool import Tool, ToolContext, ToolResult
 from natter.conversation.agents import within_limits
+from natter.conversation.files import with_file_tool
 from natter.conversation.job import with_images
 from natter.conversation.setup import offered_tools, system_prompt
 from natter.conversation.summaries import compact
@@ -49,6 +50,8 @@ class RunContext:
     def tools(self) -> tuple[Tool, ...]:
         """With the frontend's own, as the run's latest message that names any has them."""
         tools = within_limits(self._setup, self._session.state, offered_tools(self._setup, self._session.state.branch))
+        if self._session.state.branch.long_files and self.active_tools != []:
+            tools = with_file_tool(tools)
         for one in reversed(self._run.state.inputs):
             if one.client_tools:
                 return _with_client_tools(tools, self._setup.agent.toolbox.tools, msgspec.json.encode(one.client_tools))

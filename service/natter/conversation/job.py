@@ -7,11 +7,12 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from typing import Any
 
 import structlog
+from msgspec.structs import replace
 
 from natter.agent.errors import AgentError, ModelRefused, Parked, StorageError, Suspended
 from natter.agent.events import Failure
 from natter.agent.hooks import HookChain, RunInfo
-from natter.agent.messages import AssistantMessage, Message, Usage
+from natter.agent.messages import AssistantMessage, Message, Usage, files_as_text, has_file
 from natter.agent.model import ModelRequest
 from natter.agent.run import Ending
 from natter.agent.state import Joined, merged_metadata
@@ -141,9 +142,18 @@ def answer_at_once(writer: SessionWriter, inputs: Sequence[Input], ending: Endin
 def with_images(job: Job, messages: Sequence[Message]) -> contextlib.AbstractAsyncContextManager[Sequence[Message]]:
     """Messages of the job's branch, with their newest images. Never nested, so no holder waits for another."""
     limits = job.session.image_limits
+    if job.session.state.branch.has_files:
+        messages = [_with_first_pages(one) for one in messages]
     if limits and job.session.state.branch.stored_image_bytes:
         return _read(job, messages, limits)
     return contextlib.nullcontext(messages)
+
+
+def _with_first_pages(message: Message) -> Message:
+    """Only a PDF that a model may read itself stays a file, so no other has to be fetched."""
+    if isinstance(message, AssistantMessage) or not has_file(message.content):
+        return message
+    return replace(message, content=files_as_text(message.content, but_pdfs=True))
 
 
 @contextlib.asynccontextmanager

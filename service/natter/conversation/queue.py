@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 
 from natter.agent.errors import AgentError
-from natter.agent.messages import Image
+from natter.agent.messages import size_of
 from natter.conversation.settings import AgentSettings
 from natter.conversation.writer import SessionWriter
 from natter.protocol.inputs import Input
@@ -63,7 +63,7 @@ class InputQueue:
                 writer.refuse(one, error)
                 await writer.save()
             return 0
-        return sum(len(part.url if isinstance(part, Image) else part.text) for part in one.message.content)
+        return sum(map(size_of, one.message.content))
 
     def _next_steering(self) -> list[Input]:
         return self.steering()[: None if self._settings.steering == "all" else 1]

@@ -20,6 +20,7 @@ from natter.agent.tool import Tool
 from natter.conversation.agents import handed_to
 from natter.conversation.budgets import check_run
 from natter.conversation.context import RunContext
+from natter.conversation.files import RunFiles
 from natter.conversation.job import Job, joined
 from natter.conversation.queue import InputQueue
 from natter.conversation.schedules import Scheduler
@@ -112,6 +113,10 @@ class AgentRun(Job):
         if self.setup.depth:
             return None  # a helper's session ends with its answer
         return Scheduler(self.setup, self.session, dict(self.info.metadata) or None, by_sender=True)
+
+    @property
+    def files(self) -> RunFiles:
+        return RunFiles(self.setup, self.session)
 
     def add(self, message: Message, entry_id: str | None = None, message_id: str | None = None) -> None:
         entry = self.session.add_message(message, entry_id, message_id)

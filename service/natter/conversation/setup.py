@@ -17,6 +17,7 @@ from natter.agent.text import new_id
 from natter.agent.tool import LIST_TOOLS, Tool, Toolbox
 from natter.conversation.memory import Memories, MemorySettings
 from natter.conversation.settings import DEFAULT_AGENT, AgentSettings, Budget
+from natter.files.reader import FileReader, FileSettings
 from natter.protocol.inputs import Input
 from natter.protocol.subjects import SessionId
 from natter.session.branch import Branch
@@ -97,6 +98,7 @@ class Setup:
     why_not_upgraded: Callable[[], str | None] = lambda: None
     """What keeps this deployment from using what format 2 has added."""
     memories: Memories = field(default_factory=lambda: Memories(ProcessKeeper(), MemorySettings()))
+    files: FileReader = field(default_factory=lambda: FileReader(FileSettings()))
     replica: str = field(default_factory=new_id)
     quarantines: dict[int, asyncio.Semaphore] = field(default_factory=dict)
     """By how many runs each lets through at a time."""

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import msgspec
 
 from natter.agent.errors import AgentError, ModelRejected
-from natter.agent.messages import AssistantMessage, Image, Message, ToolMessage
+from natter.agent.messages import AssistantMessage, File, Image, Message, ToolMessage
 from natter.conversation.job import GivenUp
 from natter.session.branch import Branch
 from natter.session.entries import WITHHELD, Custom, Withheld
 from natter.session.session import Session
 
-_ABOUT_IMAGES = re.compile(r"image|vision|multi-?modal", re.IGNORECASE)
+_ABOUT_IMAGES = re.compile(r"image|vision|multi-?modal|\bpdf|file content", re.IGNORECASE)
 
 
 def withhold_cause(session: Session, error: AgentError) -> None:
@@ -59,4 +59,4 @@ def _withhold(session: Session, indexes: Sequence[int], images: bool = False) ->
 
 
 def _has_image(message: Message) -> bool:
-    return any(isinstance(part, Image) for part in message.content)
+    return any(isinstance(part, Image) or (isinstance(part, File) and part.pdf_pages) for part in message.content)

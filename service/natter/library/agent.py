@@ -26,6 +26,7 @@ from natter.conversation.schedules import schedule_views
 from natter.conversation.settings import DEFAULT_AGENT, AgentSettings, Budget, NamedAgent
 from natter.conversation.setup import AgentDefinition, Setup
 from natter.conversation.waits import wait_events
+from natter.files.reader import FileReader, FileSettings
 from natter.library.host import LocalHost
 from natter.llm.function import FunctionModel
 from natter.protocol.inputs import Abort, Command, Continue, Input, Mode, Reset
@@ -217,6 +218,7 @@ class _Settings(Section, frozen=True):
     tools: ToolSettings = field(default_factory=ToolSettings)
     resources: ResourceSettings = field(default_factory=ResourceSettings)
     workspace: WorkspaceSettings = field(default_factory=WorkspaceSettings)
+    files: FileSettings = field(default_factory=FileSettings)
     memory: MemorySettings = field(default_factory=MemorySettings)
     budget: Budget = field(default_factory=Budget)
     compaction: CompactionSettings = field(default_factory=CompactionSettings)
@@ -253,6 +255,9 @@ def build_setup(
         settings.budget,
         settings.compaction,
         memories=memories,
+        files=FileReader(
+            settings.files, keeps_pdfs=any(getattr(one, "reads_pdf", False) for one in (model, *models.values()))
+        ),
     )
     setup.agents = define_agents(setup, settings.agents)
     return setup

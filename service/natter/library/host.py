@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
 import structlog
+from msgspec.structs import replace
 
 from natter.agent.errors import AgentError, NatterError
 from natter.agent.events import Event, Reply
@@ -204,13 +205,25 @@ class LocalHost:
             while self._mailbox:
                 conversation = await self.open()
                 await self._resume(conversation)
-                if self._mailbox:
+                if self._mailbox and await self._read_files(self._mailbox[0]):
                     await conversation.submit(self._mailbox.popleft())
         except Exception as error:
             self._break(error)
         finally:
             self._reader = None
             self._idle.set()
+
+    async def _read_files(self, first: Input) -> bool:
+        """Whether the input is still the first in the mailbox. One with a file that cannot be used is refused."""
+        try:
+            if first.message:
+                content = await self._setup.files.read(self._session_id, first.message.content)
+                first.message = replace(first.message, content=content)
+        except AgentError as error:
+            if first in self._mailbox:
+                self._mailbox.remove(first)
+                _fail(self._futures.pop(first.id), error)
+        return bool(self._mailbox) and self._mailbox[0] is first
 
     def _break(self, error: Exception) -> None:
         """The store has failed. The next input loads the session again."""

@@ -11,6 +11,7 @@ from msgspec import Struct
 from natter.agent.messages import (
     AssistantMessage,
     Content,
+    File,
     ModelMessage,
     Reasoning,
     Text,
@@ -335,4 +336,7 @@ def _block(part: Content) -> dict[str, Any]:
         return {"type": "image", "source": {"type": "url", "url": part.url}}
     header, _, data = part.url.partition(",")
     media_type = header.removeprefix("data:").partition(";")[0]
-    return {"type": "image", "source": {"type": "base64", "media_type": media_type, "data": data}}
+    source = {"type": "base64", "media_type": media_type, "data": data}
+    if isinstance(part, File):
+        return {"type": "document", "title": part.filename, "source": source}
+    return {"type": "image", "source": source}

@@ -8,14 +8,26 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import msgspec
+from msgspec.structs import replace
 
-from natter.agent.messages import AssistantMessage, Content, Image, ModelMessage, Text, ToolCall, UserMessage
+from natter.agent.messages import (
+    AssistantMessage,
+    Content,
+    File,
+    Image,
+    ModelMessage,
+    Text,
+    ToolCall,
+    UserMessage,
+    files_as_text,
+    has_file,
+)
 from natter.agent.model import ModelRequest
 from natter.agent.text import plain
 from natter.agent.tool import Tool
 from natter.llm.reader import AnswerReader
 from natter.llm.schemas import acceptable_argument
-from natter.llm.settings import ModelSettings, base_url_of, dialect_of
+from natter.llm.settings import ModelSettings, base_url_of, dialect_of, reads_pdf
 from natter.llm.signatures import ModelIdentity
 from natter.llm.tool_selection import ToolLimits, ToolSelection, ToolSelector
 
@@ -104,7 +116,7 @@ class EncodedHistory:
 
 
 def _has_image(messages: list[ModelMessage]) -> bool:
-    return any(isinstance(part, Image) for message in messages for part in message.content)
+    return any(isinstance(part, Image | File) for message in messages for part in message.content)
 
 
 def _common_length(old: list[ModelMessage], new: list[ModelMessage]) -> int:
@@ -199,7 +211,12 @@ class Api(ABC):
         return history.encode(messages)
 
     def _encode_run(self, messages: Sequence[ModelMessage], ids: CallIds) -> bytes:
-        return encode(self._run(messages, ids))[1:-1]
+        return encode(self._run([self._readable(message) for message in messages], ids))[1:-1]
+
+    def _readable(self, message: ModelMessage) -> ModelMessage:
+        if isinstance(message, AssistantMessage) or not has_file(message.content):
+            return message
+        return replace(message, content=files_as_text(message.content, but_pdfs=reads_pdf(self.settings)))
 
     def _encode_tools(self, tools: list[Tool]) -> bytes:
         return b',"tools":' + encode([self._tool(tool) for tool in tools])
@@ -217,6 +234,13 @@ def acceptable_name(name: str) -> str:
     return _NOT_IN_A_NAME.sub("_", name[:64]) or "unnamed"
 
 
+def pdf_name(file: File) -> str:
+    """OpenAI tells a file's type by its name."""
+    return file.filename if file.filename.endswith(".pdf") else f"{file.filename}.pdf"
+
+
 def not_blank(content: Sequence[object]) -> list[Content]:
-    """The images, and the texts that are not blank."""
-    return [part for part in content if (isinstance(part, Text) and part.text.strip()) or isinstance(part, Image)]
+    """The images and PDFs, and the texts that are not blank."""
+    return [
+        part for part in content if (isinstance(part, Text) and part.text.strip()) or isinstance(part, Image | File)
+    ]

@@ -11,19 +11,20 @@ from msgspec import Struct
 from natter.agent.messages import (
     AssistantMessage,
     Content,
-    Image,
+    File,
     ModelMessage,
     Reasoning,
     Text,
     ToolCall,
     ToolMessage,
     UserMessage,
+    has_file,
     text_of,
 )
 from natter.agent.model import DeltaKind, ModelRequest, ThinkingLevel
 from natter.agent.text import cut, parse_json
 from natter.agent.tool import Tool
-from natter.llm.api import NO_TEXT, Api, CallIds, acceptable_name, encode, not_blank
+from natter.llm.api import NO_TEXT, Api, CallIds, acceptable_name, encode, not_blank, pdf_name
 from natter.llm.reader import AnswerReader, Part, argument_text, ending_of, objects, string
 from natter.llm.retry import FailedAttempt, from_answer
 from natter.llm.settings import ModelSettings
@@ -379,19 +380,21 @@ def _user(content: list[Content]) -> dict[str, Any]:
 def _part(part: Content) -> dict[str, Any]:
     if isinstance(part, Text):
         return {"type": "text", "text": part.text}
+    if isinstance(part, File):
+        return {"type": "file", "file": {"filename": pdf_name(part), "file_data": part.url}}
     return {"type": "image_url", "image_url": {"url": part.url}}
 
 
 def _results(results: list[ToolMessage], ids: CallIds) -> tuple[list[dict[str, Any]], list[Content]]:
-    """The tool messages, and the images, which only a user message can hold."""
+    """The tool messages, and the images and PDFs, which only a user message can hold."""
     wire: list[dict[str, Any]] = []
     shown: list[Content] = []
     for result in results:
         content = not_blank(result.content)
         text = "\n".join([part.text for part in content if isinstance(part, Text)])
-        if images := [part for part in content if isinstance(part, Image)]:
+        if images := [part for part in content if not isinstance(part, Text)]:
             shown += [Text(f"From the result of {result.tool_name}:"), *images]
-        text = text or ("(see the image below)" if images else NO_TEXT)
+        text = text or (f"(see the {'file' if has_file(images) else 'image'} below)" if images else NO_TEXT)
         if result.is_error and text[:5].lower() != "error":  # The format has no flag for it.
             text = f"Error: {text}"
         wire.append({"role": "tool", "tool_call_id": ids.of(result.call_id), "content": text})

@@ -15,7 +15,7 @@ import httpx
 from httpx_aiohttp import AiohttpTransport
 
 from natter.agent.errors import ConfigError, ContextOverflow, ModelRejected, ModelUnavailable
-from natter.agent.messages import Image
+from natter.agent.messages import File, Image
 from natter.agent.model import ModelRequest
 from natter.agent.run import BEAT_S, next_beat
 from natter.agent.text import describe
@@ -286,7 +286,7 @@ def _endpoint(api: Api) -> httpx.URL:
 def _can_shrink(request: ModelRequest) -> bool:
     """Whether compaction can help a body that is too large: not if it is short, or mostly the newest images."""
     size = sum(len(encode(message.content)) for message in request.messages)
-    images = [part for message in request.messages[-1:] for part in message.content if isinstance(part, Image)]
+    images = [part for message in request.messages[-1:] for part in message.content if isinstance(part, Image | File)]
     return size > max(_SHORT_HISTORY_BYTES, 2 * sum(len(image.url) for image in images))
 
 

@@ -20,7 +20,7 @@ from natter.llm.api import Api, encode
 from natter.llm.reader import AnswerReader
 from natter.llm.responses.request import prefers_responses
 from natter.llm.retry import FailedAttempt, with_retries
-from natter.llm.settings import ModelSettings
+from natter.llm.settings import ModelSettings, reads_pdf
 from natter.llm.signatures import STALE_SIGNATURE, after_stale
 from natter.llm.structured import OutputFormats, blames_format
 from natter.llm.tool_selection import ToolSelection
@@ -145,7 +145,7 @@ class Provider:
     ) -> None:
         self.settings = settings = api.settings
         self.name = settings.model
-        self.context_window = settings.context_window
+        self.context_window, self.reads_pdf = settings.context_window, reads_pdf(settings)
         default_variable = "" if settings.api == "nats" else api.dialect.key_variable or api.key_variable
         variable = default_variable if settings.api_key_env is None else settings.api_key_env
         self._key = ApiKey(variable, settings.api_key_file, section)

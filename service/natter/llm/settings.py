@@ -59,6 +59,7 @@ class ModelSettings(Section, frozen=True, kw_only=True):
     send_reasoning: bool | None = None
     alternate_roles: bool = False
     prompt_caching: bool = True
+    reads_pdf: bool | None = None
     structured_output: Literal["auto", "native", "tool"] = "auto"
 
     attempts: Annotated[int, Meta(ge=1, le=100)] = 4
@@ -160,3 +161,9 @@ def dialect_of(settings: ModelSettings) -> Dialect:
         if dialect.name == settings.provider or (by_host and not settings.provider):
             return dialect
     return _DIALECTS[-1]
+
+
+def reads_pdf(settings: ModelSettings) -> bool:
+    """Servers that only imitate an API seldom take its PDFs, and text does for all."""
+    known = ("anthropic",) if settings.api == "anthropic" else ("openai", "azure", "openrouter")
+    return dialect_of(settings).name in known if settings.reads_pdf is None else settings.reads_pdf

@@ -14,7 +14,7 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from natter.agent.errors import NotSent
-from natter.agent.messages import Image, Text
+from natter.agent.messages import File, Image, Text
 from natter.agent.text import cut, decode_json, describe, plain
 from natter.agent.tool import Progress, ToolResult
 from natter.bus.connection import Connection
@@ -252,7 +252,9 @@ def fit_result(result: dict[str, Any], limit: int) -> dict[str, Any]:
         smaller = write_result(ToolResult(content, read.is_error, terminate=read.terminate))
         return smaller | {"_meta": smaller.get("_meta", {}) | {wire.CUT: True}}
 
-    images = sorted([part for part in content if isinstance(part, Image)], key=lambda image: len(image.url))
+    images = sorted(
+        [part for part in content if isinstance(part, Image | File) and part.url], key=lambda one: len(one.url)
+    )
     excess = size_of(written()) - limit
     while images and excess > 0:
         image = images.pop()
@@ -260,7 +262,7 @@ def fit_result(result: dict[str, Any], limit: int) -> dict[str, Any]:
         excess -= len(image.url) - size_of(note) - 20
     if size_of(written()) <= limit:
         return written()
-    text = "\n".join([(part if isinstance(part, Text) else _left_out(part)).text for part in content])
+    text = "\n".join([_left_out(part).text if isinstance(part, Image) else part.text for part in content])
     keep = len(text)
     while keep and (size := size_of(written())) > limit:
         keep = int(keep * limit / size * 0.95)
@@ -276,5 +278,6 @@ def fit_page(tools: list[dict[str, Any]], limit: int) -> list[dict[str, Any]]:
     return tools
 
 
-def _left_out(image: Image) -> Text:
-    return Text(f"[An image of about {len(image.url) * 3 // 4} bytes was left out: too large for one NATS message.]")
+def _left_out(part: Image | File) -> Text:
+    what = f"The file {part.filename!r}" if isinstance(part, File) else "An image"
+    return Text(f"[{what} of about {len(part.url) * 3 // 4} bytes was left out: too large for one NATS message.]")

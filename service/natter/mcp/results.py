@@ -1,12 +1,13 @@
 """Translates between MCP's tool results and natter's."""
 
 import base64
+import urllib.parse
 from typing import Any
 
 import msgspec
 
-from natter.agent.messages import Content, Image, Text, image_type
-from natter.agent.text import plain
+from natter.agent.messages import Content, File, Image, Text, image_type
+from natter.agent.text import decode_text, plain
 from natter.agent.tool import ToolResult
 from natter.mcp import wire
 from natter.mcp.repeats import ContentBlocks, is_encoded_file, payloads, walk, without_base64
@@ -15,6 +16,7 @@ NEEDS_INPUT = "The tool asked for more input, which cannot be given here, so the
 
 _FIELDS = {"content", "structuredContent", "isError", "resultType", "_meta"}
 _MAX_FOUND_IMAGES = 8
+_LONG_RESOURCE = 50_000  # as text it would be cut, so it becomes a file that is read in pages
 
 
 def read_result(result: Any) -> ToolResult:
@@ -75,7 +77,7 @@ def _read_block(block: Any) -> Content:
         case {"type": "audio"}:
             return Text(f"[Audio ({block.get('mimeType')}) was left out.]")
         case {"type": "resource", "resource": {"text": str(text)} as resource}:
-            return Text(f"[Resource {resource.get('uri')}]\n{text}")
+            return _text_resource(text, resource)
         case {"type": "resource", "resource": {"blob": str(blob)} as resource}:
             return _image(blob) or _blob(blob, resource)
         case {"type": "resource_link", "uri": uri}:
@@ -88,6 +90,9 @@ def _write_block(part: Content) -> dict[str, Any]:
     if isinstance(part, Text):
         return {"type": "text", "text": part.text}
     head, _, data = part.url.partition(";base64,")
+    if isinstance(part, File):
+        held = {"blob": data, "mimeType": head.removeprefix("data:")} if data else {"text": part.text}
+        return {"type": "resource", "resource": {"uri": f"file:///{urllib.parse.quote(part.filename)}", **held}}
     if head.startswith("data:") and data:
         return {"type": "image", "data": data, "mimeType": head.removeprefix("data:")}
     return {"type": "resource_link", "uri": part.url, "name": "image"}
@@ -99,11 +104,23 @@ def _image(encoded: str) -> Image | None:
     return Image.from_bytes(data) if image_type(data) else None
 
 
-def _blob(encoded: str, resource: dict[str, Any]) -> Text:
+def _blob(encoded: str, resource: dict[str, Any]) -> Content:
     data, uri, media_type = _from_base64(encoded), resource.get("uri"), str(resource.get("mimeType") or "binary")
     if media_type.startswith(("text/", "application/json")) or media_type.endswith(("json", "xml", "yaml")):
-        return Text(f"[Resource {uri}]\n{data.decode(errors='replace')}")
+        return _text_resource(decode_text(data, "replace"), resource)
+    if data.startswith(b"%PDF-") or _filename(resource).lower().endswith((".pdf", ".txt", ".md", ".csv", ".json")):
+        return File.from_bytes(data, _filename(resource))
     return Text(f"[Resource {uri} ({media_type}, {len(data)} bytes) was left out.]")
+
+
+def _text_resource(text: str, resource: dict[str, Any]) -> Content:
+    if len(text) > _LONG_RESOURCE:
+        return File(_filename(resource), text=text)
+    return Text(f"[Resource {resource.get('uri')}]\n{text}")
+
+
+def _filename(resource: dict[str, Any]) -> str:
+    return urllib.parse.unquote(str(resource.get("uri") or "").partition("?")[0].rpartition("/")[2])
 
 
 def _from_base64(encoded: str) -> bytes:
@@ -119,15 +136,15 @@ def _as_text(value: Any) -> str:
 
 def _separated(content: list[Content]) -> list[Content]:
     """Drops empty text, which providers refuse, and keeps neighbouring blocks on lines of their own."""
-    runs: list[list[str] | Image] = []
+    runs: list[list[str] | Image | File] = []
     for part in content:
-        if isinstance(part, Image):
+        if not isinstance(part, Text):
             runs.append(part)
         elif runs and isinstance(runs[-1], list):
             runs[-1].append(part.text)
         elif part.text.strip():
             runs.append([part.text])
-    return [run if isinstance(run, Image) else Text("\n".join(run)) for run in runs]
+    return [Text("\n".join(run)) if isinstance(run, list) else run for run in runs]
 
 
 def _questions(result: dict[str, Any]) -> str:

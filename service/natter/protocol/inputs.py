@@ -8,7 +8,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from natter.agent.errors import AgentError
 from natter.agent.events import Failure, Reply
-from natter.agent.messages import DEFAULT_THREAD, CustomMessage, Image, Text, Usage, UserMessage
+from natter.agent.messages import DEFAULT_THREAD, Content, CustomMessage, Usage, UserMessage
 from natter.agent.model import ThinkingLevel
 from natter.agent.settings import Count, Section
 from natter.agent.text import timestamp
@@ -146,10 +146,11 @@ Command = (
 )
 
 
-class File(Struct, frozen=True, tag="object"):
-    """An object in the files bucket."""
+class ObjectName(Struct, frozen=True, tag="object"):
+    """An object in the files bucket. Its `filename` is by default what follows the last slash of its `name`."""
 
     name: str
+    filename: str = ""
 
 
 class Link(Struct, frozen=True):
@@ -159,7 +160,7 @@ class Link(Struct, frozen=True):
     payload_type: str
 
 
-Part = Text | Image | File | Link
+Part = Content | ObjectName | Link
 
 
 @dataclass(slots=True, eq=False)

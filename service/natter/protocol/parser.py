@@ -11,10 +11,22 @@ import msgspec
 from msgspec import Meta, Struct
 
 from natter.agent.errors import AgentError
-from natter.agent.messages import Content, Image, Text
+from natter.agent.messages import Content, File, Image, Text
 from natter.agent.text import cut, nested_deeper_than, parse_json, plain
 from natter.protocol import envelopes
-from natter.protocol.inputs import Command, CommandName, File, Input, Limits, Mode, Open, Part, Reset, Resolve, Timer
+from natter.protocol.inputs import (
+    Command,
+    CommandName,
+    Input,
+    Limits,
+    Mode,
+    ObjectName,
+    Open,
+    Part,
+    Reset,
+    Resolve,
+    Timer,
+)
 from natter.protocol.subjects import check_thread, is_allowed, to_token
 
 REPLY_TO_HEADER = "Natter-Reply-To"
@@ -38,8 +50,17 @@ class _ImageUrl(Struct, frozen=True, tag="image_url"):
     image_url: _Url | str
 
 
+class _FileData(Struct, frozen=True):
+    file_data: str
+    filename: str = ""
+
+
+class _FilePart(Struct, frozen=True, tag="file"):
+    file: _FileData
+
+
 class _Message(Struct, frozen=True):
-    content: str | list[Text | _ImageUrl | File] | None = None
+    content: str | list[Text | _ImageUrl | _FilePart | ObjectName] | None = None
     text: str | None = None
     mode: Mode | None = None
     role: str | None = None
@@ -149,7 +170,7 @@ class Parser:
     def _read_message(self, body: Input, fields: dict[str, Any], sender_id: str) -> None:
         given = (*message_parts(fields), *body.parts)
         parts = [part for part in given if not isinstance(part, Text) or part.text.strip()]
-        if any(isinstance(part, File) and not part.name.startswith(f"{to_token(sender_id)}/") for part in parts):
+        if any(isinstance(part, ObjectName) and not part.name.startswith(f"{to_token(sender_id)}/") for part in parts):
             raise ValueError(f"an object's name must start with {to_token(sender_id)}/")
         if not parts:
             raise ValueError("`content` is missing or empty")
@@ -189,12 +210,13 @@ def message_parts(fields: dict[str, Any]) -> list[Part]:
     return [Text(content)] if isinstance(content, str) else [_part(part) for part in content or ()]
 
 
-def inline_content(content: object) -> list[Content]:
+def inline_content(content: object, *, with_files: bool = False) -> list[Content]:
     """The `content` of a command: text, or parts as in a message. Raises `ValueError`."""
     parts = message_parts({"content": content})
-    if len(parts) > _MAX_PARTS or not all(isinstance(part, Text | Image) for part in parts):
+    inline = [part for part in parts if isinstance(part, Text | Image) or (with_files and isinstance(part, File))]
+    if len(parts) > _MAX_PARTS or len(inline) < len(parts):
         raise ValueError(f"`content` is text, or up to {_MAX_PARTS} `text` and `image_url` parts")
-    return [part for part in parts if isinstance(part, Image) or (isinstance(part, Text) and part.text.strip())]
+    return [part for part in inline if not isinstance(part, Text) or part.text.strip()]
 
 
 def sender_in(data: bytes) -> str:
@@ -237,7 +259,9 @@ def _metadata(value: object) -> dict[str, Any] | None:
     return value
 
 
-def _part(part: Text | _ImageUrl | File) -> Part:
+def _part(part: Text | _ImageUrl | _FilePart | ObjectName) -> Part:
+    if isinstance(part, _FilePart):
+        return File(part.file.filename, part.file.file_data)
     if isinstance(part, _ImageUrl):
         url = part.image_url if isinstance(part.image_url, str) else part.image_url.url
         if not _IMAGE_URL.match(url):

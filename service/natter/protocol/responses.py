@@ -169,8 +169,10 @@ def fits_with_room(value: object, max_payload: int) -> bool:
 def _shrink(value: Any, chars: int) -> Any:
     if isinstance(value, str):
         limit = max(chars, _SHORTEST)
-        # Part of an image is of no use.
-        return cut(value, 0 if len(value) > limit and value.startswith("data:image/") else limit)
+        # Part of an image or a PDF is of no use.
+        return cut(
+            value, 0 if len(value) > limit and value.startswith(("data:image/", "data:application/pdf")) else limit
+        )
     if isinstance(value, list):
         return [_shrink(item, chars) for item in value[:chars]]
     if isinstance(value, dict):

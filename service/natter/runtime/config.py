@@ -17,6 +17,7 @@ from natter.agent.text import decode_text, well_formed
 from natter.bus.settings import NatsSettings
 from natter.conversation.memory import MemorySettings
 from natter.conversation.settings import AgentSettings, Budget, NamedAgent
+from natter.files.reader import FileSettings
 from natter.gateways.http.settings import GatewaySettings
 from natter.gateways.synadia.settings import SynadiaSettings
 from natter.llm.settings import ModelSettings
@@ -64,6 +65,7 @@ class Config(Section, frozen=True):
     tools: ToolSettings = field(default_factory=ToolSettings)
     resources: ResourceSettings = field(default_factory=ResourceSettings)
     workspace: WorkspaceSettings = field(default_factory=WorkspaceSettings)
+    files: FileSettings = field(default_factory=FileSettings)
     memory: MemorySettings = field(default_factory=MemorySettings)
     budget: Budget = field(default_factory=Budget)
     limits: Limits = field(default_factory=Limits)

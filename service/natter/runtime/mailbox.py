@@ -7,7 +7,7 @@ import structlog
 
 from natter.agent.errors import AgentError
 from natter.agent.events import Reply
-from natter.agent.messages import Content, Image, Text, UserMessage
+from natter.agent.messages import Content, Image, Text, UserMessage, has_file, size_of
 from natter.agent.state import ReturnAddress
 from natter.bus.inbox import Delivery, DirectDelivery
 from natter.bus.jetstream import with_retries
@@ -124,8 +124,7 @@ class Mailbox:
             parts = self._parse(delivery).parts
         content = await self._resolve(delivery, parts)
         if (content != parts or not one.parts) and delivery.identity in self._deliveries:
-            size = sum(len(part.url if isinstance(part, Image) else part.text) for part in content)
-            delivery.charge(extra_bytes=size)
+            delivery.charge(extra_bytes=sum(map(size_of, content)))
         return UserMessage(content)
 
     def leave_in_inbox(self, one: Input) -> None:
@@ -233,7 +232,10 @@ class Mailbox:
         """The sender has one share of the memory for files, so that messages which join together never deadlock."""
         self._resolved.add(delivery)
         try:
-            content = await self._replica.files.resolve(parts, self)
+            content, setup = await self._replica.files.resolve(parts, self), self._replica.setup
+            if has_file(content) and (problem := setup.why_not_upgraded()):
+                raise AgentError("busy", f"files cannot be used yet: {problem}")
+            content = await setup.files.read(self._sender_id, content)
         except BaseException:
             self._release_files(delivery)
             raise

@@ -37,7 +37,9 @@ from natter.cluster.timers import Timers
 from natter.conversation.agents import define_agents
 from natter.conversation.memory import Memories
 from natter.conversation.setup import AgentDefinition, Setup
+from natter.files.reader import FileReader
 from natter.llm.models import build_models
+from natter.llm.settings import reads_pdf
 from natter.mcp.client import McpServer
 from natter.protocol.parser import Parser
 from natter.protocol.responses import fits_with_room
@@ -102,6 +104,11 @@ class Service:
             watch_run=tracing.watch_run,
             why_not_upgraded=self._why_not_upgraded,
             memories=memories,
+            files=FileReader(
+                config.files,
+                keeps_pdfs=any(map(reads_pdf, [config.llm, *config.models.values()])),
+                max_bytes=config.limits.file_bytes,
+            ),
             replica=_replica_name(),
         )
         self.setup.agents = define_agents(self.setup, config.agents)

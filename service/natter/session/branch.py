@@ -9,14 +9,18 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from natter.agent.messages import (
+    PAGE_CHARS,
     PERSON,
     AssistantMessage,
+    Content,
     CustomMessage,
+    File,
     Image,
     Message,
     Text,
     ToolCall,
     ToolMessage,
+    files_as_text,
     text_of,
 )
 from natter.agent.model import ThinkingLevel
@@ -45,6 +49,8 @@ _SLACK_TOKENS = 250  # a short request is mostly the provider's framing, and say
 _MAX_SCALE = 3.0
 _PER_MESSAGE = 4
 _PER_IMAGE = 1000
+_PER_PDF_PAGE = 2000  # its text, and a picture of it
+_MAX_LONG_FILES = 50
 
 
 class Branch(Struct):
@@ -68,6 +74,9 @@ class Branch(Struct):
     stored_image_bytes: int = 0
     """The size of the images that the messages only refer to."""
     agent: str | None = None
+    has_files: bool = False
+    long_files: dict[str, File] = {}
+    """By their IDs, the newest last. They can still be read after a compaction."""
 
     @classmethod
     def along(cls, path: Iterable[Entry]) -> Self:
@@ -113,8 +122,9 @@ class Branch(Struct):
             self._drop_empty_answer()
             message = self._joined_to_last(message) if message.api == PERSON else message
             self.refused_last &= message.stop_reason == "content_filter"
-        elif len(message.content) != 1 or type(message.content[0]) is Image:
+        elif len(message.content) != 1 or type(message.content[0]) is not Text:
             self.stored_image_bytes += stored_size([message])
+            self._note_files(message.content)
         tokens = message_tokens(message)
         self.messages.append(message)
         self.entry_ids.append(entry_id)
@@ -127,6 +137,15 @@ class Branch(Struct):
             self.reported_tokens += tokens
         if isinstance(message, ToolMessage) and message.tool_name == LIST_TOOLS:
             self.tools_listed = True
+
+    def _note_files(self, content: Iterable[Content]) -> None:
+        for file in (part for part in content if isinstance(part, File)):
+            self.has_files = True
+            if file.is_long:
+                self.long_files.pop(file.id, None)
+                self.long_files[file.id] = replace(file, text="") if file._page_count else file
+            if len(self.long_files) > _MAX_LONG_FILES:
+                del self.long_files[next(iter(self.long_files))]
 
     def _drop_empty_answer(self) -> None:
         """The model was asked again. Many servers refuse two of its messages in a row."""
@@ -199,9 +218,11 @@ def _framed(intro: str, summary: str) -> Text:
 
 
 def _without_images(message: Message) -> Message:
-    if not any(isinstance(part, Image) for part in message.content):
+    """A PDF stays as its text."""
+    if isinstance(message, AssistantMessage) or all(isinstance(part, Text) for part in message.content):
         return message
-    return replace(message, content=[_IMAGE_WITHHELD if isinstance(part, Image) else part for part in message.content])
+    content = [_IMAGE_WITHHELD if isinstance(part, Image) else part for part in files_as_text(message.content)]
+    return replace(message, content=content)
 
 
 def text_tokens(text: str) -> int:
@@ -214,6 +235,8 @@ def message_tokens(message: Message) -> int:
     for part in message.content:
         if isinstance(part, Image):
             tokens += _PER_IMAGE
+        elif isinstance(part, File):
+            tokens += part.pdf_pages * _PER_PDF_PAGE or text_tokens(part.text[:PAGE_CHARS])
         elif isinstance(part, ToolCall):
             tokens += 2 * _PER_MESSAGE + (len(part.name) + len(msgspec.json.encode(part.arguments))) // 3
         else:

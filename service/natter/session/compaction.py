@@ -9,6 +9,7 @@ from natter.agent.errors import ContextOverflow, ModelUnavailable
 from natter.agent.hooks import SummaryRequest
 from natter.agent.messages import (
     AssistantMessage,
+    File,
     Image,
     Message,
     Text,
@@ -186,6 +187,8 @@ def _render_part(part: object) -> str:
     match part:
         case Text():
             return part.text
+        case File():
+            return part.as_text().text
         case Image():
             return "[image]"
         case ToolCall():

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from natter.agent.messages import Content, ModelMessage, Usage
+from natter.agent.messages import Content, ModelMessage, Usage, has_file
 from natter.agent.model import ThinkingLevel
 from natter.agent.state import Stored
 
@@ -40,6 +40,10 @@ class MessageEntry(_Entry, frozen=True, tag="message"):
     message_id: str | None = None
     by: str | None = None
     """Who appended it."""
+
+    @property
+    def format(self) -> int:
+        return 2 if has_file(self.message.content) else 1
 
 
 class ModelChange(_Entry, frozen=True, tag="model_change"):
@@ -106,7 +110,7 @@ class CustomMessageEntry(_Entry, frozen=True, tag="custom_message"):
 
     @property
     def format(self) -> int:
-        return 2 if self.custom_type == NOTE else 1
+        return 2 if self.custom_type == NOTE or has_file(self.content) else 1
 
 
 class Label(_Entry, frozen=True, tag="label"):

@@ -1,6 +1,8 @@
-"""Images by reference: the journal has the bytes, and a session in memory only says where.
+"""Images and files by reference: the journal has the bytes, and a session in memory only says where.
 
-A reference is an `Image` with a URL of natter's own. None is ever journaled, published or shown to users' code.
+A reference is an `Image` or a `File` with a URL of natter's own.
+What is said here of images holds for files, of which the first page stays in memory.
+None is ever journaled, published or shown to users' code.
 """
 
 import contextlib
@@ -9,6 +11,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import msgspec
 from msgspec.structs import replace
 
 from natter.agent.events import MessageEnd, Reply
@@ -16,11 +19,13 @@ from natter.agent.messages import (
     AssistantMessage,
     Content,
     CustomMessage,
+    File,
     Image,
     Message,
     Text,
     ToolMessage,
     UserMessage,
+    size_of,
 )
 from natter.agent.state import CallFinished
 from natter.session.entries import CustomMessageEntry, MessageEntry
@@ -43,7 +48,7 @@ _WRAPPED_FIELD: dict[type, str] = {
 
 
 class Reference(NamedTuple):
-    """The image lies in the first record past `position` that has it. `size` is the length of its URL."""
+    """The image lies in the first record past `position` that has it. `size` is in characters."""
 
     position: int
     size: int
@@ -64,11 +69,11 @@ class ImageLimits:
         return (self._small if is_diverted else self._any).hold(size)
 
 
-def images_in(value: Any) -> list[Image]:
+def images_in(value: Any) -> list[Image | File]:
     """Of a message, or of an item, event or reply that holds content."""
     if field := _WRAPPED_FIELD.get(type(value)):
         value = getattr(value, field)
-    return [part for part in value.content if type(part) is Image] if type(value) in _HOLDS_CONTENT else []
+    return [part for part in value.content if type(part) is not Text] if type(value) in _HOLDS_CONTENT else []
 
 
 def references_in(value: Any) -> list[Reference]:
@@ -87,15 +92,19 @@ def by_reference(item: T, position: int, earlier: Callable[[], Iterable[Message]
 
     An image that is also in the `earlier` messages gets the same reference, so that equal results stay equal.
     """
-    if not (images := images_in(item)) or not any(len(image.url) > _INLINE_CHARS for image in images):
+    if not (images := images_in(item)) or not any(map(_is_large, images)):
         return item
     known = {found.digest: found.position for message in earlier() for found in references_in(message)}
 
-    def refer(image: Image) -> Image:
-        if len(image.url) <= _INLINE_CHARS:
+    def refer(image: Image | File) -> Content:
+        if not _is_large(image):
             return image
         digest = _digest(image)
-        return Image(f"natter-journal:{known.get(digest, position)}:{len(image.url)}:{digest}")
+        url = f"natter-journal:{known.get(digest, position)}:{size_of(image)}:{digest}"
+        if isinstance(image, Image):
+            return Image(url)
+        pages = image.split()
+        return replace(image, url=url, text=pages[0], _page_count=len(pages))
 
     return _map_images(item, refer)
 
@@ -104,11 +113,11 @@ async def read_images(journal: Journal, values: Sequence[T], unwritten: Iterable
     """The values with ordinary images. `unwritten` are items that the journal does not have yet."""
     wanted = sorted({found for value in values for found in references_in(value)})
     sizes, digests = {one.size for one in wanted}, {one.digest for one in wanted}
-    images: dict[str, Image] = {}
+    images: dict[str, Content] = {}
 
     def collect(items: Iterable[object]) -> None:
         for image in (image for item in items for image in images_in(item)):
-            if len(image.url) in sizes and (digest := _digest(image)) in digests:
+            if size_of(image) in sizes and (digest := _digest(image)) in digests:
                 images[digest] = image
 
     collect(unwritten)
@@ -121,8 +130,8 @@ async def read_images(journal: Journal, values: Sequence[T], unwritten: Iterable
                     if one.digest in images:
                         break
 
-    def restore(image: Image) -> Content:
-        return images.get(found.digest, _MISSING) if (found := _reference(image)) else image
+    def restore(image: Image | File) -> Content:
+        return images.get(found.digest) or _without_bytes(image, _MISSING) if (found := _reference(image)) else image
 
     return [_map_images(value, restore) if references_in(value) else value for value in values]
 
@@ -131,11 +140,11 @@ def newest_images(messages: Sequence[Message], limit: int) -> list[Message]:
     """The messages with a note in place of each stored image that is too old for `limit`."""
     excess = _count_left_out(messages, limit)
 
-    def leave_out(image: Image) -> Content:
+    def leave_out(image: Image | File) -> Content:
         nonlocal excess
         if excess and _reference(image):
             excess -= 1
-            return _LEFT_OUT
+            return _without_bytes(image, _LEFT_OUT)
         return image
 
     return [_map_images(one, leave_out) if excess and references_in(one) else one for one in messages]
@@ -172,19 +181,28 @@ def _images_by_turn(messages: Sequence[Message]) -> Iterator[tuple[list[int], in
         yield sizes, last_count
 
 
-def _map_images(value: T, change: Callable[[Image], Content]) -> T:
+def _map_images(value: T, change: Callable[[Image | File], Content]) -> T:
     held: Any = value
     if field := _WRAPPED_FIELD.get(type(value)):
         value = replace(held, **{field: _map_images(getattr(held, field), change)})
     else:
-        value = replace(held, content=[change(part) if type(part) is Image else part for part in held.content])
+        value = replace(held, content=[part if type(part) is Text else change(part) for part in held.content])
     return value
 
 
-def _reference(image: Image) -> Reference | None:
+def _is_large(image: Image | File) -> bool:
+    return len(image.url) > _INLINE_CHARS or (isinstance(image, File) and image.is_long)
+
+
+def _without_bytes(image: Image | File, note: Text) -> Text:
+    return image.as_text() if isinstance(image, File) else note
+
+
+def _reference(image: Image | File) -> Reference | None:
     found = _REFERENCE.fullmatch(image.url)
     return Reference(int(found[1]), int(found[2]), found[3]) if found else None
 
 
-def _digest(image: Image) -> str:
-    return hashlib.sha256(image.url.encode()).hexdigest()[:32]
+def _digest(image: Image | File) -> str:
+    data = image.url.encode() if isinstance(image, Image) else msgspec.json.encode(image)
+    return hashlib.sha256(data).hexdigest()[:32]

@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 from natter.agent.events import Reply
-from natter.agent.messages import Usage
+from natter.agent.messages import Usage, has_file
 from natter.agent.state import (
     ApprovalAsked,
     ApprovalDecided,
@@ -113,6 +113,10 @@ class HelperEnded(StoredV2, frozen=True, tag="helper_ended"):
 class Replied(Stored, frozen=True, tag="replied"):
     reply: Reply
     arrived: int
+
+    @property
+    def format(self) -> int:
+        return 2 if has_file(self.reply.content) else 1
 
 
 class Deleted(Stored, frozen=True, tag="deleted"):

@@ -190,7 +190,7 @@ class Session:
     def _snapshot(self) -> bytes:
         state = self.state
         refers = state.branch.stored_image_bytes or (state.run and stored_size(state.run.finished.values()))
-        return msgspec.json.encode([state] if refers else state)
+        return msgspec.json.encode([state] if refers or (self.image_limits and state.branch.long_files) else state)
 
     def _rebuild_branch(self, tree: Tree) -> None:
         self.state.branch = Branch.along(tree.path(self.state.leaf_id))

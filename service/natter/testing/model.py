@@ -310,7 +310,10 @@ def _message_errors(message: dict[str, Any]) -> Iterator[str]:
     role, parts = message["role"], _parts(message)
     if not (parts or message.get("tool_calls")) or any(part.get("text") == "" for part in parts):
         yield f"empty {role} message"
-    for url in [part["image_url"]["url"] for part in parts if part["type"] != "text"]:
+    for file in [part["file"] for part in parts if part["type"] == "file"]:
+        if role != "user" or not (file["filename"] and file["file_data"].startswith("data:application/pdf;base64,")):
+            yield "a file must be a named PDF in a user message"
+    for url in [part["image_url"]["url"] for part in parts if part["type"] not in ("text", "file")]:
         if role != "user":
             yield f"an image in a {role} message"
         if url.startswith("data:") and not image_type(base64.b64decode(url.partition(",")[2][:24])):

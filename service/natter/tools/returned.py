@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from natter.agent.messages import Content, Image, Text
+from natter.agent.messages import Content, File, Image, Text
 from natter.agent.text import plain
 from natter.agent.tool import Deferred, ToolResult
 from natter.tools.annotations import is_pydantic_type
@@ -87,9 +87,9 @@ def jsonable(value: Any) -> Any:
 
 
 def _content(value: Any) -> list[Content]:
-    if isinstance(value, Text | Image):
+    if isinstance(value, Text | Image | File):
         return [value]
-    if isinstance(value, list | tuple) and any(isinstance(item, Text | Image) for item in value):
+    if isinstance(value, list | tuple) and any(isinstance(item, Text | Image | File) for item in value):
         return [part for item in value for part in _content(item)]
     if value is None or (isinstance(value, str) and not value):
         return [Text("(no output)")]

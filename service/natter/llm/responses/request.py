@@ -8,10 +8,10 @@ from typing import Any
 
 import msgspec
 
-from natter.agent.messages import AssistantMessage, Content, ModelMessage, Reasoning, Text, ToolCall, ToolMessage
+from natter.agent.messages import AssistantMessage, Content, File, ModelMessage, Reasoning, Text, ToolCall, ToolMessage
 from natter.agent.model import ModelRequest, ThinkingLevel
 from natter.agent.tool import Tool
-from natter.llm.api import NO_TEXT, Api, CallIds, acceptable_name, encode, not_blank
+from natter.llm.api import NO_TEXT, Api, CallIds, acceptable_name, encode, not_blank, pdf_name
 from natter.llm.responses.reader import BREAK, TEXTS, ResponseReader
 from natter.llm.settings import ModelSettings, base_url_of, dialect_of
 from natter.llm.tool_selection import ToolSelection
@@ -231,9 +231,12 @@ def _input(content: list[Content], separator: str) -> str | list[dict[str, Any]]
     texts = [part.text for part in content if isinstance(part, Text)]
     if len(texts) == len(content):  # Every server takes a string; not all take parts.
         return separator.join(texts) or NO_TEXT
-    return [
-        {"type": "input_text", "text": part.text}
-        if isinstance(part, Text)
-        else {"type": "input_image", "image_url": part.url, "detail": "auto"}
-        for part in content
-    ]
+    return [_part(part) for part in content]
+
+
+def _part(part: Content) -> dict[str, Any]:
+    if isinstance(part, Text):
+        return {"type": "input_text", "text": part.text}
+    if isinstance(part, File):
+        return {"type": "input_file", "filename": pdf_name(part), "file_data": part.url}
+    return {"type": "input_image", "image_url": part.url, "detail": "auto"}

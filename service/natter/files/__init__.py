@@ -1,0 +1,1 @@
+"""Reads what senders and tools attach: PDFs, text files and photos."""
