@@ -7,7 +7,7 @@ import json
 
 from natter.bus.jetstream import with_retries
 from natter.bus.journal import JetStreamJournal
-from natter.protocol.subjects import to_token
+from natter.protocol.subjects import SessionId, to_token
 from natter.session.entries import Entry, MessageEntry
 from natter.session.journal import Replied
 
@@ -23,8 +23,8 @@ async def stored_replies(js, names, sender):
     return [json.loads(one.data) for one in await stored(js, names.outbox_stream, names.reply(to_token(sender)))]
 
 
-async def journal_items(js, names, sender):
-    journal = JetStreamJournal(js, names, to_token(sender))
+async def journal_items(js, names, sender, thread="default"):
+    journal = JetStreamJournal(js, names, SessionId(sender, thread).token)
     await journal.open()
     return [item async for _, items in journal.read() for item in items]
 
@@ -72,4 +72,4 @@ async def audit(js, names, sent, effects):
             counts.update({"journal forks": count_forks(await journal_items(js, names, sender))})
 
     await asyncio.gather(*(check() for _ in range(50)))
-    return dict(counts)
+    return counts

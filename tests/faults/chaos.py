@@ -26,10 +26,11 @@ from natter.testing.nats_binary import debian_nats_server
 from natter.tools.python import tool
 from tests.faults.audit import audit, is_turned_away, stored_replies
 from tests.faults.fleet import PATIENCE_S, Fleet, Link, account_with, nats_servers, sender_in, set_quota
+from tests.faults.waiters import Waiters
 from tests.rig import Rig, text_of
 
 FAULTS = ("kill", "freeze", "drain", "server_restart", "stall", "stutter", "kill_in_outage", "overload", "full_store")
-_SENDERS = 120
+_TOOLS = ("buy", "look", "ticket", "refund")
 _SECONDS_A_FAULT = 5
 _UNANSWERED_A_SENDER = 3
 _LOOK_IN_OUTBOX_S = 15
@@ -40,13 +41,13 @@ _BARE_PARTITION = 16  # the senders' come before it
 class Traffic:
     """Senders that steer or follow up, on their own subject or the bare one, and the model and tools they reach."""
 
-    def __init__(self, rig, seed):
+    def __init__(self, rig, seed, senders):
         self.sent, self.effects, self.unknown = collections.defaultdict(list), [], set()
-        self.turned_away = collections.defaultdict(set)
+        self.turned_away, self.forbidden, self._senders = collections.defaultdict(set), set(), senders
         self._rig, self._seed, self._delays = rig, seed, random.Random(seed)
-        self._accepted, self._answered, self._numbers = {}, {}, itertools.count()
+        self._accepted, self.answered, self._numbers = {}, {}, itertools.count()
 
-    async def start(self):
+    async def start(self, more_tools):
         async def buy(value: str):
             self.effects.append(value)
             return await look(value)
@@ -59,7 +60,7 @@ class Traffic:
             self._note(json.loads(message.data))
 
         self._rig.model.script = self._answer
-        await self._rig.serve_tools(buy, tool(look, read_only=True), timeout_s=5)
+        await self._rig.serve_tools(buy, tool(look, read_only=True), *more_tools, timeout_s=5)
         await self._rig.connection.subscribe(self._rig.names.reply("*"), note)
 
     async def flow(self, messages, seconds, faults):
@@ -67,21 +68,21 @@ class Traffic:
 
         async def talk(number):
             sender, rng = f"user{number}@example.com", random.Random(f"{self._seed} {number}")
-            each = -(-messages // _SENDERS)
+            each = -(-messages // self._senders)
             while len(self.sent[sender]) < each or not faults.done():
                 await asyncio.wait([faults], timeout=rng.expovariate(each / seconds))
                 await self._hold_back(sender)
                 verb, mode = rng.choice(["buy", "look", "chat"]), "steer" if number % 2 else "follow_up"
                 await self._send(sender, verb, mode, bare=number % 5 == 0)
 
-        await asyncio.gather(*map(talk, range(_SENDERS)))
+        await asyncio.gather(*map(talk, range(self._senders)))
 
     async def probe(self, partition, times=1):
         """Returns when that partition's own probing sender has had so many answers."""
         bare = partition == _BARE_PARTITION
         sender = "probe" if bare else sender_in(partition, "probe")
         for _ in range(times):
-            await self._answer_to(sender, await self._send(sender, "chat", "steer", bare), 0.02)
+            await self.answer_to(sender, await self._send(sender, "chat", "steer", bare), 0.02)
 
     async def surge(self, size):
         """So many new senders write at once, and another sends as many messages. Returns when all are accepted."""
@@ -99,19 +100,19 @@ class Traffic:
     async def settle(self):
         """Waits for as long as replies keep coming."""
         known = None
-        while known != (known := len(self._answered)):
-            await asyncio.gather(*(self._answer_to(sender, ids[-1], 0.2) for sender, ids in self.sent.items()))
+        while known != (known := len(self.answered)):
+            await asyncio.gather(*(self.answer_to(sender, ids[-1], 0.2) for sender, ids in self.sent.items()))
 
     async def _hold_back(self, sender):
         """Keeps a machine that is too slow for the pace from drowning."""
         for input_id in self.sent[sender][-_UNANSWERED_A_SENDER - 1 : -_UNANSWERED_A_SENDER]:
-            await self._answer_to(sender, input_id, 0.5)
+            await self.answer_to(sender, input_id, 0.5)
 
-    async def _answer_to(self, sender, input_id, pause_s):
+    async def answer_to(self, sender, input_id, pause_s):
         """A reply sent while this connection was down is only in the outbox. The audit counts one that never comes."""
         js, names, started = self._rig.js, self._rig.names, time.monotonic()
         for polls in itertools.count(1):
-            if input_id in self._answered or time.monotonic() - started > PATIENCE_S:
+            if input_id in self.answered or time.monotonic() - started > PATIENCE_S:
                 return
             await asyncio.sleep(pause_s)
             if polls % round(_LOOK_IN_OUTBOX_S / pause_s) == 0:
@@ -121,18 +122,22 @@ class Traffic:
     def _note(self, reply):
         if is_turned_away(reply):
             self.turned_away[reply["error"]["message"].partition(";")[0]].update(reply["in_reply_to"])
-        self._answered |= dict.fromkeys(reply["in_reply_to"], datetime.fromisoformat(reply["timestamp"]).timestamp())
+        self.answered |= dict.fromkeys(reply["in_reply_to"], datetime.fromisoformat(reply["timestamp"]).timestamp())
 
     @property
     def slowest_s(self):
-        return max(self._answered.get(input_id, 0) - at for input_id, at in self._accepted.items())
+        return max(self.answered.get(input_id, 0) - at for input_id, at in self._accepted.items())
 
-    async def _send(self, sender, verb, mode, bare):
+    async def publish(self, sender, fields, bare=False):
         """An input is accepted once it has JetStream's receipt. Until then it is sent again, under the same ID."""
         names, input_id = self._rig.names, f"m{next(self._numbers)}"
-        body = {"id": input_id, "sender_id": sender, "content": f"{verb} {input_id}", "mode": mode}
-        subject = f"{names.prefix}.chat" if bare else names.chat(to_token(sender))
-        await with_retries(self._rig.js.publish, subject, json.dumps(body).encode())
+        own = names.control if "type" in fields else names.chat
+        body = json.dumps({"id": input_id, "sender_id": sender} | fields).encode()
+        await with_retries(self._rig.js.publish, f"{names.prefix}.chat" if bare else own(to_token(sender)), body)
+        return input_id
+
+    async def _send(self, sender, verb, mode, bare):
+        input_id = await self.publish(sender, {"content": f"{verb} v{next(self._numbers)}", "mode": mode}, bare)
         self.sent[sender].append(input_id)
         self._accepted[input_id] = time.time()
         return input_id
@@ -140,9 +145,10 @@ class Traffic:
     async def _answer(self, request):
         await asyncio.sleep(self._delays.uniform(0, 0.2))
         fresh = list(itertools.takewhile(lambda one: one["role"] != "assistant", reversed(request["messages"])))
-        self.unknown |= {one["tool_call_id"] for one in fresh if "outcome unknown" in text_of(one)}
-        orders = [text_of(one).split() for one in fresh if one["role"] == "user"]
-        calls = [call(verb, {"value": value}) for verb, value in orders if verb != "chat"]
+        results = [one for one in fresh if one["role"] == "tool" and "came in time" not in text_of(one)]
+        self.unknown |= {one["tool_call_id"] for one in results if "outcome unknown" in text_of(one)}
+        orders = [text_of(one).partition(" ") for one in fresh if one["role"] == "user"]
+        calls = [call(verb, {"value": value}) for verb, _, value in orders if verb in _TOOLS]
         return sum(calls, say("")) if calls else "done"
 
 
@@ -154,15 +160,15 @@ class Faults:
         self._fleet, self._servers, self._links, self._traffic = fleet, servers, links, traffic
         self._rig, self._rng, self._replicas, self._surge = rig, random.Random(seed), {}, surge
 
-    async def start(self):
+    async def start(self, past):
         for link in self._links:
             self._replace(link)
         await self._recover()
         # A takeover includes loading the session, so the probes get a past.
-        await asyncio.gather(*(self._traffic.probe(one, times=10) for one in range(_BARE_PARTITION + 1)))
+        await asyncio.gather(*(self._traffic.probe(one, times=past) for one in range(_BARE_PARTITION + 1)))
 
-    async def inflict(self, count):
-        rounds = (self._rng.sample(FAULTS, len(FAULTS)) for _ in itertools.count())
+    async def inflict(self, count, kinds):
+        rounds = (self._rng.sample(kinds, len(kinds)) for _ in itertools.count())
         for fault in itertools.islice(itertools.chain.from_iterable(rounds), count):
             await asyncio.sleep(self._rng.uniform(0.2, 1))
             print(time.strftime("%X"), fault, file=sys.stderr, flush=True)
@@ -234,6 +240,7 @@ class Faults:
             nats={"url": link.urls, "stream_replicas": len(self._servers)},
             agent={"max_steering": 1000, "max_follow_ups": 1000, "max_turns": 1000},
             limits={"messages_per_minute": 1000},
+            tools={"operator_approval": ["refund"]},
         )
 
     async def _recover(self):
@@ -242,27 +249,33 @@ class Faults:
         await self._fleet.spread_over(self._replicas.values())
 
 
-async def run_chaos(folder, *, servers, messages, faults, seed, binary=None):
+async def run_chaos(folder, *, servers, messages, faults, seed, kinds=FAULTS, senders=120, binary=None):
     """Returns the figures of the run, and the count of each kind of broken promise."""
     async with contextlib.AsyncExitStack() as stack:
         cluster = await stack.enter_async_context(nats_servers(servers, binary, account_with(_QUOTA)))
         rig = await stack.enter_async_context(Rig([server.url for server in cluster], "natter", watch=False))
         links = [await stack.enter_async_context(Link(cluster)) for _ in range(3)]
-        traffic = Traffic(rig, seed)
-        await traffic.start()
+        traffic = Traffic(rig, seed, senders)
+        waiters = Waiters(rig, traffic, seed, senders // 12)
+        await traffic.start(waiters.tools)
         fleet = stack.enter_context(Fleet(rig, folder))
         trouble = Faults(rig, fleet, cluster, links, traffic, seed, surge=messages // 10)
-        await trouble.start()
+        await trouble.start(past=senders // 12)
         async with asyncio.TaskGroup() as tasks:
-            inflicting = tasks.create_task(trouble.inflict(faults))
+            inflicting = tasks.create_task(trouble.inflict(faults, kinds))
             tasks.create_task(traffic.flow(messages, faults * _SECONDS_A_FAULT, inflicting))
+            tasks.create_task(waiters.flow(inflicting))
         await traffic.settle()
+        of_waiters = await waiters.audit()
         broken = await audit(rig.js, rig.names, traffic.sent, traffic.effects)
+        broken.update(of_waiters)
+        broken["ran though denied"] = len(traffic.forbidden.intersection(traffic.effects))
         version = rig.connection.client.connected_server_version
         figures = {
             "nats": f"{version.major}.{version.minor}.{version.patch}",
             "servers": servers,
             "messages": sum(map(len, traffic.sent.values())),
+            "episodes in threads": dict(waiters.episodes),
             "faults": faults,
             "load average": round(os.getloadavg()[1], 1),
             "side effects": len(traffic.effects),
@@ -277,7 +290,7 @@ async def run_chaos(folder, *, servers, messages, faults, seed, binary=None):
         }
         errors = [line for process in fleet.processes for line in process.logged("error", "level")]
         errors = [line for line in errors if not line["event_type"].startswith("storage_")]
-        return figures, broken | {"histories refused": len(rig.model.refusals), "errors logged": len(errors)}
+        return figures, dict(broken) | {"histories refused": len(rig.model.refusals), "errors logged": len(errors)}
 
 
 def main():
