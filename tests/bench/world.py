@@ -50,12 +50,15 @@ def tool_definition(number, revision=0):
 
 
 class World:
-    """Replicas have default settings, apart from the `NATTER_*` variables that a measure passes."""
+    """Replicas have default settings, apart from the `NATTER_*` variables that a measure passes.
 
-    def __init__(self, model_url, replicas=1, binary=None, **variables):
+    `source` is a folder with another version of the package.
+    """
+
+    def __init__(self, model_url, replicas=1, binary=None, source=None, **variables):
         self.tools = [tool_definition(number) for number in range(10)]
         self.listings = self.calls = self.answers = 0
-        self._binary = binary
+        self._binary, self._source = binary, source
         self.replicas, self._ports = [], [free_port() for _ in range(replicas)]
         self._variables = {
             "LLM__BASE_URL": model_url,
@@ -74,8 +77,7 @@ class World:
             await self.connection.subscribe("natter.reply.*", self._on_reply)
             await self.connection.flush()
             stack.callback(self._kill)
-            self.start()
-            await until(self._is_settled, 60)
+            await self.start_and_settle()
             self._stack = stack.pop_all()
         return self
 
@@ -84,6 +86,10 @@ class World:
 
     def start(self):
         self.replicas = [self._start(port) for port in self._ports]
+
+    async def start_and_settle(self):
+        self.start()
+        await until(self.is_settled, 60)
 
     async def stop(self):
         for replica in self.replicas:
@@ -147,6 +153,7 @@ class World:
         keys = {"NATS__URL": self.server.url, "HTTP__LISTEN": f"127.0.0.1:{port}", "LLM__API_KEY_ENV": ""}
         environment = {name: value for name, value in os.environ.items() if not name.startswith("NATTER_")}
         environment |= {f"NATTER_{name}": str(value) for name, value in (keys | self._variables).items()}
+        environment |= {"PYTHONPATH": self._source} if self._source else {}
         with (self.server.folder / f"natter-{port}.log").open("wb") as log:
             return subprocess.Popen([sys.executable, "-m", "natter", "serve"], env=environment, stderr=log)
 
@@ -155,7 +162,7 @@ class World:
             replica.kill()
             replica.wait()
 
-    async def _is_settled(self):
+    async def is_settled(self):
         await asyncio.sleep(0.2)
         with contextlib.suppress(aiohttp.ClientError):
             owned = await self.metric("natter_partitions_owned")

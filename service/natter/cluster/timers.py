@@ -16,7 +16,7 @@ from natter.agent.errors import BusError
 from natter.bus.index import Index
 from natter.bus.streams import Inbox
 from natter.cluster.ownership import Ownership
-from natter.protocol.subjects import SessionId, from_token, partition_of, to_token
+from natter.protocol.subjects import Names, SessionId, from_token, partition_of, to_token
 
 log = structlog.get_logger()
 
@@ -29,10 +29,13 @@ _AT_ONCE = 256
 
 async def store_timer(index: Index, partitions: int, session: SessionId, at: float) -> tuple[int, int, str]:
     """Returns its time in milliseconds, its partition and its subject."""
-    partition, due = partition_of(to_token(session.sender_id), partitions), math.ceil(max(at, time.time()) * 1000)
-    subject = index.names.index("timer", partition, due // _MINUTE_MS, due, session.tokens)
-    await index.put(subject, b"")
-    return due, partition, subject
+    await index.put(subject := timer_subject(index.names, partitions, session, max(at, time.time())), b"")
+    return time_of(subject), partition_of(to_token(session.sender_id), partitions), subject
+
+
+def timer_subject(names: Names, partitions: int, session: SessionId, at: float) -> str:
+    partition, due = partition_of(to_token(session.sender_id), partitions), math.ceil(at * 1000)
+    return names.index("timer", partition, due // _MINUTE_MS, due, session.tokens)
 
 
 def time_of(subject: str) -> int:
