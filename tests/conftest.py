@@ -2,6 +2,7 @@ import uuid
 
 import hypothesis
 import pytest
+import structlog
 
 from natter import Agent, ChatModel
 from natter.bus.connection import Connection
@@ -10,6 +11,13 @@ from tests.rig import Rig, echo
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+# By default each traceback is drawn with its locals, which takes seconds.
+structlog.configure(
+    processors=[
+        *structlog.get_config()["processors"][:-1],
+        structlog.dev.ConsoleRenderer(colors=False, exception_formatter=structlog.dev.plain_traceback),
+    ]
+)
 
 
 @pytest.fixture(scope="session")

@@ -78,7 +78,7 @@ async def test_it_serves_with_every_limit_at_the_least_that_it_needs(tmp_path):
     server = server_with(
         "limits {max_request_batch: 3, duplicate_window: 30s}",
         tmp_path,
-        account(limits, "limits {max_payload: 4000, max_subscriptions: 21}"),
+        account(limits, "limits {max_payload: 4000, max_subscriptions: 23}"),
     )
     async with hosted(server) as rig:
         keys = SIZES | {"partitions": 1}
@@ -95,9 +95,9 @@ async def test_it_serves_with_every_limit_at_the_least_that_it_needs(tmp_path):
 
 
 async def test_one_subscription_too_few_is_named():
-    async with hosted(NatsServer(config="max_subscriptions: 18")) as rig:
+    async with hosted(NatsServer(config="max_subscriptions: 22")) as rig:
         assert "max_subscriptions" in await complaints(rig, partitions=1)
-        with pytest.raises(ConfigError, match="max_subscriptions of 21"):
+        with pytest.raises(ConfigError, match="max_subscriptions of 23"):
             await rig.start(nats={"partitions": 1})
 
 

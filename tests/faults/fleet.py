@@ -219,7 +219,7 @@ class Link:
     def __init__(self, servers):
         self.urls = []
         self._servers, self._listeners, self._writers = servers, [], set()
-        self._flowing = asyncio.Event()
+        self._flowing, self._is_down = asyncio.Event(), False
         self._flowing.set()
 
     async def __aenter__(self):
@@ -237,11 +237,21 @@ class Link:
     def stall(self):
         self._flowing.clear()
 
+    async def drop(self, seconds):
+        """Closes the connections, and new ones for so long."""
+        self._is_down = True
+        for writer in self._writers:
+            writer.transport.abort()
+        await asyncio.sleep(seconds)
+        self._is_down = False
+
     def resume(self):
         self._flowing.set()
 
     async def _join(self, port, reader, writer):
         with contextlib.suppress(OSError), contextlib.closing(writer):
+            if self._is_down:
+                return
             far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
             await asyncio.gather(self._carry(reader, far_writer), self._carry(far_reader, writer))
 

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 
+import structlog.testing
+
 from natter.testing import NatsServer, ToolServer
 from tests.faults.audit import audit, journal_items
 from tests.faults.fleet import Fleet, Link
@@ -81,3 +83,29 @@ async def test_a_write_that_the_network_held_up_past_a_takeover_is_refused(tmp_p
         await until(lambda: replicas[0].logged("partition_lost"))
         assert await journal_items(rig.js, rig.names, ann) == journal
         assert shop.bought == ["wine"]
+
+
+async def test_a_replica_that_loses_its_connection_is_not_waited_for_and_comes_back(tmp_path, shop):
+    async with contextlib.AsyncExitStack() as stack:
+        server = stack.enter_context(NatsServer())
+        rig = await stack.enter_async_context(Rig(server.url, "natter"))
+        link = await stack.enter_async_context(Link([server]))
+        fleet = stack.enter_context(Fleet(rig, tmp_path))
+        await rig.serve_tools(*shop.tools)
+        cut_off, other = fleet.spawn(nats={"url": link.urls}), await rig.start()
+        await cut_off.ready()
+        await until(lambda: fleet.partitions_of(cut_off))
+        await until(lambda: other.ownership.is_steady and cut_off.name in other.ownership.members.present)
+        ann = await fleet.sender_on(cut_off)
+        sent = {ann: [rig.send(ann, "call buy wine")]}
+        await until(lambda: shop.bought)
+
+        with structlog.testing.capture_logs() as logged:
+            outage = asyncio.create_task(link.drop(1.5))
+            assert "outcome unknown" in text_of(await rig.reply(sent[ann][0]))
+        assert [line["other"] for line in logged if line["event"] == "replica_disconnected"] == [cut_off.name]
+        shop.open.set()
+        await outage
+        await until(lambda: cut_off.logged("partition_lost"))
+        await until(lambda: fleet.partitions_of(cut_off))
+        assert not any((await audit(rig.js, rig.names, sent, shop.bought)).values())

@@ -14,8 +14,8 @@ from natter.bus.settings import NatsSettings
 
 _JETSTREAM_OFF = (10039, 10076)
 _MIN_PAYLOAD = 4000
-_OWN_SUBSCRIPTIONS = 19
-"""Besides the connection's inbox: 3 routing partitions, 6 endpoints, 9 for discovery, and direct commands."""
+_OWN_SUBSCRIPTIONS = 21
+"""Besides the connection's inbox: 3 routing partitions, 7 endpoints, 9 for discovery, direct commands, presence."""
 
 
 class _Limits(Struct):

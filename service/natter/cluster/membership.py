@@ -28,6 +28,8 @@ class Members(Struct, frozen=True):
     leaving: frozenset[str] = frozenset()
     older: frozenset[str] = frozenset()
     """Those that do not say that they read this version's format."""
+    present: frozenset[str] = frozenset()
+    """Those that subscribe to their presence subject."""
 
     @property
     def serving(self) -> frozenset[str]:
@@ -38,10 +40,11 @@ async def read_members(js: JetStream, names: Names, before: Members | None = Non
     """`before` bridges the moment in which only one of a replica's keys has expired."""
     bucket = names.members_bucket
     keys = [subject.split(".")[-2:] for subject in await js.subjects(f"KV_{bucket}", f"$KV.{bucket}.*.*")]
-    alive, leaving, current = (
-        frozenset(name for kind, name in keys if kind == one) for one in ("alive", "leaving", _FORMAT)
+    alive, leaving, current, present = (
+        frozenset(name for kind, name in keys if kind == one) for one in ("alive", "leaving", _FORMAT, "present")
     )
-    return Members(alive, leaving & alive, alive - current - (before.alive - before.older if before else frozenset()))
+    older = alive - current - (before.alive - before.older if before else frozenset())
+    return Members(alive, leaving & alive, older, present & alive)
 
 
 async def read_unanswered_since(js: JetStream, names: Names) -> int | None:
@@ -56,17 +59,18 @@ class Membership:
     def __init__(self, js: JetStream, names: Names, replica: str) -> None:
         self._js, self._bucket, self._replica = js, names.members_bucket, replica
         self._kinds = [_FORMAT, "alive"]
-        self._renewed_at = -MEMBER_TTL_S
+        self._renewed_at, self._renewed_on = -MEMBER_TTL_S, -1
         self.steady_since = float("inf")
         """Since when this replica's beats have come through without a gap, by the monotonic clock."""
         self.unanswered_since: int | None = None
         """Unix time of the oldest input that this replica has left unanswered. The beats pass it on."""
         self.on_no_room: Callable[[BusError], None] = lambda _: None
+        self.on_return: Callable[[], None] = lambda: None
 
     @property
     def is_alive(self) -> bool:
-        """Whether every other replica is bound to see this one's key."""
-        return time.monotonic() - self._renewed_at < _LEASE_S
+        """Whether every other replica is bound to see this one's key. It may be expelled between two connections."""
+        return time.monotonic() - self._renewed_at < _LEASE_S and self._renewed_on == self._js.connection.number
 
     async def send_heartbeats(self) -> None:
         # Beats overlap, so that one lost answer does not hold up the next.
@@ -76,7 +80,7 @@ class Membership:
                 await asyncio.sleep(_BEAT_S)
 
     async def beat(self) -> None:
-        sent_at = time.monotonic()
+        sent_at, sent_on = time.monotonic(), self._js.connection.number
         try:
             await asyncio.gather(*(self._js.publish(self._key(kind), b"") for kind in self._kinds))
         except BusError as error:
@@ -85,17 +89,25 @@ class Membership:
             return
         if self.unanswered_since:
             self._js.connection.notify(self._key(f"{_UNANSWERED}{self.unanswered_since}"))
-        if time.monotonic() - self._renewed_at > _UNSTEADY_GAP_S:
+        if time.monotonic() - self._renewed_at > _UNSTEADY_GAP_S or sent_on > self._renewed_on:
             self.steady_since = time.monotonic()
-        self._renewed_at = max(self._renewed_at, sent_at)
+            self.on_return()
+        self._renewed_at, self._renewed_on = max(self._renewed_at, sent_at), max(self._renewed_on, sent_on)
+
+    def announce_presence(self) -> None:
+        self._kinds.insert(0, "present")
 
     async def announce_leaving(self) -> None:
-        self._kinds = ["leaving", _FORMAT, "alive"]
+        self._kinds.insert(0, "leaving")
         await self.beat()
 
     async def leave(self) -> None:
         with contextlib.suppress(BusError):
-            await self._js.purge(f"KV_{self._bucket}", self._key("alive"))
+            await self.expel(self._replica)
+
+    async def expel(self, replica: str) -> None:
+        """Its next beat, if there is one, brings it back."""
+        await self._js.purge(f"KV_{self._bucket}", f"$KV.{self._bucket}.alive.{replica}")
 
     def _key(self, kind: str) -> str:
         return f"$KV.{self._bucket}.{kind}.{self._replica}"

@@ -107,6 +107,8 @@ class Ownership:
         self._serials = itertools.count()
         self._surveyed = asyncio.Event()
         self._is_leaving = False
+        self._news = asyncio.Event()
+        self.membership.on_return = self.look_again
 
     @property
     def owned(self) -> int:
@@ -144,6 +146,7 @@ class Ownership:
         # What the survey says about a partition that is moving meanwhile may be out of date.
         self._moves = {number: move for number, move in self._moves.items() if not move.done()}
         started_at = time.monotonic()
+        self._news.clear()
         self.claims = await read_claims(self._js, self._names)  # first: an owner has its key before its consumer
         self.members = await read_members(self._js, self._names, self.members)
         self._note_sightings(started_at)
@@ -163,7 +166,14 @@ class Ownership:
         """Waits for the next tick. Right after a move it comes early, as one move often leads to another."""
         if self._moves:
             await asyncio.wait(self._moves.values(), timeout=_TICK_S)
-        await asyncio.sleep(_TICK_S / 5 if self._moves else _TICK_S)
+        await asyncio.sleep(_TICK_S / 10)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_TICK_S / 10 if self._moves else _TICK_S * 0.9):
+                await self._news.wait()
+
+    def look_again(self) -> None:
+        """Brings the next tick forward."""
+        self._news.set()
 
     async def start_leaving(self) -> None:
         """Takes no more input. Partitions go as soon as there is a replica to take them."""
@@ -206,7 +216,7 @@ class Ownership:
             feed.check()
         if not self.membership.is_alive or self._replica not in self.members.alive:
             return None
-        if number in self._feeds and target not in (None, self._replica) and (self._is_leaving or self._is_steady):
+        if number in self._feeds and target not in (None, self._replica) and (self._is_leaving or self.is_steady):
             return self._hand_over(number, own, worker)
         if number in self._feeds:
             return (
@@ -259,8 +269,8 @@ class Ownership:
         await delete_consumer(self._js, self._names, claim.consumer)
 
     @property
-    def _is_steady(self) -> bool:
-        return time.monotonic() - self.membership.steady_since > MEMBER_TTL_S
+    def is_steady(self) -> bool:
+        return self.membership.is_alive and time.monotonic() - self.membership.steady_since > MEMBER_TTL_S
 
     def _note_sightings(self, at: float) -> None:
         owners = {claim.replica for claim in self.claims}
@@ -271,4 +281,4 @@ class Ownership:
         """After an outage every key has expired. A missing one counts only if it went missing since, or stays so."""
         if replica in self.members.alive:
             return False
-        return self._is_steady or self._seen_at.get(replica, float("-inf")) >= self.membership.steady_since
+        return self.is_steady or self._seen_at.get(replica, float("-inf")) >= self.membership.steady_since

@@ -127,6 +127,9 @@ class Names:
         """Past the inbox. `channel` is `chat` or `control`, and gives the rights of that subject."""
         return f"{self.prefix}.direct.{channel}.{token}"
 
+    def presence(self, replica: str) -> str:
+        return f"{self.prefix}.presence.{replica}"
+
     def reply(self, token: str) -> str:
         return f"{self.prefix}.reply.{token}"
 

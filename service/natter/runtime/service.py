@@ -33,6 +33,7 @@ from natter.bus.storage import STORAGE_FULL, Storage
 from natter.bus.streams import Inbox, ensure_index, ensure_streams, read_inbox, watch_streams
 from natter.cluster.admission import Admission
 from natter.cluster.ownership import Ownership
+from natter.cluster.presence import Presence
 from natter.cluster.timers import Timers
 from natter.conversation.agents import define_agents
 from natter.conversation.memory import Memories
@@ -228,6 +229,7 @@ class Service:
         await self.ownership.membership.beat()
         self._spawn(self.ownership.membership.send_heartbeats())
         self._spawn(self._reconcile(replica, sessions))
+        self._spawn(Presence(self._js, self._names, self.setup.replica, self.ownership).run())
         self._spawn(reload_on_request(self._reload_wanted, self._resources, sessions))
         self._spawn(watch_backlog(replica, sessions))
         self._spawn(sessions.keep_room())
