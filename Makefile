@@ -1,10 +1,13 @@
 # Needs Python 3.11 or newer and make. Everything is installed into .venv. ARGS goes to the demo or to pytest.
 
 PYTHON ?= python3
-WORKERS ?= 3
+WORKERS ?= 4
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
 SLOW_TESTS := tests/real_model tests/bench tests/deploy
+
+# Tests start many processes, and each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Without a nats-server of its own, a machine with Docker runs the official image.
 DEMO_EXTRAS = $(if $(NATS_SERVER)$(shell command -v nats-server),,$(if $(shell command -v docker),[docker]))
