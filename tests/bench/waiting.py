@@ -173,7 +173,7 @@ async def unused():
             async def cpu_ms(world):
                 return (await world.measure(senders(100, f"s{time.monotonic_ns()}-"), 3))["cpu_ms"]
 
-            return await compare("cpu_ms", cpu_ms, worlds, 12)
+            return await compare("cpu_ms", cpu_ms, worlds, 6)
 
 
 MEASURES = {one.__name__: one for one in (waiting, threads, unused)}
