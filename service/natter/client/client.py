@@ -246,6 +246,10 @@ class Client:
         """Marks an entry. A blank label removes the mark."""
         return await self.command("label", entry_id=entry_id, label=label)
 
+    async def feedback(self, entry_id: str, score: Literal[-1, 0, 1], comment: str | None = None) -> Reply:
+        """Rates the answer with a reply's `entry_id`: 1 is good, -1 is bad, and 0 takes the rating back."""
+        return await self.command("feedback", entry_id=entry_id, score=score, **_given(comment=comment))
+
     async def name(self, name: str) -> Reply:
         """Names the thread."""
         return await self.command("name", name=name)

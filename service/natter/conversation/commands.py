@@ -26,6 +26,7 @@ from natter.agent.messages import (
     CustomMessage,
     Message,
     Text,
+    ToolMessage,
     Usage,
     UserMessage,
     text_of,
@@ -45,6 +46,7 @@ from natter.protocol.inputs import (
     Approve,
     Configure,
     Forget,
+    GiveFeedback,
     Input,
     Pause,
     Resolve,
@@ -55,9 +57,13 @@ from natter.protocol.inputs import (
     Unschedule,
 )
 from natter.protocol.parser import inline_content
+from natter.session.branch import message_in
 from natter.session.entries import (
+    FEEDBACK,
     NOTE,
     ActiveToolsChange,
+    Custom,
+    Feedback,
     Label,
     Leaf,
     MessageEntry,
@@ -99,6 +105,8 @@ async def carry_out(setup: Setup, writer: SessionWriter, waits: Waits, one: Inpu
             return _configure(setup, writer, command)
         case SetLabel():
             return await _set_label(writer, command)
+        case GiveFeedback():
+            return await _give_feedback(session, command)
         case SetName():
             session.add(SessionInfo, _short("name", command.name))
             return {"name": session.state.name}
@@ -262,6 +270,18 @@ async def _set_label(writer: SessionWriter, command: SetLabel) -> Result:
         (await session.tree()).get(command.entry_id)  # raises `not_found`
     session.add(Label, command.entry_id, label)
     return {"entry_id": command.entry_id, "label": label or None}
+
+
+async def _give_feedback(session: Session, command: GiveFeedback) -> Result:
+    feedback = Feedback(command.entry_id, command.score, _short("comment", command.comment) if command.score else "")
+    branch = session.state.branch
+    rated = dict(zip(branch.entry_ids, branch.messages, strict=True)).get(command.entry_id)
+    rated = rated or message_in((await session.tree()).get(command.entry_id))
+    if not isinstance(rated, AssistantMessage | ToolMessage):  # a tool that ends the run gives the answer
+        raise AgentError("invalid_message", "`entry_id` is not that of an answer; take it from a reply")
+    data: Result = msgspec.to_builtins(feedback)
+    session.add(Custom, FEEDBACK, data)
+    return dict(data)
 
 
 def _short(field: str, text: str | None) -> str:

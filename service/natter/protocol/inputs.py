@@ -15,7 +15,18 @@ from natter.agent.text import timestamp
 
 Mode = Literal["steer", "follow_up", "interrupt", "reject"]
 SenderCommand = Literal[
-    "abort", "approve", "reset", "continue", "compact", "configure", "navigate", "label", "name", "delete", "forget"
+    "abort",
+    "approve",
+    "reset",
+    "continue",
+    "compact",
+    "configure",
+    "navigate",
+    "label",
+    "name",
+    "delete",
+    "forget",
+    "feedback",
 ]
 CommandName = Literal[SenderCommand, "resolve", "schedule", "unschedule", "append", "pause", "unpause"]
 
@@ -97,6 +108,13 @@ class SetLabel(_Command, frozen=True, tag="label"):
     label: str | None = None
 
 
+class GiveFeedback(_Command, frozen=True, tag="feedback"):
+    entry_id: str
+    score: Literal[-1, 0, 1]
+    """0 takes earlier feedback back."""
+    comment: str | None = None
+
+
 class SetName(_Command, frozen=True, tag="name"):
     name: str | None
 
@@ -134,6 +152,7 @@ Command = (
     | Configure
     | Navigate
     | SetLabel
+    | GiveFeedback
     | SetName
     | Delete
     | Forget

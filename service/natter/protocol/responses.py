@@ -10,7 +10,7 @@ from natter.agent.messages import DEFAULT_THREAD, WaitsFor
 from natter.agent.model import ThinkingLevel
 from natter.agent.questions import Question
 from natter.agent.text import cut
-from natter.session.entries import Entry
+from natter.session.entries import Entry, Feedback
 from natter.session.memories import Memory
 
 HEADER_ROOM = 512
@@ -28,6 +28,8 @@ class History(Struct):
     has_more: bool
     labels: dict[str, str]
     truncated: bool = False
+    feedback: dict[str, Feedback] = {}
+    """By the IDs of this page's entries, like `labels`."""
 
 
 class RunView(Struct):

@@ -91,7 +91,8 @@ def history_view(sender_id: str, tree: Tree, page: Page, show_reasoning: bool, m
             break
         entries.append(shown)
     labels = {entry.id: tree.labels[entry.id] for entry in entries if entry.id in tree.labels}
-    return History(sender_id, entries[::step], len(entries) < len(ahead), labels)
+    feedback = {entry.id: tree.feedback[entry.id] for entry in entries if entry.id in tree.feedback}
+    return History(sender_id, entries[::step], len(entries) < len(ahead), labels, feedback=feedback)
 
 
 def _is_note(entry: Entry) -> bool:

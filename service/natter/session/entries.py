@@ -1,8 +1,10 @@
 """The entries of a session's tree. These types are stored, so a field is never renamed or removed."""
 
+import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
 from natter.agent.messages import Content, ModelMessage, Usage, has_file
@@ -25,6 +27,18 @@ class Withheld(Struct, frozen=True, omit_defaults=True):
     images: bool
     answer_ids: list[str] = []
     """The model's own messages, which go with their calls' results. Apart, so that older versions pass them over."""
+
+
+FEEDBACK = "natter.feedback"
+"""The `custom_type` of an entry that rates an answer. Its data is a `Feedback`, and the latest on any branch wins."""
+
+
+class Feedback(Struct, frozen=True, omit_defaults=True):
+    """A thumb up or down for an answer. A score of 0 takes it back."""
+
+    entry_id: str
+    score: Literal[-1, 0, 1]
+    comment: str = ""
 
 
 class _Entry(Stored, frozen=True):
@@ -142,3 +156,11 @@ Entry = (
     | SessionInfo
     | Leaf
 )
+
+
+def feedback_in(item: object) -> Feedback | None:
+    """None also for an imported entry of that type with other data."""
+    if type(item) is Custom and item.custom_type == FEEDBACK:
+        with contextlib.suppress(msgspec.ValidationError):
+            return msgspec.convert(item.data, Feedback)
+    return None

@@ -7,7 +7,7 @@ from natter.agent.errors import AgentError
 from natter.agent.messages import AssistantMessage, Text, ToolCall, ToolMessage, open_calls
 from natter.agent.state import CallFinished, CallStarted, Joined
 from natter.agent.text import cut, new_id, timestamp
-from natter.session.entries import Entry, Label, Leaf, MessageEntry, SessionInfo
+from natter.session.entries import Custom, Entry, Feedback, Label, Leaf, MessageEntry, SessionInfo, feedback_in
 from natter.session.images import by_reference
 from natter.session.journal import Deleted, Header, Item, Journal, Replied, ends_run
 
@@ -17,7 +17,7 @@ _NO_RESULT = Text("The conversation has no result for this call; outcome unknown
 
 
 class Tree:
-    """`entries` are by ID, in the order they were written. `labels` are by the ID of the entry that they mark."""
+    """`entries` are by ID, in the order they were written. `labels` and `feedback` are by the entry they are on."""
 
     def __init__(self, items: Iterable[Item] = ()) -> None:
         self._clear()
@@ -29,6 +29,7 @@ class Tree:
         self.entries: dict[str, Entry] = {}
         self.leaf_id: str | None = None
         self.labels: dict[str, str] = {}
+        self.feedback: dict[str, Feedback] = {}
         self.name: str | None = None
         self.inputs: dict[str | None, Joined] = {}
         """The input that each entry came from, where the journal says."""
@@ -51,6 +52,10 @@ class Tree:
                 self.labels[item.target_id] = item.label.strip()
             case Label():
                 self.labels.pop(item.target_id, None)
+            case Custom() if feedback := feedback_in(item):
+                self.feedback.pop(feedback.entry_id, None)
+                if feedback.score:
+                    self.feedback[feedback.entry_id] = feedback
             case Joined():
                 self._run = self._run or item
                 if not item.is_command:
