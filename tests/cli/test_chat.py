@@ -3,6 +3,7 @@ import signal
 
 from natter import Deferred, tool
 from natter.testing import call, fail, say
+from tests.agents import Gate
 from tests.cli.program import HOSTILE, natter
 from tests.client.test_client import waiting_inputs
 from tests.rig import until, user_texts
@@ -58,6 +59,24 @@ async def test_slash_commands_reach_the_service_and_an_error_sets_the_exit_statu
         assert re.search(expected, output), output
     assert rig.model.requests[2]["messages"][-1]["content"][1]["type"] == "image_url"
     assert (status, user_texts(rig.model.requests[-1])) == (1, ["/unknown word"])
+
+
+async def test_clear_takes_back_a_waiting_message_for_good(rig):
+    gate = Gate()
+    settings = {"python_tools": [gate.tool], "agent": {"chat_commands": ["clear"]}}
+    replica = await rig.start(**settings)
+    running = rig.send("ann", "call write x")
+    await until(lambda: gate.started)
+    waiting = rig.send("ann", "never mind", mode="follow_up")
+
+    _, output = await piped(rig, "/clear all", "/clear steer", "/clear")
+    await rig.crash(replica, forget=True)
+    await rig.start(**settings)
+
+    assert re.search(r"usage: /clear.*cleared: 0.*cleared: 1", output, re.S), output
+    assert (await rig.reply(running))["status"] == "ok"
+    assert await rig.answer("ann", "next") == "heard call write x|next"
+    assert len({one["id"] for one in rig.replies if waiting in one["in_reply_to"]}) == 1
 
 
 async def test_history_shows_the_latest_messages_however_many_pages_back_they_are(rig):

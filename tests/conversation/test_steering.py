@@ -35,6 +35,23 @@ async def test_steering_joins_after_the_tool_batch_and_a_follow_up_waits_for_the
     assert (later.text, last.text) == ("heard call write x|a|b|later", "heard call write x|a|b|later|last")
 
 
+@pytest.mark.parametrize(("mode", "gone", "heard"), [("steer", "ac", "|b"), ("follow_up", "b", "|a|c"), (None, "abc", "")])
+async def test_clear_answers_the_waiting_messages_and_the_run_goes_on(new_agent, gate, mode, gone, heard):
+    agent = new_agent(tools=[gate.tool])
+    [first] = await hold(agent, gate)
+    waiting = {"a": agent.steer("a"), "b": agent.follow_up("b"), "c": agent.steer("c")}
+    compacted = agent.command("compact")
+
+    done = await agent.clear(mode)
+    cleared = await asyncio.gather(*(waiting[text] for text in gone))
+    gate.open.set()
+
+    assert all((one.status, one.in_reply_to) == ("aborted", done.result["cleared"]) for one in cleared)
+    assert (await first).status == (await compacted).status == "ok"
+    assert (await agent.prompt("z")).text == f"heard call write x{heard}|z"
+    assert (await agent.clear()).result == {"cleared": []}
+
+
 async def test_the_queues_can_drain_the_other_way(new_agent, scripted, gate):
     scripted.script = [call("write", {"value": "x"}), call("write", {"value": "y"}), "first", "second"]
     agent = new_agent(tools=[gate.tool], settings={"agent": {"steering": "one_at_a_time", "follow_ups": "all"}})

@@ -325,7 +325,7 @@ class Chat:
             self._ask()
 
     def _show_reply(self, reply: Reply) -> None:
-        if reply.id in self._shown_replies:
+        if reply.id in self._shown_replies or (reply.result or {}).get("cleared"):  # /clear has said so
             return
         self._shown_replies.append(reply.id)
         if reply.text and reply.text != self._last_text and not reply.truncated:

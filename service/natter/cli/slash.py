@@ -16,6 +16,7 @@ _HELP = """\
 /image PATH [TEXT]   send a picture
 /file PATH [TEXT]    send a PDF, or a text, Markdown, CSV or JSON file
 /abort               stop the answer, as Ctrl-C does
+/clear [MODE]        take back your waiting messages, or those of steer or follow_up
 /continue            try again after an error
 /reset               start a new conversation
 /threads             your conversations, newest first
@@ -75,6 +76,11 @@ async def _memory(client: Client, rest: str) -> str:
     return "\n".join(lines) or "nothing is remembered"
 
 
+async def _clear(client: Client, mode: Any) -> str:
+    reply = await client.clear(mode or None)
+    return f"waiting messages cleared: {len((reply.result or {})['cleared'])}"
+
+
 def _delete(client: Client, what: str) -> Awaitable[Reply]:
     if what == "thread":
         return client.thread(client.thread_id or DEFAULT_THREAD).delete()
@@ -98,6 +104,7 @@ def _thinking(client: Client, level: Any) -> Awaitable[Reply]:
 COMMANDS: dict[str, Callable[[Client, str], Awaitable[str | msgspec.Struct]]] = {
     "/help": _help,
     "/abort": lambda client, _: client.abort(),
+    "/clear": _clear,
     "/reset": lambda client, _: client.reset(),
     "/threads": _threads,
     "/history": _history,
@@ -115,6 +122,7 @@ COMMANDS: dict[str, Callable[[Client, str], Awaitable[str | msgspec.Struct]]] = 
     "/delete": _delete,
 }
 _NEEDS_ARGUMENT = {"/navigate", "/label", "/name", "/model", "/thinking", "/tools", "/forget"}
+_CHOICES = {"/delete": ("yes", "thread"), "/clear": ("", "steer", "follow_up")}
 
 
 def usage(name: str) -> str:
@@ -122,7 +130,7 @@ def usage(name: str) -> str:
 
 
 async def run(client: Client, name: str, rest: str) -> str:
-    if (name in _NEEDS_ARGUMENT and not rest) or (name == "/delete" and rest not in ("yes", "thread")):
+    if (name in _NEEDS_ARGUMENT and not rest) or (name in _CHOICES and rest not in _CHOICES[name]):
         return usage(name)
     match outcome := await COMMANDS[name](client, rest):
         case str():

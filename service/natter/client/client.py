@@ -170,6 +170,10 @@ class Client:
         """Stops the run. Its messages, and all that wait, are answered as `aborted`."""
         return await self.command("abort")
 
+    async def clear(self, mode: Literal["steer", "follow_up"] | None = None) -> Reply:
+        """Answers the waiting messages of that mode, or all of them, as `aborted`. The run goes on."""
+        return await self.command("clear", **_given(mode=mode))
+
     async def approve(
         self,
         call_id: str,

@@ -74,7 +74,7 @@ class Requests:
         try:
             await self.store(body, timeout_s)
         except JetStreamError as error:
-            if not (is_out_of_room(error) and body.get("type") in ("abort", "approve", "delete")):
+            if not (is_out_of_room(error) and body.get("type") in ("abort", "approve", "clear", "delete")):
                 raise
             if self.is_operator:
                 subject = self.names.direct("control", self.token)

@@ -27,6 +27,7 @@ from natter.protocol.inputs import (
     Abort,
     Append,
     Approve,
+    Clear,
     Compact,
     Continue,
     Delete,
@@ -42,6 +43,7 @@ from natter.session.journal import Deleted, Held, Released
 from natter.session.session import Session
 
 _MAX_RETURNS = 64
+_CLEARED = Ending("aborted", stop_reason="aborted", result={"cleared": True})
 
 
 class Conversation:
@@ -205,7 +207,7 @@ class Conversation:
     async def _accept(self, new: Input) -> bool:
         """True if the input is left to the worker. Raises `AgentError` to refuse it."""
         command = new.command
-        if not new.from_operator and not isinstance(command, Abort | Approve | Resolve | Delete):
+        if not new.from_operator and not isinstance(command, Abort | Clear | Approve | Resolve | Delete):
             self._limits.count(new.first_arrived)
         if command is None:
             await self._make_way_for(new)
@@ -256,6 +258,11 @@ class Conversation:
         match one.command:
             case Abort():
                 return {"aborted": await self.abort()}
+            case Clear(mode):
+                # No commit lies between their reply and the command's, so a crash clears all of them or none.
+                if cleared := self.queue.take_messages(mode):
+                    answer_at_once(self.writer, cleared, _CLEARED)
+                return {"cleared": [one.id for one in cleared]}
             case Reset():
                 await self.abort()
                 return commands.reset(self.writer)

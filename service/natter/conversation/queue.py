@@ -76,6 +76,11 @@ class InputQueue:
         alike = itertools.takewhile(lambda one: _is_message(one) and self._steers(one) == steers, self.inputs)
         return list(alike)[: None if drain == "all" else 1]
 
+    def take_messages(self, mode: str | None) -> list[Input]:
+        """The steering messages, the follow-ups, or with None both. Commands keep their place."""
+        messages = filter(_is_message, self.inputs)
+        return self._take([one for one in messages if mode is None or self._steers(one) == (mode == "steer")])
+
     def take_all(self) -> list[Input]:
         taken, self.inputs = self.inputs, []
         return taken

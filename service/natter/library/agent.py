@@ -5,7 +5,7 @@ import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import msgspec
 from msgspec import field
@@ -109,6 +109,10 @@ class Agent:
     def abort(self) -> asyncio.Future[Reply]:
         """Stops the run. Its messages, and all that wait, are answered as `aborted`."""
         return self._send(Abort())
+
+    def clear(self, mode: Literal["steer", "follow_up"] | None = None) -> asyncio.Future[Reply]:
+        """Answers the waiting messages of that mode, or all of them, as `aborted`. The run goes on."""
+        return self.command("clear", mode=mode)
 
     def reset(self) -> asyncio.Future[Reply]:
         """Aborts, and starts an empty context. The old one stays in the session's tree."""

@@ -28,7 +28,7 @@ SenderCommand = Literal[
     "forget",
     "feedback",
 ]
-CommandName = Literal[SenderCommand, "resolve", "schedule", "unschedule", "append", "pause", "unpause"]
+CommandName = Literal[SenderCommand, "resolve", "schedule", "unschedule", "append", "pause", "unpause", "clear"]
 
 
 class _Command(Struct, frozen=True, tag_field="type"):
@@ -37,6 +37,11 @@ class _Command(Struct, frozen=True, tag_field="type"):
 
 class Abort(_Command, frozen=True, tag="abort"):
     pass
+
+
+class Clear(_Command, frozen=True, tag="clear"):
+    mode: Literal["steer", "follow_up"] | None = None
+    """Without it, both kinds of waiting message go."""
 
 
 class Approve(_Command, frozen=True, tag="approve"):
@@ -145,6 +150,7 @@ class Open(_Command, frozen=True, tag="open"):
 
 Command = (
     Abort
+    | Clear
     | Approve
     | Reset
     | Continue

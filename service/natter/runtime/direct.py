@@ -1,4 +1,4 @@
-"""The way in for `abort`, `approve` and `delete` when the inbox cannot take them: core NATS, to the partition's owner.
+"""The way in for commands that free something when the inbox cannot take them: core NATS, to the partition's owner.
 
 Nothing is stored on the way, so a caller who gets no reply sends the command again under the same ID.
 """
@@ -16,7 +16,7 @@ from natter.bus.inbox import DirectDelivery, InputBudget
 from natter.bus.journal import JetStreamJournal
 from natter.bus.storage import STORAGE_FULL
 from natter.cluster.router import trace_headers
-from natter.protocol.inputs import Abort, Approve, Delete, Input
+from natter.protocol.inputs import Abort, Approve, Clear, Delete, Input
 from natter.protocol.parser import REPLY_TO_HEADER
 from natter.protocol.subjects import check_native, from_token, partition_of, to_token
 from natter.runtime.actors import Actors
@@ -31,7 +31,8 @@ _OWNER_WAIT_S = 3.0
 
 def may_go_direct(body: Input, data: bytes) -> bool:
     """Only small commands that free something, from someone who may send them."""
-    return not body.error and isinstance(body.command, Abort | Approve | Delete) and len(data) <= _COMMAND_BYTES
+    frees = isinstance(body.command, Abort | Approve | Clear | Delete)
+    return frees and not body.error and len(data) <= _COMMAND_BYTES
 
 
 class Direct:
