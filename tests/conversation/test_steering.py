@@ -35,7 +35,9 @@ async def test_steering_joins_after_the_tool_batch_and_a_follow_up_waits_for_the
     assert (later.text, last.text) == ("heard call write x|a|b|later", "heard call write x|a|b|later|last")
 
 
-@pytest.mark.parametrize(("mode", "gone", "heard"), [("steer", "ac", "|b"), ("follow_up", "b", "|a|c"), (None, "abc", "")])
+@pytest.mark.parametrize(
+    ("mode", "gone", "heard"), [("steer", "ac", "|b"), ("follow_up", "b", "|a|c"), (None, "abc", "")]
+)
 async def test_clear_answers_the_waiting_messages_and_the_run_goes_on(new_agent, gate, mode, gone, heard):
     agent = new_agent(tools=[gate.tool])
     [first] = await hold(agent, gate)

@@ -1,12 +1,8 @@
 """Content that an input only points to: objects in the files bucket, and links to listed file servers."""
 
-import asyncio
 import base64
 import contextlib
-import posixpath
-import urllib.parse
 
-import aiohttp
 import msgspec
 from msgspec import Struct
 
@@ -14,13 +10,13 @@ from natter.agent.errors import AgentError
 from natter.agent.messages import Content, File, Image, Text, image_type
 from natter.agent.text import cut
 from natter.bus.jetstream import JetStream, with_retries
+from natter.bus.links import Links
 from natter.protocol.envelopes import payload_part, user_message
 from natter.protocol.inputs import Link, ObjectName, Part
 from natter.protocol.parser import message_parts
 from natter.protocol.subjects import Names
 from natter.session.semaphores import GrowingShares
 
-_FETCH_TIMEOUT_S = 30
 _IN_MEMORY_BYTES = 16 << 20
 _STALL_S = 60
 
@@ -35,7 +31,7 @@ class Files:
     """Objects are read straight from their stream: nats-py's reader can hang, and follows links to other names."""
 
     def __init__(self, js: JetStream, names: Names, file_servers: list[str], max_bytes: int) -> None:
-        self._js, self._bucket, self._file_servers, self._max_bytes = js, names.files_bucket, file_servers, max_bytes
+        self._js, self._bucket, self._links, self._max_bytes = js, names.files_bucket, Links(file_servers), max_bytes
         self._stream = f"OBJ_{self._bucket}"
         self._shares = GrowingShares(_IN_MEMORY_BYTES, _STALL_S)
 
@@ -108,28 +104,12 @@ class Files:
         return f"$O.{self._bucket}.C.{found.nuid}"
 
     async def _fetch(self, url: str, room: int, holder: object) -> bytes:
-        if not any(_is_under(url, server) for server in self._file_servers):
-            raise AgentError("invalid_message", "a link points outside the servers in `nats.file_servers`")
-        data, loop = bytearray(), asyncio.get_running_loop()
+        async def make_room(size: int, added: int) -> None:
+            self._check_size(size, room, "a link")
+            await self._shares.grow(holder, added)
+
         await self._shares.grow(holder, 0)
-        try:
-            async with (
-                asyncio.timeout(_FETCH_TIMEOUT_S) as deadline,
-                aiohttp.request("GET", url, allow_redirects=False, timeout=aiohttp.ClientTimeout()) as response,
-            ):
-                if response.status != 200:
-                    raise AgentError("not_found", f"the file server answered a link with status {response.status}")
-                async for chunk in response.content.iter_any():
-                    data += chunk
-                    self._check_size(len(data), room, "a link")
-                    # A wait for memory is not the file server's time.
-                    seconds_left = (deadline.when() or 0) - loop.time()
-                    deadline.reschedule(None)
-                    await self._shares.grow(holder, len(chunk))
-                    deadline.reschedule(loop.time() + seconds_left)
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise AgentError("not_found", f"a link could not be fetched: {type(error).__name__}") from None
-        return bytes(data)
+        return await self._links.fetch(url, make_room)
 
     def _check_size(self, size: int, room: int, what: str) -> None:
         if size > room:
@@ -159,13 +139,3 @@ def _object_name(subject: str) -> bytes:
         return base64.urlsafe_b64decode(subject.rpartition(".")[2] + "==")
     except ValueError:
         return b""
-
-
-def _is_under(url: str, server: str) -> bool:
-    try:
-        link, allowed = urllib.parse.urlsplit(url), urllib.parse.urlsplit(server)
-    except ValueError:
-        return False
-    path = posixpath.normpath(urllib.parse.unquote(link.path).replace("\\", "/"))
-    same_origin = (link.scheme, link.netloc.lower()) == (allowed.scheme, allowed.netloc.lower())
-    return same_origin and path.startswith(allowed.path.rstrip("/") + "/")

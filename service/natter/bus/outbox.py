@@ -6,20 +6,26 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+import structlog
 from msgspec import Struct
 from msgspec.structs import replace
 
-from natter.agent.errors import JetStreamError
+from natter.agent.errors import JetStreamError, NotSent
 from natter.agent.events import Event, MessageUpdate, Reply, ToolExecutionUpdate
 from natter.agent.messages import DEFAULT_THREAD
 from natter.agent.text import cut, timestamp
+from natter.bus import mqtt
+from natter.bus.connection import Headers
 from natter.bus.inbox import Delivery
 from natter.bus.jetstream import JetStream, Response, with_retries
+from natter.bus.links import NO_LINKS, Links
 from natter.bus.storage import Storage, publish_when_room
 from natter.protocol.envelopes import reply_text
 from natter.protocol.inputs import Envelope, Input
 from natter.protocol.responses import fit
 from natter.protocol.subjects import Names
+
+log = structlog.get_logger()
 
 _DELTAS = (MessageUpdate, ToolExecutionUpdate)
 
@@ -44,13 +50,27 @@ class _OfThread(Struct):
 class Outbox:
     """With `storage`, a reply or a dead letter waits for room."""
 
-    def __init__(self, js: JetStream, names: Names, agent_name: str, storage: Storage | None = None) -> None:
-        self.storage = storage
+    def __init__(
+        self,
+        js: JetStream,
+        names: Names,
+        agent_name: str,
+        storage: Storage | None = None,
+        links: Links = NO_LINKS,
+        mqtt_qos: int = 0,
+    ) -> None:
+        self.storage, self._links = storage, links
+        self._qos_header = mqtt.QOS_1 if mqtt_qos else None
         self._js, self._connection, self._names, self._agent_name = js, js.connection, names, agent_name
 
     def event(self, token: str, event: Event) -> None:
-        subject = self._names.delta(token) if type(event) in _DELTAS else self._names.event(token, event.type)
-        self._connection.notify(subject, fit(event, self._connection.max_payload))
+        data = fit(event, self._connection.max_payload)
+        if type(event) in _DELTAS:
+            self._connection.notify(self._names.delta(token), data)
+            return
+        self._connection.notify(subject := self._names.event(token, event.type), data, headers=self._qos_header)
+        if self._qos_header:
+            self._connection.notify(mqtt.stored_subject(subject), data, headers=self._qos_header)
 
     async def reply(self, token: str, reply: Reply, answered: Sequence[Input]) -> None:
         """Returns once the outbox has it. Each input's `reply_to` gets a copy, in the format that input came in."""
@@ -60,16 +80,20 @@ class Outbox:
             return
         data = stored = fit(reply, limit)
         copies: list[tuple[str, bytes]] = []
+        link = await self._upload(reply) if any(one.envelope and one.envelope.has_links for one in answered) else None
         for body in answered:
             if envelope := body.envelope:
-                copies += [(to, fit(self._wrapped(envelope, reply, to), limit)) for to in body.reply_to]
+                copies += [(to, fit(self._wrapped(envelope, reply, to, link), limit)) for to in body.reply_to]
                 # Both formats in one, so that the outbox still names each input in exactly one reply.
-                stored = fit(self._wrapped(envelope, reply, subject) | msgspec.to_builtins(reply), limit)
+                stored = fit(self._wrapped(envelope, reply, subject, link) | msgspec.to_builtins(reply), limit)
             else:
                 copies += [(to, data) for to in body.reply_to if (to, data) not in copies]
-        await with_retries(self._store, subject, stored, reply.id)
+        await with_retries(self._store, subject, stored, reply.id, self._qos_header)
         for to, copy in copies:
-            self._connection.notify(to, copy)
+            self._connection.notify(to, copy, headers=self._qos_header)
+        if self._qos_header:
+            for to, copy in [(subject, stored), *copies]:
+                await with_retries(mqtt.store, self._connection, to, copy)
 
     async def dead_letter(
         self,
@@ -111,8 +135,22 @@ class Outbox:
                     if msgspec.json.decode(stored.data, type=_OfThread).thread_id == thread_id:
                         await self._js.call(f"STREAM.MSG.DELETE.{stream}", {"seq": after, "no_erase": True}, Response)
 
-    async def _store(self, subject: str, data: bytes, message_id: str) -> None:
-        await publish_when_room(self._js, self.storage, subject, data, {"Nats-Msg-Id": message_id})
+    async def _store(self, subject: str, data: bytes, message_id: str, headers: Headers | None = None) -> None:
+        await publish_when_room(self._js, self.storage, subject, data, {"Nats-Msg-Id": message_id, **(headers or {})})
+
+    async def _upload(self, reply: Reply) -> str | None:
+        """A link to a text that an envelope has no room for. Without one, the text is cut."""
+        text = reply_text(reply).encode()
+        if len(text) > self._envelope_room and self._links.can_upload(len(text)):
+            try:
+                return await self._links.upload(text)
+            except NotSent as error:
+                log.warning("reply_not_uploaded", session_id=reply.sender_id, error=str(error))
+        return None
+
+    @property
+    def _envelope_room(self) -> int:
+        return self._connection.max_payload // 4
 
     async def _reply_in_halves(self, token: str, reply: Reply, answered: Sequence[Input]) -> None:
         """IDs are never cut, so where they alone would fill a message, each part of them gets a reply of its own."""
@@ -122,12 +160,12 @@ class Outbox:
             half = replace(reply, id=f"{reply.id}-{mark}", in_reply_to=ids, metadata=metadata or None)
             await self.reply(token, half, [body for body in answered if body.id in ids])
 
-    def _wrapped(self, envelope: Envelope, reply: Reply, subject: str) -> dict[str, Any]:
+    def _wrapped(self, envelope: Envelope, reply: Reply, subject: str, link: str | None) -> dict[str, Any]:
         # Cut before it is wrapped: base64 that is cut afterwards cannot be read.
-        text, room = reply_text(reply), self._connection.max_payload // 4
+        text, room = reply_text(reply), self._envelope_room
         if len(encoded := text.encode()) > room:
             text = cut(text, len(encoded[:room].decode(errors="ignore")))
-        return envelope.wrap(reply, text, subject, self._agent_name)
+        return envelope.wrap(reply, text, subject, self._agent_name, link)
 
 
 def _as_text(data: bytes) -> str | None:

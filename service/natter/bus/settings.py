@@ -10,13 +10,14 @@ import ssl
 import urllib.parse
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, field
 
 from natter.agent.errors import ConfigError
 from natter.agent.settings import HIDDEN, Count, Name, Section, Subject, masked_repr, read_secret
 from natter.bus.connection import Connection
+from natter.bus.links import Links, Plik
 
 T = TypeVar("T")
 
@@ -36,6 +37,10 @@ class NatsSettings(Section, frozen=True):
     reply_subjects: list[Pattern] = field(default_factory=lambda: ["_INBOX.>", "_R_.>"])
     inbox_subjects: list[Subject] = field(default_factory=list)
     file_servers: list[Annotated[str, Meta(pattern=r"\Ahttps?://[^/@]+")]] = field(default_factory=list)
+    plik_url: Annotated[str, Meta(pattern=r"\Ahttps?://[^/@\s]+(/[^?#\s]*)?\Z")] | None = None
+    plik_token_file: Name | None = None
+    plik_ttl_s: Count = 86400
+    mqtt_qos: Literal[0, 1] = 0
 
     credentials_file: Name | None = None
     nkey_seed: Name | None = None
@@ -90,6 +95,13 @@ def connect_options(settings: NatsSettings) -> dict[str, Any]:
     """Raises `ConfigError` for a file that cannot be used."""
     options = {"name": "natter", "inbox_prefix": settings.inbox_prefix, "jetstream_domain": settings.jetstream_domain}
     return options | login_options(settings) | tls_options(settings)
+
+
+def links_of(settings: NatsSettings, max_bytes: int) -> Links:
+    """Raises `ConfigError` for a file that cannot be used."""
+    token = _secret(None, settings.plik_token_file, "nats.plik_token")
+    plik = Plik(settings.plik_url, settings.plik_ttl_s, token) if settings.plik_url else None
+    return Links(settings.file_servers, max_bytes, plik)
 
 
 def without_login(url: str) -> str:

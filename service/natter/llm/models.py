@@ -20,6 +20,7 @@ from natter.llm.settings import WRITTEN_FOR_RESPONSES, ModelSettings
 
 if TYPE_CHECKING:
     from natter.bus.connection import Connection
+    from natter.bus.links import Links
 
 
 class ChatModel(Provider):
@@ -48,6 +49,7 @@ def build_models(
     wrap: Callable[[Model], Model] = lambda model: model,
     slots: int = sys.maxsize,
     watch: Callable[[list[CircuitBreaker]], None] = lambda breakers: None,
+    links: "Links | None" = None,
 ) -> dict[str, Model]:
     """`[llm]` as "default", and each `[models.<name>]`. `wrap` gets each provider, before fallbacks are added.
 
@@ -60,7 +62,7 @@ def build_models(
         if unknown := [other for other in each.fallback if other not in settings or other == name]:
             raise ConfigError(f"{_section(name)}.fallback: no other model is named {unknown[0]!r}")
     single = {
-        name: CircuitBreaker(wrap(Provider(*_parts(each, connection, _section(name)))), slots)
+        name: CircuitBreaker(wrap(Provider(*_parts(each, connection, _section(name), links))), slots)
         for name, each in settings.items()
     }
     watch(list(single.values()))
@@ -75,7 +77,7 @@ def _section(name: str) -> str:
 
 
 def _parts(
-    settings: ModelSettings, connection: "Connection | None", section: str
+    settings: ModelSettings, connection: "Connection | None", section: str, links: "Links | None" = None
 ) -> tuple[Api, Channel, str, Callable[[], Endpoint] | None]:
     if not settings.model.strip():
         raise ConfigError(f"{section}.model: name the model to use")
@@ -95,7 +97,7 @@ def _parts(
         raise ConfigError(f'{section}.api: "nats" needs a NATS connection')
     from natter.llm.nats import NatsChannel  # so that the library runs without loading nats-py
 
-    return api, NatsChannel(settings, connection), section, None
+    return api, NatsChannel(settings, connection, links), section, None
 
 
 def _responses(settings: ModelSettings, section: str) -> Endpoint:

@@ -17,6 +17,7 @@ from natter.agent.settings import Name, Seconds, Section, Subject
 from natter.agent.text import decode_json, parse_json
 from natter.agent.tool import Tool, ToolContext, ToolResult
 from natter.bus.connection import Connection
+from natter.bus.links import NO_LINKS, Links
 from natter.mcp import wire
 from natter.mcp.output import OutputSchema
 from natter.mcp.repeats import without_base64
@@ -127,12 +128,12 @@ trace_context: ContextVar[Mapping[str, str] | None] = ContextVar("trace_context"
 class McpServer:
     """A `ToolSource`."""
 
-    def __init__(self, connection: Connection, settings: McpSettings) -> None:
+    def __init__(self, connection: Connection, settings: McpSettings, links: Links = NO_LINKS) -> None:
         self.name = settings.name
         self.refresh_s = settings.refresh_s
         self._connection = connection
         self._settings = settings
-        self._rpc = RpcClient(connection, settings.subject, enveloped=settings.envelope == "msghandler")
+        self._rpc = RpcClient(connection, settings.subject, enveloped=settings.envelope == "msghandler", links=links)
         self._known: dict[bytes, Tool | None] = {}
         self._changed: Callable[[], None] = lambda: None
 

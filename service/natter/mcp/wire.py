@@ -18,6 +18,7 @@ from natter.agent.errors import BusError, NatterError, NotSent
 from natter.agent.text import cut, decode_json, new_id
 from natter.agent.tool import ToolContext
 from natter.bus.connection import Connection
+from natter.bus.links import NO_LINKS, Links
 from natter.mcp.credentials import hide, secrets_in
 from natter.protocol import msghandler
 from natter.version import __version__
@@ -140,10 +141,10 @@ _PROGRESS = msgspec.json.Decoder(_ProgressNotification, strict=False)
 class RpcClient:
     """Requests to one server, with progress, cancellation and the handshake of older servers."""
 
-    def __init__(self, connection: Connection, subject: str, *, enveloped: bool) -> None:
+    def __init__(self, connection: Connection, subject: str, *, enveloped: bool, links: Links = NO_LINKS) -> None:
         self._connection = connection
         self._subject = subject
-        self._enveloped = enveloped
+        self._enveloped, self._links = enveloped, links
         # A cancellation reaches every member of the queue group, so IDs are unique among all clients.
         self._ids = map(f"{new_id()}-{{}}".format, itertools.count())
         self._meta: dict[str, Any] = _STATELESS_META
@@ -216,19 +217,25 @@ class RpcClient:
         data = msgspec.json.encode({"jsonrpc": "2.0", "id": request_id, "method": method, "params": params})
         call = self._listeners.get(request_id)
         subject = cancel_subject(self._subject) if MEMBER in params.get("_meta", ()) else self._subject
-        try:
-            answer = await self._connection.request(
+
+        async def send(body: bytes | msghandler.Payload) -> Msg:
+            if call and not isinstance(body, bytes) and body.link:
+                await call.go_ahead()  # the upload took time
+            return await self._connection.request(
                 subject,
-                self._wrap(data, method, self._subject),
+                self._wrap(body, method, self._subject),
                 timeout_s=None,
                 headers={**call._headers, **self._headers} if call else None,
                 survive_disconnect=not repeatable,
             )
+
+        try:
+            answer = await (self._links.request("payload", data, send) if self._enveloped else send(data))
         except asyncio.CancelledError:
             if method != "initialize":  # which the specification forbids to cancel
                 self._notify(cancel_subject(self._subject), "cancelled", {"requestId": request_id})
             raise
-        return self._result_of(answer, secrets_in(call._headers) if call and call._headers else [])
+        return await self._result_of(answer, secrets_in(call._headers) if call and call._headers else [])
 
     async def _negotiate(self, handshakes: int) -> bool:
         """Shakes hands, unless that has been done since `handshakes`. Says whether a request may now fare better."""
@@ -261,22 +268,22 @@ class RpcClient:
         with contextlib.suppress(NotSent):
             self._connection.publish(subject, data, reply=self._headers.get(NOTIFY_TO, ""))
 
-    def _wrap(self, data: bytes, method: str, subject: str) -> bytes:
-        if not self._enveloped:
-            return data
+    def _wrap(self, data: bytes | msghandler.Payload, method: str, subject: str) -> bytes:
+        if isinstance(data, bytes):
+            if not self._enveloped:
+                return data
+            data = msghandler.Payload.of("payload", "dictionary", data)
         purpose = _PURPOSES.get(method) or f"mcp_{method.replace('/', '_')}"
-        return msghandler.encode(
-            [msghandler.Payload.of("payload", "dictionary", data)], send_to=subject, purpose=purpose
-        )
+        return msghandler.encode([data], send_to=subject, purpose=purpose)
 
-    def _unwrap(self, data: bytes) -> bytes:
-        return msghandler.decode(data).first().read() if self._enveloped and b'"payloads"' in data else data
+    async def _unwrap(self, data: bytes, links: Links = NO_LINKS) -> bytes:
+        return await links.read(msghandler.decode(data).first()) if self._enveloped and b'"payloads"' in data else data
 
-    def _result_of(self, answer: Msg, secrets: list[bytes]) -> bytes:
+    async def _result_of(self, answer: Msg, secrets: list[bytes]) -> bytes:
         if answer.headers and (failure := answer.headers.get("Nats-Service-Error")):
             raise RpcError(None, hide(failure.encode(), secrets).decode())
         try:
-            response = _read_response(hide(self._unwrap(answer.data), secrets))
+            response = _read_response(hide(await self._unwrap(answer.data, self._links), secrets))
         except (ValueError, msgspec.DecodeError) as error:
             raise UnreadableAnswer(f"its answer cannot be read: {error}") from None
         if isinstance(problem := response.error, dict):
@@ -293,7 +300,7 @@ class RpcClient:
 
     async def _on_progress(self, message: Msg) -> None:
         try:
-            params = decode_json(self._unwrap(message.data), _PROGRESS).params
+            params = decode_json(await self._unwrap(message.data), _PROGRESS).params
         except (ValueError, msgspec.DecodeError):
             return
         if call := self._listeners.get(params.progress_token):

@@ -29,6 +29,8 @@ def reply_text(reply: Reply) -> str:
 
 
 class _MsgMeta:
+    has_links = False
+
     def __init__(self, fields: dict[str, Any]) -> None:
         self._meta, self._payload = fields["msgMeta"], fields.get("payload")
         if not isinstance(self._meta, dict):
@@ -51,7 +53,7 @@ class _MsgMeta:
             raise ValueError("`payload.text` is missing, empty or not a string")
         return {"content": text}, [], None
 
-    def wrap(self, reply: Reply, text: str, subject: str, agent_name: str) -> dict[str, Any]:
+    def wrap(self, reply: Reply, text: str, subject: str, agent_name: str, link: str | None = None) -> dict[str, Any]:
         meta = {
             "msgId": reply.id,
             "replyToMsgId": self._meta.get("msgId"),
@@ -63,6 +65,8 @@ class _MsgMeta:
 
 
 class _MsgHandler:
+    has_links = True
+
     def __init__(self, fields: dict[str, Any]) -> None:
         # The head is read apart, so that broken payloads still get an addressed refusal.
         self._fields, self._head = fields, msghandler.decode(fields | {"payloads": []})
@@ -89,10 +93,13 @@ class _MsgHandler:
         ]
         return {}, parts, None
 
-    def wrap(self, reply: Reply, text: str, subject: str, agent_name: str) -> dict[str, Any]:
-        payloads = [msghandler.Payload.of("msg", "text", text.encode())]
+    def wrap(self, reply: Reply, text: str, subject: str, agent_name: str, link: str | None = None) -> dict[str, Any]:
+        if link:
+            payload = msghandler.Payload.linked("msg", "text", link, len(reply_text(reply).encode()))
+        else:
+            payload = msghandler.Payload.of("msg", "text", text.encode())
         data = msghandler.encode(
-            payloads, send_to=subject, purpose="chat", sender_name=agent_name, answering=self._head, msg_id=reply.id
+            [payload], send_to=subject, purpose="chat", sender_name=agent_name, answering=self._head, msg_id=reply.id
         )
         wrapped: dict[str, Any] = msgspec.json.decode(data)
         return wrapped

@@ -225,6 +225,8 @@ Contents = tuple[dict[str, Any], list[Part], Command | Open | None]
 class Envelope(Protocol):
     """The format of an older frontend, around one input."""
 
+    has_links: bool
+
     def address(self) -> dict[str, Any]:
         """`id`, `sender_id`, `reply_to` and `metadata`, under their native names."""
 
@@ -234,7 +236,8 @@ class Envelope(Protocol):
     def contents(self) -> Contents:
         """Hands them over, once. The envelope is kept until the reply, and should not hold a photo for that long."""
 
-    def wrap(self, reply: Reply, text: str, subject: str, agent_name: str) -> dict[str, Any]: ...
+    def wrap(self, reply: Reply, text: str, subject: str, agent_name: str, link: str | None = None) -> dict[str, Any]:
+        """`link` is where the whole text lies, if the format `has_links`."""
 
 
 def refusal_id(key: str) -> str:

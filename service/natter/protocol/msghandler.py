@@ -29,6 +29,18 @@ class Payload(Struct, frozen=True, kw_only=True):
         encoded = base64.b64encode(data).decode()
         return cls(id=new_id(), dataname=name, payload_type=payload_type, size=len(data), data=encoded)
 
+    @classmethod
+    def linked(cls, name: str, payload_type: str, url: str, size: int) -> Self:
+        return cls(
+            id=new_id(),
+            dataname=name,
+            payload_type=payload_type,
+            transport="link",
+            encoding="none",
+            size=size,
+            data=url,
+        )
+
     @property
     def link(self) -> str | None:
         """The URL of a payload that is not in the envelope itself."""

@@ -27,7 +27,7 @@ from natter.protocol.inputs import (
     Resolve,
     Timer,
 )
-from natter.protocol.subjects import check_thread, is_allowed, to_token
+from natter.protocol.subjects import check_thread, is_allowed, subject_of_topic, to_token
 
 REPLY_TO_HEADER = "Natter-Reply-To"
 RELAYED_HEADER = "Natter-Relayed"
@@ -161,6 +161,8 @@ class Parser:
                 body.thread_id = check_thread(thread_id)
 
     def _add_reply_to(self, body: Input, subject: object) -> None:
+        if isinstance(subject, str) and "/" in subject and not is_allowed(subject, self._reply_subjects):
+            subject = subject_of_topic(subject)
         if subject is None or subject == "" or subject in body.reply_to:
             return
         if not isinstance(subject, str) or not is_allowed(subject, self._reply_subjects):

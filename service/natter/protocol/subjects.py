@@ -85,6 +85,11 @@ def partition_of(token: str, partitions: int) -> int:
     return hashed % partitions
 
 
+def subject_of_topic(topic: str) -> str:
+    """The subject that NATS makes of an MQTT topic."""
+    return ".".join(level.replace(".", "//") or "/" for level in topic.split("/"))
+
+
 def is_publishable(subject: str) -> bool:
     return len(subject.encode()) <= 1024 and bool(_LITERAL_SUBJECT.fullmatch(subject))
 

@@ -20,7 +20,7 @@ from natter.agent.tool import Tool
 from natter.bus.account import check_server, check_subscriptions
 from natter.bus.connection import Connection, advice_on
 from natter.bus.jetstream import JetStream
-from natter.bus.settings import NatsSettings, connect_options, without_login
+from natter.bus.settings import NatsSettings, connect_options, links_of, without_login
 from natter.bus.storage import STORAGE_FULL, account_usage, is_reserve_spent, read_usage
 from natter.bus.streams import duplicate_warning, ensure_index, plan_streams
 from natter.llm.models import build_models
@@ -83,7 +83,7 @@ async def check_surroundings(config: Config, timeout_s: float, *, with_tools: bo
         models = {"llm": config.llm} | {f"models.{name}": each for name, each in config.models.items()}
         checks = {"jetstream": _check_streams(config, connection)}
         checks |= {section: _check_model(config, section, each, connection) for section, each in models.items()}
-        checks |= {f"mcp {each.name}": _check_tool_server(each, connection) for each in config.mcp}
+        checks |= {f"mcp {each.name}": _check_tool_server(config, each, connection) for each in config.mcp}
         tasks = [asyncio.create_task(_bounded(about, check, timeout_s)) for about, check in checks.items()]
         for task in tasks:
             stack.callback(task.cancel)
@@ -305,7 +305,8 @@ async def _probe(
     if settings.api == "nats" and not connection:
         raise _Skipped(_NEEDS_NATS)
     try:
-        model = build_models(replace(settings, fallback=(), attempts=1), {}, connection)[DEFAULT_MODEL]
+        links = links_of(config.nats, config.limits.file_bytes)
+        model = build_models(replace(settings, fallback=(), attempts=1), {}, connection, links=links)[DEFAULT_MODEL]
     except ConfigError:
         raise _Skipped("not checked until its keys are right") from None
     statuses: list[int] = []
@@ -340,10 +341,11 @@ def _hooks(config: Config) -> HookChain:
         return HookChain()
 
 
-async def _check_tool_server(settings: McpSettings, connection: Connection | None) -> str:
+async def _check_tool_server(config: Config, settings: McpSettings, connection: Connection | None) -> str:
     if not connection:
         raise _Skipped(_NEEDS_NATS)
-    async with contextlib.aclosing(McpServer(connection, settings)) as server:
+    links = links_of(config.nats, config.limits.file_bytes)
+    async with contextlib.aclosing(McpServer(connection, settings, links)) as server:
         try:
             tools = await server.list_tools()
         except NoResponders as error:

@@ -28,7 +28,7 @@ from natter.bus.index import Index
 from natter.bus.jetstream import JetStream
 from natter.bus.memories import JetStreamKeeper
 from natter.bus.outbox import Outbox
-from natter.bus.settings import connect_options
+from natter.bus.settings import connect_options, links_of
 from natter.bus.storage import STORAGE_FULL, Storage
 from natter.bus.streams import Inbox, ensure_index, ensure_streams, read_inbox, watch_streams
 from natter.cluster.admission import Admission
@@ -83,6 +83,7 @@ class Service:
         keeper = JetStreamKeeper(self._js, self._names, lambda: self.ownership.wait_for_lease())
         memories = Memories(keeper, config.memory, self._why_not_upgraded)
         self.catalogue = build_catalogue(config, self.connection, [*tools, *memories.tools])
+        self._links = links_of(config.nats, config.limits.file_bytes)
         self._resources = load_resources(config.resources, self.catalogue, config.tools.max_result_chars)
         self.setup = Setup(
             build_models(
@@ -92,6 +93,7 @@ class Service:
                 lambda model: MeteredModel(tracing.model(model), self.metrics),
                 config.limits.model_calls,
                 self.metrics.watch_models,
+                self._links,
             ),
             AgentDefinition(
                 config.agent.system_prompt, tracing.toolbox(self.catalogue), build_hooks(config, hooks), self._resources
@@ -172,7 +174,7 @@ class Service:
             js,
             names,
             inbox,
-            Outbox(js, names, config.agent.name, self.storage),
+            Outbox(js, names, config.agent.name, self.storage, self._links, config.nats.mqtt_qos),
             Parser(config.limits, config.agent, config.nats.reply_subjects),
             Files(js, names, config.nats.file_servers, config.limits.file_bytes),
             self.ownership,
@@ -323,7 +325,8 @@ def _replica_name() -> str:
 def build_catalogue(config: Config, connection: Connection, tools: Iterable[Tool] = ()) -> Catalogue:
     if config.tools.python:
         _import_from_working_directory()
-    servers = [McpServer(connection, settings) for settings in config.mcp]
+    links = links_of(config.nats, config.limits.file_bytes)
+    servers = [McpServer(connection, settings, links) for settings in config.mcp]
     workspace = load_workspace(config.workspace, config.tools.max_result_chars)
     return Catalogue(config.tools, [*load_tools(config.tools), *tools], servers, workspace=workspace)
 
