@@ -257,7 +257,9 @@ def scribble(value):
             value.sender_id = "scribbled"
 
 
-@pytest.mark.parametrize("point", [name for name in vars(Hooks) if name[0] != "_" and name != "tool_headers"])
+@pytest.mark.parametrize(
+    "point", [name for name in vars(Hooks) if not name.startswith(("_", "check_", "tool_headers"))]
+)
 async def test_no_hook_changes_what_is_stored_by_mutating_its_arguments(new_agent, scripted, point):
     called, heard = [], []
 

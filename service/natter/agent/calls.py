@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from natter.agent.callbacks import within
 from natter.agent.errors import Parked, TimedOut, ToolError
 from natter.agent.events import ToolExecutionEnd, ToolExecutionStart, ToolExecutionUpdate
+from natter.agent.guards import checked_question, checked_result
 from natter.agent.hooks import Ask, Block, HookChain, RunInfo
 from natter.agent.messages import Content, CustomMessage, File, Image, Text, ToolCall, ToolMessage, open_calls
 from natter.agent.questions import Resumption
@@ -142,10 +143,10 @@ async def _call_tool(run: Run, call: ToolCall, slot: _Slot) -> ToolResult | None
             given = await _execute(run, tool, call)
         result = given if call.id in run.state.delivered else await _after_tool(run, call, given)
         if getattr(given, "waits_for", None):
-            run.waits.await_result(call, tool, given, result.content)
+            run.waits.await_result(call, tool, await checked_question(run, call, given), result.content)
             return None
     except ToolError as refusal:
-        result = ToolResult.error(str(refusal))
+        result = await _checked(run, call, ToolResult.error(str(refusal)))
     if is_repeat and getattr(result, "is_error", False) and known and not known.read_only:
         return replace(result, content=[*result.content, _EARLIER_ATTEMPT])
     return result
@@ -250,9 +251,9 @@ async def _execute(run: Run, tool: Tool, call: ToolCall) -> ToolResult:
 
 async def _after_tool(run: Run, call: ToolCall, result: ToolResult) -> ToolResult:
     result = await _with_files_read(run, result)
-    if "after_tool" not in run.hooks:
-        return result
-    return await _with_files_read(run, await run.hooks.pass_along("after_tool", run.info, call, value=result))
+    if "after_tool" in run.hooks:
+        result = await _with_files_read(run, await run.hooks.pass_along("after_tool", run.info, call, value=result))
+    return await _checked(run, call, result)
 
 
 async def _with_files_read(run: Run, result: ToolResult) -> ToolResult:
@@ -260,6 +261,12 @@ async def _with_files_read(run: Run, result: ToolResult) -> ToolResult:
     if isinstance(content, list | tuple) and any(isinstance(part, Image | File) for part in content):
         return replace(result, content=await run.files.read(content))
     return result
+
+
+async def _checked(run: Run, call: ToolCall, result: ToolResult) -> ToolResult:
+    if "check_output" not in run.hooks:
+        return result
+    return await checked_result(run, to_message(call, result, run.rules), result)
 
 
 def _leave_open(run: Run, call: ToolCall, wait: Wait) -> ToolMessage:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-ErrorCode = Literal[
+Format1Code = Literal[
     "invalid_message",
     "too_large",
     "busy",
@@ -16,6 +16,8 @@ ErrorCode = Literal[
     "llm_rejected",
     "internal",
 ]
+"""The codes that every version can read in a stored reply."""
+ErrorCode = Literal[Format1Code, "blocked", "invalid_output"]
 
 
 class NatterError(Exception):
@@ -53,6 +55,14 @@ class AgentError(NatterError):
         super().__init__(message)
         self.code: ErrorCode = code
         self.message = message
+
+
+class Blocked(AgentError):
+    """A guard said no. With `is_failure`, a hook that must not be passed over gave no usable answer."""
+
+    def __init__(self, message: str, *, is_failure: bool = False) -> None:
+        super().__init__("blocked", message)
+        self.is_failure = is_failure
 
 
 class ModelUnavailable(AgentError):

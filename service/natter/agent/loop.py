@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from natter.agent.calls import close_calls, finish_late_call, run_calls
 from natter.agent.errors import ContextOverflow, ModelRefused, ModelUnavailable
 from natter.agent.events import LlmRetry, MessageEnd, MessageStart, TurnEnd, TurnStart
+from natter.agent.guards import checked_answer
 from natter.agent.hooks import HookChain, PartlyUnusable, Request, RunInfo, Turn, checked_request
 from natter.agent.messages import (
     AssistantMessage,
@@ -207,7 +208,10 @@ async def _stream(run: Run, request: Request) -> AssistantMessage:
     run.emit(MessageStart(entry_id, "assistant"))
     run.live.streaming = deltas
     try:
-        message = await run.context.complete(request.model, call)
+        if "check_output" in run.hooks:
+            message = await checked_answer(run, request.model, call, deltas)
+        else:
+            message = await run.context.complete(request.model, call)
     finally:
         deltas.flush()
     run.live.streaming = None

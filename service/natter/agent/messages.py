@@ -322,6 +322,12 @@ def storable(message: M) -> M:
     return checked
 
 
+def without_replay(message: AssistantMessage) -> AssistantMessage:
+    """For a message that was edited: the provider's own data may repeat the old text, and would no longer fit."""
+    content = [part if isinstance(part, Text) else replace(part, replay=None) for part in message.content]
+    return replace(message, content=content, api="" if message.api != PERSON else PERSON, replay=None)
+
+
 def visible(message: M, show_reasoning: bool) -> M:
     """The message as frontends may see it."""
     if not isinstance(message, AssistantMessage):

@@ -31,7 +31,7 @@ _DELTAS = (MessageUpdate, ToolExecutionUpdate)
 
 
 class DeadLetter(Struct, kw_only=True, omit_defaults=True):
-    """The input is in `body`, or in `body_base64` if it is not UTF-8 or is smaller that way."""
+    """The input is in `body`, or in `body_base64` if it is not UTF-8 or is smaller that way, or is `withheld`."""
 
     reason: str
     subject: str
@@ -41,6 +41,7 @@ class DeadLetter(Struct, kw_only=True, omit_defaults=True):
     body: str | None = None
     body_base64: bytes | None = None
     truncated: bool = False
+    withheld: bool = False
 
 
 class _OfThread(Struct):
@@ -48,7 +49,10 @@ class _OfThread(Struct):
 
 
 class Outbox:
-    """With `storage`, a reply or a dead letter waits for room."""
+    """With `storage`, a reply or a dead letter waits for room.
+
+    With `guarded`, a dead letter keeps its body only if that has passed the guards.
+    """
 
     def __init__(
         self,
@@ -58,8 +62,10 @@ class Outbox:
         storage: Storage | None = None,
         links: Links = NO_LINKS,
         mqtt_qos: int = 0,
+        *,
+        guarded: bool = False,
     ) -> None:
-        self.storage, self._links = storage, links
+        self.storage, self._links, self.is_guarded = storage, links, guarded
         self._qos_header = mqtt.QOS_1 if mqtt_qos else None
         self._js, self._connection, self._names, self._agent_name = js, js.connection, names, agent_name
 
@@ -103,10 +109,14 @@ class Outbox:
         token: str | None = None,
         sender_id: str | None = None,
         thread_id: str = DEFAULT_THREAD,
+        *,
+        has_passed: bool = False,
     ) -> None:
         letter = DeadLetter(reason=reason, subject=delivery.subject, timestamp=timestamp(), sender_id=sender_id)
         letter.thread_id = None if thread_id == DEFAULT_THREAD else thread_id
-        if (text := _as_text(delivery.data)) is None:
+        if self.is_guarded and not has_passed:
+            letter.withheld = True
+        elif (text := _as_text(delivery.data)) is None:
             letter.body_base64 = delivery.data
         else:
             letter.body = text

@@ -81,7 +81,8 @@ def _summary(letter: "Letter") -> str:
     body = "(in base64: see --json)" if letter.body is None else shortened(letter.body, 100)
     whose = (letter.sender_id or "(no sender)") + (f", thread {letter.thread_id}" if letter.thread_id else "")
     heading = f"{letter.number}  {letter.timestamp}  {whose}  {letter.reason}"
-    return f"{shortened(heading, 600)}\n    {'(truncated) ' if letter.truncated else ''}{body}"
+    shown = "(withheld by a guard)" if letter.withheld else f"(truncated) {body}" if letter.truncated else body
+    return f"{shortened(heading, 600)}\n    {shown}"
 
 
 async def _replay(settings: "NatsSettings", numbers: list[int], sender: str | None) -> bool:

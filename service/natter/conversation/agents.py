@@ -62,7 +62,8 @@ def _define(setup: Setup, name: str, everyone: Mapping[str, NamedAgent]) -> Agen
             raise ConfigError(f"{key}.{field}: there is no agent {unknown[0]!r}; choose among: {', '.join(everyone)}")
     if name in agent.handoffs:
         raise ConfigError(f"{key}.handoffs: an agent cannot hand over to itself")
-    hooks = HookChain([import_object(path, f"{key}.hooks") for path in agent.hooks], setup.settings.hook_timeout_s)
+    own = [import_object(path, f"{key}.hooks") for path in agent.hooks]
+    hooks = HookChain(own, setup.settings.hook_timeout_s, fail=setup.settings.hook_failure == "fail")
     if "on_event" in hooks:
         raise ConfigError(f"{key}.hooks: `on_event` follows every agent, so it belongs in agent.hooks")
     handoffs = {other: _handoff(other, everyone[other]) for other in agent.handoffs}

@@ -165,11 +165,11 @@ def _resolve(setup: Setup, session: Session, one: Input, command: Resolve) -> Re
     if wait and wait.question:
         session.stage(CallResumed(call_id, checked_answer(wait.question, command.content)))
     else:
-        session.stage(ResultDelivered(call_id, _result_content(command.content), command.is_error))
+        session.stage(ResultDelivered(call_id, result_content(command.content), command.is_error))
     return {"call_id": call_id}
 
 
-def _result_content(content: object) -> list[Content]:
+def result_content(content: object) -> list[Content]:
     """Text, or parts as in a message. The model reads any other value as JSON."""
     with contextlib.suppress(ValueError):
         if parts := inline_content(content, with_files=True):

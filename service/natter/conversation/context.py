@@ -9,6 +9,7 @@ import msgspec
 import structlog
 
 from natter.agent.errors import AgentError
+from natter.agent.guards import checked
 from natter.agent.hooks import Request, RunStart, checked_start
 from natter.agent.messages import AssistantMessage, Message, last_prompts
 from natter.agent.model import ModelRequest
@@ -106,7 +107,8 @@ class RunContext:
         async with self.with_images(prompts) as prompt:
             offered = RunStart(self._system_prompt(), prompt)
             start = await run.hooks.pass_along("before_run", run.info, value=offered, check=checked_start)
-        for message in () if run.state.turns else start.messages:  # after a handoff, only the prompt is new
+        added = () if run.state.turns else start.messages  # after a handoff, only the prompt is new
+        for message in [await checked("check_output", run.hooks, run.info, one) for one in added]:
             run.add(message)
         self._session.stage(Prepared(None if start.system_prompt == offered.system_prompt else start.system_prompt))
         await run.save()

@@ -19,6 +19,7 @@ from natter.conversation.job import ABORTED, Job, answer_at_once
 from natter.conversation.queue import InputQueue
 from natter.conversation.run import AgentRun
 from natter.conversation.schedules import after_firing
+from natter.conversation.screening import has_guards, screen
 from natter.conversation.setup import Host, Setup, offered_tools
 from natter.conversation.summaries import CommandJob
 from natter.conversation.waits import Waits
@@ -123,6 +124,11 @@ class Conversation:
         await self.writer.save()
         await self.start()
 
+    async def screen(self, one: Input) -> None:
+        """Leaves in the input what the guards let through. Raises `AgentError` to refuse it."""
+        if has_guards(hooks := self._setup.agent_of(self.session.state.branch).hooks):
+            await screen(self._setup, hooks, self.writer.name.sender_id, one)
+
     async def abort(self) -> list[str]:
         """Ends the run and all that waits behind it. Returns the IDs of the inputs that it cut short."""
         self._halted = True  # or a helper that ends meanwhile would start the worker
@@ -206,10 +212,10 @@ class Conversation:
 
     async def _accept(self, new: Input) -> bool:
         """True if the input is left to the worker. Raises `AgentError` to refuse it."""
-        command = new.command
-        if not new.from_operator and not isinstance(command, Abort | Clear | Approve | Resolve | Delete):
+        if not new.from_operator and not isinstance(new.command, Abort | Clear | Approve | Resolve | Delete):
             self._limits.count(new.first_arrived)
-        if command is None:
+        await self.screen(new)
+        if (command := new.command) is None:
             await self._make_way_for(new)
         elif isinstance(command, Continue):
             self._check_can_continue()

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from natter.agent.errors import AgentError, Parked
 from natter.agent.events import AgentEnd, AgentStart, AgentUpdate, Event, MessageEnd, MessageStart
+from natter.agent.guards import without_unchecked_text
 from natter.agent.loop import close_run, open_turn, run_loop
 from natter.agent.messages import CustomMessage, Message, Text, UserMessage, text_of, visible
 from natter.agent.repeats import check_repeats
@@ -129,7 +130,7 @@ class AgentRun(Job):
 
     def emit(self, event: Event) -> None:
         event.run_id = self.run_id
-        self.writer.emit(event)
+        self.writer.emit(without_unchecked_text(event) if "check_output" in self.hooks else event)
 
     async def save(self) -> None:
         await self.writer.save()

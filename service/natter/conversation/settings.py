@@ -44,6 +44,7 @@ class AgentSettings(Section, frozen=True):
     reset_phrases: list[Name] = field(default_factory=list)
     hooks: list[Name] = field(default_factory=list)
     hook_timeout_s: Seconds = 10
+    hook_failure: Literal["skip", "fail"] = "skip"
     drain_timeout_s: Annotated[float, Meta(ge=0, le=86400)] = 25
     max_attempts: Annotated[int, Meta(ge=3)] = 5
     description: str = ""

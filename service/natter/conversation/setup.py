@@ -143,7 +143,7 @@ class Host(Protocol):
         """The work has run out, been suspended or, with an error, left the conversation unusable."""
 
     async def fetch(self, waiting: Input) -> UserMessage:
-        """The content of a message that was submitted without. Raises `AgentError` to refuse it."""
+        """The content of a message that was submitted without, after the guards. Raises `AgentError` to refuse it."""
 
     async def load_helper(self, helper_id: str) -> Session:
         """The session of one of the thread's helpers, at any depth. It is empty at first."""

@@ -5,6 +5,7 @@ from typing import Literal
 
 from natter.agent.errors import ModelRejected
 from natter.agent.events import Compacted, SessionTree
+from natter.agent.guards import checked_errors, checked_text
 from natter.agent.hooks import Block, SummaryRequest
 from natter.agent.loop import attach_hooks
 from natter.agent.messages import AssistantMessage, Message, Usage
@@ -105,7 +106,7 @@ async def _summary(
     if isinstance(supplied, Block):
         return supplied
     if supplied and supplied.strip():
-        return shortened(well_formed(supplied).strip(), max_tokens), Usage()
+        return shortened(await _checked(job, well_formed(supplied).strip()), max_tokens), Usage()
     job.writer.check_day()
     model = job.setup.model_name(job.session.state.branch)
 
@@ -114,9 +115,14 @@ async def _summary(
         return await job.complete(model, call)
 
     window = int(_window(job) / job.session.state.branch.scale(_fixed_tokens(job)))
-    text, usage = await summarise(request, max_tokens, window, complete, at_any_cost=at_any_cost)
+    async with checked_errors(job.hooks, job.info):
+        text, usage = await summarise(request, max_tokens, window, complete, at_any_cost=at_any_cost)
     job.summary_usage += usage
-    return text, usage
+    return await _checked(job, text), usage
+
+
+async def _checked(job: Job, summary: str) -> str:
+    return await checked_text(job.hooks, job.info, summary)
 
 
 async def _ask_hooks(job: Job, request: SummaryRequest) -> str | Block | None:

@@ -120,7 +120,7 @@ class SessionWriter:
             self._held.popleft()
 
     def _stage(self, reply: Reply, arrived: int) -> None:
-        self.session.stage(Replied(reply, arrived))
+        self.session.stage(Replied.of(reply, arrived))
         self._held.append(reply)
 
     def _send(self, event: Event) -> None:

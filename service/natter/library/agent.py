@@ -252,7 +252,10 @@ def build_setup(
     setup = Setup(
         {name: _as_model(one) for name, one in {**models, DEFAULT_MODEL: model}.items()},
         AgentDefinition(
-            agent.system_prompt, catalogue, HookChain([*named_hooks, *hooks], agent.hook_timeout_s), resources
+            agent.system_prompt,
+            catalogue,
+            HookChain([*named_hooks, *hooks], agent.hook_timeout_s, fail=agent.hook_failure == "fail"),
+            resources,
         ),
         agent,
         settings.tools,

@@ -205,6 +205,7 @@ class Input:
     """The content with its files read. While it is None, the host fetches it when its turn comes."""
     mode: Mode | None = None
     client_tools: list[dict[str, Any]] | None = None
+    output_schema: dict[str, Any] | None = None
     metadata: dict[str, Any] | None = None
     reply_to: list[str] = field(default_factory=list)
     envelope: "Envelope | None" = None

@@ -29,6 +29,7 @@ class Letter(Struct, kw_only=True, omit_defaults=True):
     body: str | None = None
     body_base64: str | None = None
     truncated: bool = False
+    withheld: bool = False
 
 
 class DeadLetters:
@@ -88,6 +89,8 @@ def _sender_of(letter: Letter, given: str | None) -> str:
 
 
 def _fields_of(letter: Letter) -> dict[str, Any]:
+    if letter.withheld:
+        raise AgentError("blocked", "its body had not passed `check_input`, and was not kept")
     if letter.truncated:
         raise AgentError("too_large", "it was cut to fit one NATS message, so its sender has to send it again")
     try:

@@ -12,8 +12,9 @@ from natter.agent.state import ReturnAddress
 from natter.bus.inbox import Delivery, DirectDelivery
 from natter.bus.jetstream import with_retries
 from natter.cluster.router import is_from_operator, origin, trace_headers
+from natter.conversation.screening import may_be_kept
 from natter.protocol.envelopes import detect
-from natter.protocol.inputs import Delete, Input, Part, refusal, refusal_id
+from natter.protocol.inputs import Delete, Input, Link, ObjectName, Part, refusal, refusal_id
 from natter.protocol.parser import REPLY_TO_HEADER
 from natter.runtime.replica import Replica
 
@@ -182,7 +183,9 @@ class Mailbox:
 
     async def dead_letter(self, one: Input, reason: str) -> None:
         await self._restore(delivery := self._read[one])
-        await self._replica.outbox.dead_letter(delivery, one.key, reason, self._token, self._sender_id, one.thread_id)
+        outbox, where = self._replica.outbox, (self._token, self._sender_id, one.thread_id)
+        has_passed = outbox.is_guarded and await self._passes_guards(delivery)
+        await outbox.dead_letter(delivery, one.key, reason, *where, has_passed=has_passed)
         self._replica.metrics.dead_letters.inc()
         log.warning("dead_letter", session_id=self._sender_id, message_id=one.id, reason=reason)
 
@@ -206,6 +209,14 @@ class Mailbox:
             held.clear()
         while self._deliveries:
             self._deliveries.popitem()[1].limit_charge(0)
+
+    async def _passes_guards(self, delivery: Delivery) -> bool:
+        """Of the body as it was sent. The files that it only names are not part of it."""
+        sent = self._parse(delivery)
+        content = [part for part in sent.parts if not isinstance(part, ObjectName | Link)]
+        if all(isinstance(part, Text | Image) for part in content) and not sent.command:
+            sent.message = UserMessage(content)
+        return await may_be_kept(self._replica.setup, self._sender_id, sent)
 
     def _ack(self, delivery: Delivery) -> None:
         self._release_files(delivery)

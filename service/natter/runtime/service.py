@@ -37,6 +37,7 @@ from natter.cluster.presence import Presence
 from natter.cluster.timers import Timers
 from natter.conversation.agents import define_agents
 from natter.conversation.memory import Memories
+from natter.conversation.screening import input_guards
 from natter.conversation.setup import AgentDefinition, Setup
 from natter.files.reader import FileReader
 from natter.llm.models import build_models
@@ -174,7 +175,15 @@ class Service:
             js,
             names,
             inbox,
-            Outbox(js, names, config.agent.name, self.storage, self._links, config.nats.mqtt_qos),
+            Outbox(
+                js,
+                names,
+                config.agent.name,
+                self.storage,
+                self._links,
+                config.nats.mqtt_qos,
+                guarded=bool(input_guards(self.setup)),
+            ),
             Parser(config.limits, config.agent, config.nats.reply_subjects),
             Files(js, names, config.nats.file_servers, config.limits.file_bytes),
             self.ownership,
@@ -335,7 +344,7 @@ def build_hooks(config: Config, hooks: Iterable[object] = ()) -> HookChain:
     if config.agent.hooks or any(agent.hooks for agent in config.agents.values()):
         _import_from_working_directory()
     named = [import_object(path, "agent.hooks") for path in config.agent.hooks]
-    return HookChain([*named, *hooks], config.agent.hook_timeout_s)
+    return HookChain([*named, *hooks], config.agent.hook_timeout_s, fail=config.agent.hook_failure == "fail")
 
 
 def _import_from_working_directory() -> None:

@@ -5,8 +5,9 @@ There is one way to recover from anything: load the session again and submit wha
 
 import asyncio
 import contextlib
+import dataclasses
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import structlog
 
@@ -245,8 +246,9 @@ class Thread:
 
     async def fetch(self, waiting: Input) -> UserMessage:
         try:
-            if message := await self._mailbox.fetch(waiting):
-                return message
+            if (message := await self._mailbox.fetch(waiting)) and self.conversation:
+                await self.conversation.screen(fetched := dataclasses.replace(waiting, message=message))
+                return cast(UserMessage, fetched.message)
         except AgentError:
             # A refusal uses no ID up, so the copies that waited for this message's reply now stand for themselves.
             self._mailbox.read_again(self._mailbox.copies(waiting))

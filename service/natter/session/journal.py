@@ -6,8 +6,11 @@ These types are stored, so a field is never renamed or removed.
 import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
-from typing import Any
+from typing import Any, Self, get_args
 
+from msgspec.structs import replace
+
+from natter.agent.errors import ErrorCode, Format1Code
 from natter.agent.events import Reply
 from natter.agent.messages import Usage, has_file
 from natter.agent.state import (
@@ -111,8 +114,22 @@ class HelperEnded(StoredV2, frozen=True, tag="helper_ended"):
 
 
 class Replied(Stored, frozen=True, tag="replied"):
+    """An error code that format 1 lacks stands apart in `code`, so that no error makes a session unreadable to it."""
+
     reply: Reply
     arrived: int
+    code: ErrorCode | None = None
+
+    @classmethod
+    def of(cls, reply: Reply, arrived: int) -> Self:
+        if not (error := reply.error) or error.code in get_args(Format1Code):
+            return cls(reply, arrived)
+        return cls(replace(reply, error=replace(error, code="llm_rejected")), arrived, error.code)
+
+    @property
+    def as_sent(self) -> Reply:
+        reply = self.reply
+        return replace(reply, error=replace(reply.error, code=self.code)) if self.code and reply.error else reply
 
     @property
     def format(self) -> int:

@@ -164,7 +164,7 @@ class Session:
             async for _, items in batches:
                 for item in items:
                     if isinstance(item, Replied) and is_wanted(item.reply):
-                        return item.reply
+                        return item.as_sent
         raise UnreadableSession("the stored reply to this message is missing from the journal")
 
     def _apply(self, item: Item, position: int) -> None:

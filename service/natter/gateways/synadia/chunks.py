@@ -13,6 +13,7 @@ _STATUS = {
     "invalid_message": "400",
     "too_large": "400",
     "context_overflow": "400",
+    "blocked": "403",
     "not_found": "404",
     "aborted": "409",
     "busy": "429",
