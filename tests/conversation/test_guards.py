@@ -312,6 +312,31 @@ async def test_a_named_agents_guards_apply_once_the_thread_is_with_it(world):
     assert CARD not in world.everything()
 
 
+async def test_a_helper_is_held_to_the_guards_of_the_agent_that_asks_it(world):
+    def charge(value: str, context: ToolContext) -> str:
+        """Charges a card."""
+        context.progress(f"charging {CARD}")
+        return CARD
+
+    agents = {"billing": {"hooks": ["natter.demo.cards"], "helpers": ["bank"]}, "bank": {"tools": ["charge"]}}
+    script = [
+        call("transfer_to_billing"),
+        call("ask_bank", {"task": "pay"}),
+        call("charge", {"value": CARD}),
+        CARD,
+        "ok",
+    ]
+    agent = world.agent(
+        script=script, tools=[charge], approval=["charge"], agent={"handoffs": ["billing"]}, agents=agents
+    )
+    reply = agent.follow_up("pay")
+    [asked] = await until(lambda: agent.state.pending_approvals)
+    await agent.approve(asked.call_id)
+
+    assert ((await reply).text, asked.arguments, result_texts(agent)[-1]) == ("ok", {"value": MASK}, MASK)
+    assert CARD not in world.everything()
+
+
 async def test_a_guard_cannot_add_a_call(world):
     def check_output(run, message):
         return replace(message, content=[natter.ToolCall("1", "look", {"value": "x"})])

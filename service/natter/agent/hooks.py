@@ -225,6 +225,13 @@ class HookChain:
         chain._stop_quoting_if_guarded()
         return chain
 
+    def with_output_guards_of(self, other: "HookChain") -> "HookChain":
+        """Adds those that this chain lacks."""
+        own, added = self._methods.get("check_output", ()), HookChain()
+        if lacking := [method for method in other._methods.get("check_output", ()) if method not in own]:
+            added._methods["check_output"] = lacking
+        return self.followed_by(added)
+
     def __bool__(self) -> bool:
         return bool(self._methods)
 

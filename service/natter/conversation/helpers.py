@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -24,12 +24,13 @@ from natter.agent.events import (
     ToolExecutionUpdate,
     TurnStart,
 )
+from natter.agent.hooks import HookChain
 from natter.agent.messages import CustomMessage, Text, UserMessage
 from natter.agent.state import CALL_RESULT, ResultDelivered
 from natter.agent.text import cut, timestamp
 from natter.conversation.budgets import SenderLimits, check_spending
 from natter.conversation.settings import Budget
-from natter.conversation.setup import Setup
+from natter.conversation.setup import AgentDefinition, Setup
 from natter.conversation.writer import SessionWriter
 from natter.protocol.inputs import Approve, Input, Resolve, Timer
 from natter.session.entries import AgentChange
@@ -178,7 +179,8 @@ class _Helper:
     async def load(self) -> "Conversation":
         await self._writer.save()  # no helper acts before its parent's journal has it
         setup, session = self._helpers.setup, await self._host.load_helper(self._start.helper_id)
-        setup = dataclasses.replace(setup, depth=setup.depth + 1)
+        agents = _guarded_by(setup.agent_of(self._parent.session.state.branch).hooks, setup.agents)
+        setup = dataclasses.replace(setup, depth=setup.depth + 1, agents=agents)
         self.conversation = type(self._parent)(setup, self._writer.name, session, self, self._helpers.limits)
         if self._helpers.is_suspended:
             self.conversation.suspend()
@@ -292,6 +294,16 @@ class _HelperLimits(SenderLimits):
         self._parent.check_day()
         if run := self._parent.session.state.run:
             check_spending(run.usage, budget)
+
+
+def _guarded_by(hooks: HookChain, agents: Mapping[str, AgentDefinition]) -> Mapping[str, AgentDefinition]:
+    """The sender sees a helper's progress and waiting calls, so they pass the guards of the agent that asked."""
+    if "check_output" not in hooks:
+        return agents
+    return {
+        name: dataclasses.replace(agent, hooks=agent.hooks.with_output_guards_of(hooks))
+        for name, agent in agents.items()
+    }
 
 
 def _result_text(reply: Reply) -> str:

@@ -1,3 +1,5 @@
+from natter.demo import cards
+from natter.testing import say
 from tests.gateways.http.door import read_until
 from tests.rig import text_of
 
@@ -45,3 +47,16 @@ async def test_open_routes_need_no_login(door):
     assert "/v1/threads/{thread}/messages" in (await door.request("GET", "/openapi.json", None)).body["paths"]
     assert (await door.request("GET", "/nothing", None)).refusal == (404, "not_found")
     assert (await door.request("GET", "/v1/threads", None)).refusal == (401, "unauthorized")
+
+
+async def test_no_route_shows_what_a_guard_has_taken_out(rig, door):
+    rig.model.script = [say("It is 4111 1111 1111 1111.", reasoning="4111111111111111")]
+    await rig.start(hooks=[cards], agent={"show_reasoning": True})
+    await door.start()
+
+    async with door.stream("POST", f"{THREAD}/messages", "ann", {"content": "Is it 4111111111111111?"}) as frames:
+        seen = [frame.data async for frame in frames]
+
+    assert text_of(seen[-1]) == "It is [card number]."
+    assert "4111 1111" not in (shown := repr([seen, (await door.request("GET", f"{THREAD}/history")).body]))
+    assert "41111111" not in shown
