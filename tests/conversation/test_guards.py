@@ -404,7 +404,10 @@ async def test_a_blocked_message_is_stored_in_format_1_and_refused_again_after_a
 
 
 async def test_all_that_a_sender_can_tell_the_model_is_checked(rig):
-    await rig.start(hooks=[cards], agent={"client_tools": True, "chat_commands": ["schedule", "append"]})
+    await rig.start(
+        hooks=[cards],
+        agent={"client_tools": True, "chat_commands": ["schedule", "append", "feedback", "label", "name"]},
+    )
     locate = {"name": "locate", "parameters": {"properties": {"value": {"type": "string"}}}}
     refusal = await rig.ask("ann", "hi", client_tools=[locate | {"description": CARD}])
     assert refusal["error"]["code"] == "blocked"
@@ -415,6 +418,9 @@ async def test_all_that_a_sender_can_tell_the_model_is_checked(rig):
     assert (await rig.reply(asked))["content"][0]["text"] == f"tool said {MASK}"
     await rig.ask("ann", CARD, type="schedule", cron="0 9 1 1 *")
     await rig.ask("ann", CARD, type="append", role="user")
+    rated = {"entry_id": (await rig.reply(asked))["entry_id"], "score": 1}
+    for command, field in {"feedback": "comment", "label": "label", "name": "name"}.items():
+        assert (await rig.ask("ann", type=command, **rated, **{field: CARD}))["status"] == "ok"
 
     assert [one["content"] for one in (await rig.api("schedules", "ann"))["schedules"]] == [MASK]
     assert CARD not in repr([await kept_in_nats(rig), rig.model.requests])

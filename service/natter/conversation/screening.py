@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from natter.agent.errors import AgentError, Blocked
@@ -14,9 +15,16 @@ from natter.agent.messages import AssistantMessage, Content, CustomMessage, File
 from natter.agent.text import parse_json
 from natter.conversation.commands import appended_message, result_content
 from natter.conversation.setup import Setup
-from natter.protocol.inputs import Append, Approve, Compact, Input, Resolve, Schedule
+from natter.protocol.inputs import Append, Approve, Compact, GiveFeedback, Input, Resolve, Schedule, SetLabel, SetName
 
-_TEXT_FIELD: dict[type, str] = {Approve: "reason", Compact: "instructions", Schedule: "content"}
+_TEXT_FIELD: dict[type, str] = {
+    Approve: "reason",
+    Compact: "instructions",
+    Schedule: "content",
+    GiveFeedback: "comment",
+    SetLabel: "label",
+    SetName: "name",
+}
 _DEFINITIONS = ("client_tools", "output_schema")
 
 
@@ -80,7 +88,7 @@ async def _screen_command(setup: Setup, hooks: HookChain, info: RunInfo, one: In
                 message = await checked("check_input", hooks, info, message)
             if message != written:
                 one.command = replace(command, content=_as_sent(message.content))
-        case Approve() | Compact() | Schedule() if text := getattr(command, field := _TEXT_FIELD[type(command)]):
+        case Struct() if (field := _TEXT_FIELD.get(type(command))) and (text := getattr(command, field)):
             content = await from_sender(str(command.__struct_config__.tag), [Text(text)])
             one.command = replace(command, **{field: text_of(content)})
 
