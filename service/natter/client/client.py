@@ -63,6 +63,7 @@ class Client:
         self._url, self._nats_options = url, nats_options
         self._open_connection: Connection | None = None
         self._owner: Client | None = None
+        self._fixed_metadata: Body = {}
 
     async def connect(self) -> None:
         """Connects to NATS, unless the client is connected or shares a connection. Raises `NotSent` if it cannot."""
@@ -84,9 +85,13 @@ class Client:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def sender(self, sender_id: str, *, operator: bool | None = None) -> Self:
-        """A client for another sender, over this one's connection. It needs no `connect` or `close`."""
+    def sender(self, sender_id: str, *, operator: bool | None = None, metadata: Body | None = None) -> Self:
+        """A client for another sender, over this one's connection. It needs no `connect` or `close`.
+
+        `metadata` is laid over that of each message and command. A key whose value is None is taken out.
+        """
         client = self._sharing_the_connection()
+        client._fixed_metadata = dict(metadata or {})
         client.sender_id, client.thread_id = _checked_sender(sender_id), None
         client._is_operator = self._is_operator if operator is None else operator
         return client
@@ -127,7 +132,7 @@ class Client:
         It gets this client's thread, and an `id` if it has none. Its other fields, `reply_to` too, go as they are.
         """
         requests = self._requests(headers)
-        body = requests.addressed(message)
+        body = requests.addressed(self._with_metadata(message))
         await requests.store(body, self._timeout_s)
         return str(body["id"])
 
@@ -316,6 +321,13 @@ class Client:
     def _requests(self, headers: Headers | None = None) -> Requests:
         return Requests(self._connection, self._names, self._token, self.thread_id, self._is_operator, headers)
 
+    def _with_metadata(self, message: Body) -> Body:
+        fixed, given = self._fixed_metadata, message.get("metadata") or {}
+        if not (fixed and isinstance(given, Mapping)):  # the service refuses what is no object
+            return message
+        metadata = {key: value for key, value in given.items() if key not in fixed} | _given(**fixed)
+        return {**message, "metadata": metadata or None}
+
     async def _query(self, verb: str, result: type[T], **fields: object) -> T:
         return await self._requests().query(verb, _given(thread_id=self.thread_id, **fields), result)
 
@@ -339,7 +351,7 @@ class Client:
 
     def _exchange(self, message: Body, feed: Feed, headers: Headers | None = None) -> AsyncGenerator[Update]:
         requests = self._requests(headers)
-        body, is_known = requests.addressed(message), message.get("id") is not None
+        body, is_known = requests.addressed(self._with_metadata(message)), message.get("id") is not None
         send, read_state = functools.partial(requests.deliver, body), self.state if feed.has_events else None
         return exchange(feed, str(body["id"]), send, read_state, self._timeout_s, may_be_running=is_known)
 

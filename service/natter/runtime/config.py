@@ -85,6 +85,7 @@ class GatewayConfig(Section, frozen=True):
     gateway: GatewaySettings = field(default_factory=GatewaySettings)
     limits: Limits = field(default_factory=Limits)
     log: LogSettings = field(default_factory=LogSettings)
+    tracing: TracingSettings = field(default_factory=TracingSettings)
 
 
 def load_gateway_config(path: Path | None) -> GatewayConfig:

@@ -66,7 +66,7 @@ def check_configuration(config: Config) -> list[Finding]:
         lambda: build_models(config.llm, config.models, Connection()),
         lambda: build_catalogue(config, Connection()),
         lambda: build_hooks(config),
-        lambda: load_tracing(config),
+        lambda: load_tracing(config.tracing),
     ]
     problems = list(filter(None, map(_problem_in, parts))) or list(filter(None, [_problem_in(lambda: Service(config))]))
     return problems or [Finding(CONFIGURATION, "valid; its hooks and Python tools load"), *_check_resources(config)]

@@ -18,6 +18,7 @@ from natter.gateways.http.gateway import Gateway
 from natter.gateways.http.server import listening
 from natter.runtime.config import GatewayConfig, HttpSettings
 from natter.runtime.observability.http import start_http
+from natter.runtime.observability.tracing import load_tracing
 
 log = structlog.get_logger()
 
@@ -43,8 +44,13 @@ async def running_gateway(config: GatewayConfig, pages: Routes = ()) -> AsyncIte
         await connection.connect(config.nats.urls, **options)
         await client.connect()
 
-    gateway = Gateway(config.gateway, config.limits, client, lambda: connecting.done() and connection.is_connected)
+    def is_connected() -> bool:
+        return connecting.done() and connection.is_connected
+
     async with contextlib.AsyncExitStack() as stack:
+        tracing = load_tracing(config.tracing)
+        stack.push_async_callback(tracing.aclose)
+        gateway = Gateway(config.gateway, config.limits, client, is_connected, tracing.request)
         stack.push_async_callback(connection.close)
         connecting = asyncio.create_task(connect())
         stack.callback(connecting.cancel)

@@ -78,7 +78,7 @@ class Service:
     """Constructing it checks the configuration; `run` serves until `stop`. Cancelling `run` is a crash."""
 
     def __init__(self, config: Config, *, tools: Iterable[Tool] = (), hooks: Iterable[object] = ()) -> None:
-        tracing = self._tracing = load_tracing(config)
+        tracing = self._tracing = load_tracing(config.tracing, config.agent.name)
         self.config, self.metrics, self.connection = config, Metrics(), tracing.connection()
         self._js, self._names = JetStream(self.connection), Names(config.nats.prefix)
         keeper = JetStreamKeeper(self._js, self._names, lambda: self.ownership.wait_for_lease())

@@ -99,16 +99,18 @@ class Door:
     async def __aexit__(self, *_):
         await self._stack.aclose()
 
-    def sections(self, limits=(), nats=(), **keys):
+    def sections(self, limits=(), nats=(), tracing=(), log=(), **keys):
         login = {"jwks_url": self.provider.url, "issuer": ISSUER, "audience": "natter"}
         return {
             "nats": {"url": self.rig.nats_url, "prefix": self.rig.prefix} | dict(nats),
             "limits": dict(limits),
+            "tracing": dict(tracing),
+            "log": dict(log),
             "gateway": {"listen": "127.0.0.1:0"} | ({} if keys.get("development") else login) | keys,
         }
 
     async def start(self, pages=(), wait=True, **keys):
-        """A gateway in the test's event loop. The keywords are keys of `[gateway]`, or `limits` and `nats`."""
+        """A gateway in the test's event loop. The keywords are keys of `[gateway]`, or the other sections."""
         config = to_section(self.sections(**keys), GatewayConfig)
         running = await self._running.enter_async_context(running_gateway(config, pages))
         self.url, self.gateway = running.url, running.gateway

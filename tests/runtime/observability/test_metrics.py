@@ -8,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from natter.bus.settings import NatsSettings
 from natter.bus.streams import ensure_streams
 from natter.cluster.ownership import create_consumer
+from natter.gateways.http.metrics import GatewayMetrics
 from natter.runtime.observability import gauges
 from natter.runtime.observability.metrics import Metrics
 from natter.testing import NatsServer, call, fail, say
@@ -37,7 +38,8 @@ async def series(rig, service):
 def exported():
     """The name of each metric, and of a histogram's parts."""
     suffixes = {"counter": ["_total"], "gauge": [""], "histogram": ["", "_bucket", "_count", "_sum"]}
-    return [[family.name + suffix for suffix in suffixes[family.type]] for family in Metrics().registry.collect()]
+    families = [*Metrics().registry.collect(), *GatewayMetrics(int, bool).registry.collect()]
+    return [[family.name + suffix for suffix in suffixes[family.type]] for family in families]
 
 
 async def test_a_run_is_timed_and_its_tokens_cost_and_retries_are_counted(rig):

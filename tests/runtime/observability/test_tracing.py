@@ -274,7 +274,7 @@ def test_opentelemetry_is_imported_only_when_on_and_its_absence_is_explained(mon
 def test_a_variable_that_cannot_be_obeyed_stops_the_start(monkeypatch, variable, value):
     monkeypatch.setenv(variable, value)
     with pytest.raises(ConfigError, match=r"tracing\.enabled: .*OTEL_"):
-        load_tracing(load_config(None, {"NATTER_TRACING__ENABLED": "true"}))
+        load_tracing(load_config(None, {"NATTER_TRACING__ENABLED": "true"}).tracing)
 
 
 async def test_delete_still_erases_the_workspace(collector, rig, tmp_path):

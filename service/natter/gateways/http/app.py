@@ -1,5 +1,6 @@
 """The ASGI application: which routes there are, who may call them, and what every request passes through."""
 
+import re
 import time
 import urllib.parse
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from typing import Any
 from litestar import Litestar, MediaType, Request, Response, Router, get
 from litestar.config.cors import CORSConfig
 from litestar.connection import ASGIConnection
-from litestar.datastructures import State
+from litestar.datastructures import Headers, State
 from litestar.di import Provide
 from litestar.openapi import OpenAPIConfig
 from litestar.openapi.plugins import JsonRenderPlugin
@@ -19,6 +20,7 @@ from natter.gateways.http import admin, threads
 from natter.gateways.http.errors import HttpError, error_response
 from natter.gateways.http.gateway import Caller, Gateway
 from natter.gateways.http.settings import is_loopback
+from natter.gateways.http.traces import RequestTrace, trace_headers
 from natter.protocol.subjects import TRACE_HEADERS
 from natter.version import __version__
 
@@ -33,7 +35,6 @@ OPEN_ROUTES: Routes = []
 
 _REQUEST_HEADERS = ["authorization", "content-type", "last-event-id", "cache-control", "user-agent", *TRACE_HEADERS]
 _RESPONSE_HEADERS = {b"cache-control": b"no-store", b"x-content-type-options": b"nosniff"}
-_MAX_TRACE_HEADER_CHARS = 512
 Connection = ASGIConnection[Any, Any, Any, Any]
 
 
@@ -43,7 +44,7 @@ def create_app(gateway: Gateway, pages: Routes = ()) -> ASGIApp:
     users = Router(
         "/v1",
         route_handlers=[*USER_ROUTES, operators],
-        guards=[_log_in],
+        middleware=[_logging_in],
         dependencies={"caller": Provide(_caller)},
         security=[{"bearer": []}],
     )
@@ -86,12 +87,14 @@ async def readyz(state: State) -> Response[str]:
     return Response(f"{problem or 'ok'}\n", status_code=503 if problem else 200)
 
 
-async def _log_in(connection: Connection, _: object) -> None:
-    gateway: Gateway = connection.app.state.gateway
-    headers = connection.headers
-    user = await gateway.login.user(headers.get("authorization", ""))
-    trace = {name: headers[name] for name in TRACE_HEADERS if 0 < len(headers.get(name, "")) <= _MAX_TRACE_HEADER_CHARS}
-    connection.scope["user"] = Caller(gateway, user, gateway.client.sender(user.sender_id, operator=False), trace)
+def _logging_in(app: ASGIApp) -> ASGIApp:
+    async def log_in(scope: Scope, receive: Receive, send: Send) -> None:
+        gateway: Gateway = scope["litestar_app"].state.gateway
+        user = await gateway.login.user(Headers.from_scope(scope).get("authorization", ""))
+        with gateway.serving(user, scope["state"]["trace"].headers) as scope["user"]:
+            await app(scope, receive, send)
+
+    return log_in
 
 
 async def _require_operator(connection: Connection, _: object) -> None:
@@ -107,7 +110,7 @@ async def _caller(request: Request[Caller, Any, Any]) -> Caller:
 async def _check_site(connection: Connection, _: object) -> None:
     """With no login, any page in the developer's browser could call, under a name that it has pointed at loopback."""
     host, origin = connection.headers.get("host", ""), connection.headers.get("origin")
-    if not is_loopback(urllib.parse.urlsplit(f"//{host}").hostname):
+    if not is_loopback(re.sub(r":[0-9]+$", "", host).strip("[]").lower()):
         raise HttpError("forbidden", "in development mode the gateway answers only as localhost or a loopback address")
     if origin not in (None, f"http://{host}", *connection.app.state.gateway.settings.allowed_origins):
         raise HttpError("forbidden", "the page's origin is not in gateway.allowed_origins")
@@ -134,17 +137,23 @@ def _observed(app: ASGIApp, gateway: Gateway) -> ASGIApp:
 
     async def observe(scope: Scope, receive: Receive, send: Send) -> None:
         began, scope["path"] = time.monotonic(), scope["raw_path"].decode("latin-1")
+        start_trace = gateway.start_trace if scope["path"].startswith("/v1/") else RequestTrace
+        trace = scope["state"]["trace"] = start_trace(trace_headers(scope["headers"]))
 
         async def send_observed(message: Message) -> None:
             if message["type"] == "http.response.start":
                 given = list(message["headers"])
                 message["headers"] = [*given, *(one for one in _RESPONSE_HEADERS.items() if one[0] not in dict(given))]
                 route = scope.get("path_template") or "other"
-                method = "other" if route == "other" else scope.get("method")
+                method = "other" if route == "other" else str(scope.get("method"))
+                trace.responded(method, route, message["status"])
                 gateway.metrics.requests.labels(route, method, message["status"]).inc()
                 gateway.metrics.response_seconds.labels(route).observe(time.monotonic() - began)
             await send(message)
 
-        await app(scope, receive, send_observed)
+        try:
+            await app(scope, receive, send_observed)
+        finally:
+            trace.end()
 
     return observe

@@ -67,6 +67,8 @@ def problem_of(error: Exception) -> Problem:
             return Problem("too_large", str(error))
         case RecursionError():
             return Problem("too_large", "the JSON is nested too deeply")
+        case HTTPException(detail="client disconnected prematurely"):  # Litestar counts it as the server's fault
+            return Problem("invalid_message", "the request's body broke off")
         case HTTPException() if error.status_code < 500:
             return Problem(_CODES.get(error.status_code, "invalid_message"), cut(_detail(error), 500))
         case BusError():
@@ -80,7 +82,9 @@ def problem_of(error: Exception) -> Problem:
 
 def error_response(_: Request[Any, Any, Any], error: Exception) -> Response[ErrorBody]:
     problem = problem_of(error)
-    status = error.status_code if isinstance(error, HTTPException) else status_of(problem.code)
+    status = status_of(problem.code)
+    if isinstance(error, HTTPException) and error.status_code < 500:
+        status = error.status_code
     return Response(ErrorBody(problem), status_code=status, headers=_HEADERS.get(status))
 
 

@@ -4,7 +4,7 @@ import asyncio
 import collections
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 
 from litestar.di import NamedDependency
@@ -16,6 +16,7 @@ from natter.gateways.http.errors import HttpError
 from natter.gateways.http.login import Login, User
 from natter.gateways.http.metrics import GatewayMetrics
 from natter.gateways.http.settings import GatewaySettings
+from natter.gateways.http.traces import RequestTrace
 from natter.gateways.http.uploads import Uploads
 from natter.protocol.inputs import Limits
 
@@ -26,17 +27,44 @@ class Interrupted(HttpError):
     """A held request was ended by its token's expiry, by the gateway's shutdown or by its client."""
 
 
+class _Allowance:
+    """How many of something each user may have at a time."""
+
+    def __init__(self, most: int, what: str) -> None:
+        self._most, self._what = most, what
+        self._taken: collections.Counter[str] = collections.Counter()
+
+    @contextlib.contextmanager
+    def one_for(self, user: User) -> Iterator[None]:
+        name = user.sender_id
+        if self._taken[name] >= self._most:
+            raise HttpError("rate_limited", f"a user may have {self._most} {self._what} open at a time")
+        self._taken[name] += 1
+        try:
+            yield
+        finally:
+            self._taken[name] -= 1
+            if not self._taken[name]:
+                del self._taken[name]
+
+
 class Gateway:
     """`client` names no sender, and has no timeout of its own. `is_connected` tells of its connection to NATS."""
 
     def __init__(
-        self, settings: GatewaySettings, limits: Limits, client: Client, is_connected: Callable[[], bool]
+        self,
+        settings: GatewaySettings,
+        limits: Limits,
+        client: Client,
+        is_connected: Callable[[], bool],
+        start_trace: Callable[[dict[str, str]], RequestTrace],
     ) -> None:
         self.settings, self.limits, self.client, self._is_connected = settings, limits, client, is_connected
-        self.login = Login(settings)
+        self.login, self.start_trace = Login(settings), start_trace
         self.uploads = Uploads(limits.file_bytes, settings.upload_bytes_per_hour)
         self._held: set[asyncio.Timeout] = set()
-        self._held_by: collections.Counter[str] = collections.Counter()
+        self._streams = _Allowance(settings.streams_per_user, "streams")
+        self._requests = _Allowance(settings.requests_per_user + settings.streams_per_user, "requests")
         self._is_stopping = False
         self.metrics = GatewayMetrics(lambda: len(self._held), lambda: self.why_not_ready() is None)
 
@@ -51,31 +79,34 @@ class Gateway:
         for deadline in self._held:
             end_now(deadline)
 
+    @contextlib.contextmanager
+    def serving(self, user: User, trace: dict[str, str]) -> Iterator["Caller"]:
+        """Wraps a request from before its body is read, so that one user's bodies cannot fill the memory."""
+        # With no claims to pass on, the key is still taken out, so a hook never finds one that a user wrote.
+        claims = user.claims if self.settings.claims else None
+        client = self.client.sender(user.sender_id, operator=False, metadata={"claims": claims})
+        with self._requests.one_for(user):
+            yield Caller(self, user, client, trace)
+
     @contextlib.asynccontextmanager
     async def hold(self, user: User) -> AsyncIterator[asyncio.Timeout]:
         """Wraps whatever may wait for long. It counts as one of the user's streams, and may raise `Interrupted`."""
-        settings, name = self.settings, user.sender_id
-        if self._held_by[name] >= settings.streams_per_user:
-            raise HttpError("rate_limited", f"a user may have {settings.streams_per_user} streams open at a time")
-        if self._is_stopping or len(self._held) >= settings.streams:
+        if self._is_stopping or len(self._held) >= self.settings.streams:
             raise HttpError("busy", "this gateway takes no more streams; try again")
-        deadline = asyncio.timeout(min(user.expires_at - time.time(), _LONGEST_HOLD_S))
-        self._held.add(deadline)
-        self._held_by[name] += 1
-        try:
-            async with deadline:
-                yield deadline
-        except TimeoutError:
-            if not deadline.expired():
-                raise
-            if self._is_stopping:
-                raise Interrupted("busy", "the gateway is stopping; connect again") from None
-            raise Interrupted("unauthorized", "the token has expired; connect again with a new one") from None
-        finally:
-            self._held.remove(deadline)
-            self._held_by[name] -= 1
-            if not self._held_by[name]:
-                del self._held_by[name]
+        with self._streams.one_for(user):
+            deadline = asyncio.timeout(min(user.expires_at - time.time(), _LONGEST_HOLD_S))
+            self._held.add(deadline)
+            try:
+                async with deadline:
+                    yield deadline
+            except TimeoutError:
+                if not deadline.expired():
+                    raise
+                if self._is_stopping:
+                    raise Interrupted("busy", "the gateway is stopping; connect again") from None
+                raise Interrupted("unauthorized", "the token has expired; connect again with a new one") from None
+            finally:
+                self._held.remove(deadline)
 
 
 def end_now(deadline: asyncio.Timeout) -> None:
@@ -87,8 +118,8 @@ def end_now(deadline: asyncio.Timeout) -> None:
 class Caller:
     """A route under `/v1` gets this as its parameter `caller: Calling`.
 
-    `client` speaks as the user, with a sender's rights whatever the token's scopes. `trace` holds the request's
-    trace headers, for the `headers` of the client's `*_json` methods.
+    `client` speaks as the user, with a sender's rights whatever the token's scopes, and puts the token's claims into
+    each input. `trace` holds the request's trace headers, for the `headers` of the client's `*_json` methods.
     """
 
     gateway: Gateway

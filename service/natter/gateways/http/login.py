@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
@@ -31,11 +31,12 @@ _CLOCK_SKEW_S = 60
 
 @dataclass(frozen=True, slots=True)
 class User:
-    """What a token proves, until the Unix time `expires_at`."""
+    """What a token proves, until the Unix time `expires_at`. `claims` has those that `gateway.claims` names."""
 
     sender_id: str
     is_operator: bool
     expires_at: float
+    claims: dict[str, Any] = field(default_factory=dict)
 
 
 class _KeySet(Struct):
@@ -103,7 +104,9 @@ class Login:
             raise ValueError(f"its claim `{settings.user_claim}` is neither a string nor an integer")
         scopes = claims.get(settings.scope_claim)
         scopes = scopes.split(" ") if isinstance(scopes, str) else scopes
-        return User(str(sender_id), isinstance(scopes, list) and settings.operator_scope in scopes, expires_at)
+        is_operator = isinstance(scopes, list) and settings.operator_scope in scopes
+        passed_on = {name: claims[name] for name in settings.claims if name in claims}
+        return User(str(sender_id), is_operator, expires_at, passed_on)
 
     async def _refresh(self, unless_within_s: float) -> None:
         """Those who ask during a fetch share it. A failure leaves the known keys in place."""

@@ -26,11 +26,13 @@ class GatewaySettings(Section, frozen=True):
     user_claim: Name = "sub"
     scope_claim: Name = "scope"
     operator_scope: Name = "natter:operate"
+    claims: list[Name] = field(default_factory=list)
     development: bool = False
     allowed_origins: list[str] = field(default_factory=list)
 
     streams: Count = 10_000
     streams_per_user: Count = 16
+    requests_per_user: Count = 64
     upload_bytes_per_hour: Count = 200 << 20
     reply_timeout_s: Seconds = 50
     client_timeout_s: Seconds = 60

@@ -27,6 +27,7 @@ from natter.protocol.inputs import Input
 from natter.protocol.subjects import SessionId
 from natter.runtime.observability.metrics import Metrics, Telemetry
 from natter.runtime.observability.propagation import read_context
+from natter.runtime.observability.request_spans import RequestSpan
 from natter.runtime.observability.spans import RunSpan, TracedModel, TracedToolbox, log_fields
 from natter.runtime.observability.tracing import Tracing
 from natter.tools.catalogue import Catalogue
@@ -96,6 +97,9 @@ class OtelTracing(Tracing):
 
     def telemetry(self, metrics: Metrics, toolboxes: Sequence[Toolbox]) -> Telemetry:
         return _TracedTelemetry(metrics, toolboxes, self._unlogged)
+
+    def request(self, headers: dict[str, str]) -> RequestSpan:
+        return RequestSpan(self._tracer, headers)
 
     async def aclose(self) -> None:
         try:

@@ -1,7 +1,6 @@
-"""The `[tracing]` section, and the parts of a replica that tracing replaces. OpenTelemetry is loaded only when on."""
+"""The `[tracing]` section, and the parts that tracing replaces. OpenTelemetry is loaded only when it is on."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from natter.agent.errors import ConfigError
 from natter.agent.model import Model
@@ -9,11 +8,9 @@ from natter.agent.settings import Section
 from natter.agent.tool import Toolbox
 from natter.bus.connection import Connection
 from natter.conversation.setup import WatchRun
+from natter.gateways.http.traces import RequestTrace
 from natter.runtime.observability.metrics import Metrics, Telemetry
 from natter.tools.catalogue import Catalogue
-
-if TYPE_CHECKING:
-    from natter.runtime.config import Config
 
 
 class TracingSettings(Section, frozen=True):
@@ -39,12 +36,15 @@ class Tracing:
     def telemetry(self, metrics: Metrics, toolboxes: Sequence[Toolbox]) -> Telemetry:
         return Telemetry(metrics, toolboxes)
 
+    def request(self, headers: dict[str, str]) -> RequestTrace:
+        return RequestTrace(headers)
+
     async def aclose(self) -> None:
         pass
 
 
-def load_tracing(config: "Config") -> Tracing:
-    if not config.tracing.enabled:
+def load_tracing(settings: TracingSettings, agent_name: str = "natter") -> Tracing:
+    if not settings.enabled:
         return Tracing()
     try:
         from natter.runtime.observability.otel import OtelTracing
@@ -52,4 +52,4 @@ def load_tracing(config: "Config") -> Tracing:
         raise ConfigError(
             "tracing.enabled: OpenTelemetry is missing; install natter with its extra `otel`: pip install '.[otel]'"
         ) from None
-    return OtelTracing(config.agent.name)
+    return OtelTracing(agent_name)
