@@ -22,7 +22,7 @@ ENV PATH=/opt/natter/bin:$PATH \
 # By number, or Kubernetes could not tell that it is not root.
 USER 10001:10001
 WORKDIR /var/lib/natter
-EXPOSE 9464
+EXPOSE 8080 9464
 # No shell in between: natter gets SIGTERM itself, and drains.
 ENTRYPOINT ["natter"]
 CMD ["serve"]

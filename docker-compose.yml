@@ -1,7 +1,8 @@
 # The wine shop on two replicas. See docs/deployment.md.
 #   docker compose up --build --detach --wait
 #   docker compose exec natter natter chat
-# `--profile monitoring` adds Prometheus and Grafana. Nothing here asks for a password, so all ports are on loopback.
+# `--profile gateway` adds the HTTP gateway, and `--profile monitoring` Prometheus and Grafana.
+# Only the gateway asks for a login, so all ports are on loopback.
 name: natter
 
 x-natter: &natter
@@ -51,6 +52,28 @@ services:
       model: { condition: service_started }
     healthcheck:
       test: [CMD, python3, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:9464/readyz')"]
+      interval: 5s
+      start_period: 30s
+
+  gateway:
+    <<: *natter
+    profiles: [gateway]
+    command: [gateway]
+    stop_grace_period: 15s # gateway.shutdown_s, and time to leave
+    ports: ["127.0.0.1:8080:8080"]
+    environment:
+      NATTER_NATS__URL: nats://nats:4222
+      NATTER_GATEWAY__LISTEN: 0.0.0.0:8080
+      NATTER_GATEWAY__METRICS_LISTEN: 0.0.0.0:9464
+      # Set your login provider in your shell or in .env. Without it, the gateway does not start.
+      NATTER_GATEWAY__JWKS_URL:
+      NATTER_GATEWAY__ISSUER:
+      NATTER_GATEWAY__AUDIENCE:
+      NATTER_GATEWAY__ALLOWED_ORIGINS:
+    depends_on:
+      natter: { condition: service_healthy }
+    healthcheck:
+      test: [CMD, python3, -c, "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8080/readyz')"]
       interval: 5s
       start_period: 30s
 

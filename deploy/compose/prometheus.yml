@@ -9,3 +9,6 @@ scrape_configs:
     # Docker's DNS has an address for each replica.
     dns_sd_configs:
       - { names: [natter], type: A, port: 9464, refresh_interval: 10s }
+  - job_name: natter-gateway
+    dns_sd_configs:
+      - { names: [gateway], type: A, port: 9464, refresh_interval: 10s }

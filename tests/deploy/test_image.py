@@ -17,7 +17,7 @@ def test_every_package_is_the_pinned_one_and_the_extras_are_there(image):
 
     installed = {re.sub(r"[_.]", "-", one["name"].lower()): one["version"] for one in listed}
     assert {name for name in installed if installed[name] != pins.get(name)} <= {"natter", "pip", "setuptools"}
-    assert {"mcp", "opentelemetry-sdk"} <= installed.keys() and "pytest" not in installed
+    assert {"litestar", "mcp", "opentelemetry-sdk"} <= installed.keys() and "pytest" not in installed
     assert "NATTER_HTTP__LISTEN=0.0.0.0:9464" in image.config["Env"]
     assert not (image.files / "src").exists()
 

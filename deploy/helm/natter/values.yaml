@@ -89,18 +89,40 @@ prometheusRule:
   runbookUrl: docs/monitoring.md # where you serve that page
   labels: {}
 
-# For the replicas and the bridges. DNS is always allowed.
+# For all pods. DNS is always allowed.
 networkPolicy:
   enabled: false
   metricsFrom:
     - namespaceSelector:
         matchLabels: { kubernetes.io/metadata.name: monitoring }
+  gatewayFrom: [] # who may reach the gateway's port, such as the namespace of your ingress controller
   egress:
     - to:
         - podSelector:
             matchLabels: { app.kubernetes.io/name: nats }
       ports: [{ port: 4222 }]
-    - ports: [{ port: 443 }] # the model's provider
+    - ports: [{ port: 443 }] # the model's provider, and the login provider's keys
+
+# The HTTP gateway. It shares config's nats.url, nats.prefix, limits, log and tracing, and no login.
+gateway:
+  enabled: false
+  replicas: 2
+  config: # the [gateway] section, without its addresses
+    jwks_url: "" # required
+    issuer: "" # required
+    audience: "" # required
+    shutdown_s: 10 # the pods' grace period is 10 s longer
+  nats: {} # more of its [nats] section, such as user and inbox_prefix
+  envSecrets: [] # also fileSecrets, env, volumes and the like, as for the replicas
+  resources:
+    requests: { cpu: 100m, memory: 256Mi }
+    limits: { memory: 1Gi }
+  ingress:
+    enabled: false
+    host: "" # required
+    className: ""
+    tlsSecret: "" # an existing Secret with the host's certificate
+    annotations: {} # have your controller take bodies of limits.file_bytes, and not buffer responses
 
 # Ordinary MCP servers, each put on NATS by a Deployment of its own and added to config.mcp. See docs/deployment.md.
 #   crm:

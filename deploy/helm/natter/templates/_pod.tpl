@@ -1,5 +1,5 @@
 {{/*
-What the pods of replicas and bridges share. Each template takes `root`, and `own`: the chart's values or a bridge's.
+What the pods of replicas, gateways and bridges share. Each template takes `root`, and `own`: that kind's values.
 */}}
 
 {{- define "natter.image" -}}
@@ -70,4 +70,37 @@ volumeMounts:
   {{- with .own.volumeMounts }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
+{{- end -}}
+
+{{/* Also takes the `labels` that select the pod. */}}
+{{- define "natter.spread" -}}
+{{- with .root.Values.spread.topologyKeys -}}
+topologySpreadConstraints:
+  {{- range . }}
+  - topologyKey: {{ . }}
+    maxSkew: 1
+    whenUnsatisfiable: {{ $.root.Values.spread.whenUnsatisfiable }}
+    matchLabelKeys: [pod-template-hash]
+    labelSelector:
+      matchLabels:
+        {{- $.labels | nindent 8 }}
+  {{- end }}
+{{- end }}
+{{- end -}}
+
+{{- define "natter.probes" -}}
+startupProbe:
+  httpGet: { path: /healthz, port: http }
+  periodSeconds: 2
+  timeoutSeconds: 2
+  failureThreshold: 60
+readinessProbe:
+  httpGet: { path: /readyz, port: http }
+  periodSeconds: 5
+  timeoutSeconds: 3
+livenessProbe:
+  httpGet: { path: /healthz, port: http }
+  periodSeconds: 10
+  timeoutSeconds: 5
+  failureThreshold: 6
 {{- end -}}

@@ -28,18 +28,7 @@ spec:
     spec:
       {{- include "natter.pod" $pod | nindent 6 }}
       terminationGracePeriodSeconds: {{ .Values.config.agent.drain_timeout_s | ceil | int | add 5 }}
-      {{- with .Values.spread.topologyKeys }}
-      topologySpreadConstraints:
-        {{- range . }}
-        - topologyKey: {{ . }}
-          maxSkew: 1
-          whenUnsatisfiable: {{ $.Values.spread.whenUnsatisfiable }}
-          matchLabelKeys: [pod-template-hash]
-          labelSelector:
-            matchLabels:
-              {{- $labels | nindent 14 }}
-        {{- end }}
-      {{- end }}
+      {{- include "natter.spread" $pod | nindent 6 }}
       containers:
         - name: natter
           image: {{ include "natter.image" . | quote }}
@@ -49,20 +38,7 @@ spec:
             - { name: http, containerPort: 9464 }
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
-          startupProbe:
-            httpGet: { path: /healthz, port: http }
-            periodSeconds: 2
-            timeoutSeconds: 2
-            failureThreshold: 60
-          readinessProbe:
-            httpGet: { path: /readyz, port: http }
-            periodSeconds: 5
-            timeoutSeconds: 3
-          livenessProbe:
-            httpGet: { path: /healthz, port: http }
-            periodSeconds: 10
-            timeoutSeconds: 5
-            failureThreshold: 6
+          {{- include "natter.probes" . | nindent 10 }}
         {{- with .Values.extraContainers }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
