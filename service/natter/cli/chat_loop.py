@@ -15,6 +15,7 @@ from natter.agent.events import Reply
 from natter.agent.messages import DEFAULT_THREAD, ToolMessage, text_of
 from natter.cli import slash
 from natter.cli.common import escaped, one_line, shortened
+from natter.cli.forms import ACTIONS, Form
 from natter.cli.screens import Screen
 from natter.client.client import Client, MessageOptions
 from natter.client.exchange import waiting_events
@@ -37,6 +38,7 @@ class Chat:
         """The calls that each job waits for, other than questions. Such a job does not hold up the next line."""
         self._unasked_runs: collections.deque[str | None] = collections.deque(maxlen=_MAX_JOBS)
         self._questions: dict[str, events.ToolApprovalRequested] = {}
+        self._forms: dict[str, Form] = {}
         self._shown_by: dict[str | None, object] = {}
         self._shown_replies: collections.deque[str] = collections.deque(maxlen=_MAX_JOBS)
         self._last_text = ""
@@ -86,6 +88,7 @@ class Chat:
             await self._cancel_jobs()
             self._client = client
             self._questions.clear()
+            self._forms.clear()
             self._screen.drop_text()
             self._update()
             await self._enter_thread()
@@ -121,7 +124,7 @@ class Chat:
         return any(not self._waits.get(job) for job in self._jobs)
 
     async def _wait_for_turn(self) -> None:
-        while self._is_working and not self._questions:
+        while self._is_working and not (self._questions or self._forms):
             self._changed.clear()
             await self._changed.wait()
 
@@ -129,6 +132,8 @@ class Chat:
         name, _, rest = line.strip().partition(" ")
         if self._questions and line.strip().lower() in _DECISIONS:
             self._decide(_DECISIONS[line.strip().lower()])
+        elif self._forms and (name in ACTIONS or name not in (*slash.COMMANDS, "/thread", "/resolve")):
+            self._fill_in(line)
         elif name == "/continue":
             self._start(self._follow(self._client.stream_resume()))
         elif name in ("/image", "/file"):
@@ -168,6 +173,48 @@ class Chat:
         for calls in self._waits.values():
             calls.discard(call_id)
 
+    def _fill_in(self, line: str) -> None:
+        call_id, form = next(iter(self._forms.items()))
+        try:
+            answer = form.take(line)
+        except ValueError as error:
+            self._screen.note(one_line(str(error)), "error")
+            answer = None
+        if not answer:
+            self._screen.note(form.prompt, "question")
+            return
+        self._close_form(call_id)
+        self._start(self._answer(call_id, form, answer))
+
+    async def _answer(self, call_id: str, form: Form, answer: object) -> None:
+        for calls in (waiting := [calls for calls in self._waits.values() if call_id in calls]):
+            calls.discard(call_id)
+        try:
+            await self._client.resolve(call_id, answer)
+        except NatterError as error:
+            if getattr(error, "code", None) != "not_found":  # it is still open
+                for calls in waiting:
+                    calls.add(call_id)
+                self._open_form(call_id, form)
+            raise
+
+    def _open_form(self, call_id: str, form: Form) -> None:
+        self._forms[call_id] = form
+        if call_id == next(iter(self._forms)):
+            self._show_form()
+
+    def _close_form(self, call_id: str) -> None:
+        was_shown = call_id == next(iter(self._forms), None)
+        self._forms.pop(call_id, None)
+        if was_shown:
+            self._show_form()
+
+    def _show_form(self) -> None:
+        if form := next(iter(self._forms.values()), None):
+            self._screen.note(form.intro, "question")
+            self._screen.note(form.prompt, "question")
+        self._update()
+
     def _decide(self, approved: bool) -> None:
         call_id = next(iter(self._questions))
         self._close_question(call_id)
@@ -184,6 +231,7 @@ class Chat:
         else:
             self._aborting = True
             self._questions.clear()
+            self._forms.clear()
             self._start(self._abort())
 
     async def _abort(self) -> None:
@@ -226,6 +274,8 @@ class Chat:
             self._screen.status = "stopping; Ctrl-C again leaves"
         elif self._questions:
             self._screen.status = "y allows it; n or any other message refuses"
+        elif self._forms:
+            self._screen.status = "Enter keeps what is in brackets; /decline refuses, /cancel dismisses"
         elif self._is_working:
             self._screen.status = "working; type to steer, Ctrl-C to stop"
         else:
@@ -277,7 +327,12 @@ class Chat:
 
     def _show_event(self, event: events.AnyEvent) -> None:
         screen = self._screen
+        ended = event.message if isinstance(event, events.MessageEnd) else None
+        if isinstance(ended, ToolMessage) and ended.details != {"open": True}:
+            self._close_form(ended.call_id)
         match event:
+            case events.ToolCallWaiting(question=question) if question:
+                self._open_form(event.call_id, Form(question))
             case events.MessageUpdate(kind="text"):
                 screen.add_text(event.delta)
             case events.MessageEnd(role="assistant", message=message) if message:
