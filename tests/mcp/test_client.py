@@ -34,6 +34,7 @@ class RawServer:
         self.requests, self.messages = [], []
         self.on_list = lambda params: page("buy")
         self.on_call = lambda params: DONE
+        self.discovered = error(-32601, "Method not found")
         self.on_other = lambda request: error(-32601, "Method not found")
 
     def received(self, method):
@@ -47,6 +48,9 @@ class RawServer:
 
     async def handle(self, message):
         request = json.loads(message.data)
+        if request.get("method") == "server/discover":
+            answer = {"jsonrpc": "2.0", "id": request["id"], **self.discovered}
+            return self.connection.publish(message.reply, json.dumps(answer).encode())
         self.messages.append(message)
         if enveloped := "payloads" in request:
             request = json.loads(base64.b64decode(request["payloads"][0]["data"]))
@@ -58,6 +62,7 @@ class RawServer:
         if answer is not None:
             wrapped = json.dumps({"payloads": [{"data": base64.b64encode(answer).decode()}]}).encode()
             self.connection.publish(message.reply, wrapped if enveloped else answer)
+        return None
 
 
 @pytest.fixture

@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Callable
 
 from natter.agent.errors import AgentError
-from natter.agent.messages import size_of
+from natter.agent.messages import UserMessage, size_of
 from natter.conversation.settings import AgentSettings
+from natter.conversation.setup import ServerTexts
 from natter.conversation.writer import SessionWriter
 from natter.protocol.inputs import Input
 
@@ -15,8 +16,8 @@ _FETCHED_BYTES = 8 << 20
 class InputQueue:
     """Steering and follow-ups in one line, in order of arrival. Only steering may overtake."""
 
-    def __init__(self, settings: AgentSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: AgentSettings, servers: ServerTexts | None = None) -> None:
+        self._settings, self._servers = settings, servers
         self.inputs: list[Input] = []
 
     def __contains__(self, input_id: str) -> bool:
@@ -49,14 +50,16 @@ class InputQueue:
         room = _FETCHED_BYTES
         while True:
             chosen = choose()
-            ready = list(itertools.takewhile(_is_here, chosen))
+            ready = list(itertools.takewhile(self._is_here, chosen))
             if len(ready) == len(chosen) or (ready and room <= 0):
                 return self._take(ready)
             room -= await self._fetch(chosen[len(ready)], writer)
 
     async def _fetch(self, one: Input, writer: SessionWriter) -> int:
         try:
-            one.message = await writer.host.fetch(one)
+            one.message = one.message or await writer.host.fetch(one)
+            if self._servers and isinstance(one.message, UserMessage) and self._servers.names_prompt(one.message):
+                one.message, one.is_expanded = await self._servers.expand(one.message, writer.name), True
         except AgentError as error:
             if one in self.inputs:
                 self.inputs.remove(one)
@@ -93,9 +96,10 @@ class InputQueue:
     def _steers(self, one: Input) -> bool:
         return not one.command and (one.mode or self._settings.default_mode) == "steer"
 
-
-def _is_here(one: Input) -> bool:
-    return bool(one.command or one.message)
+    def _is_here(self, one: Input) -> bool:
+        if self._servers and not one.is_expanded and self._servers.names_prompt(one.message):
+            return False
+        return bool(one.command or one.message)
 
 
 def _is_message(one: Input) -> bool:

@@ -183,7 +183,7 @@ class AgentRun(Job):
 
     def _admit(self, one: Input) -> None:
         if one.message:
-            self.add(self._expanded(one.message), message_id=one.id)
+            self.add(one.message if one.is_expanded else self._expanded(one.message), message_id=one.id)
         self.session.stage(joined(self.run_id, one, self._inherited if one.command else None))
         if self._watch:
             self._watch.join(one)

@@ -46,6 +46,21 @@ class Resources(Protocol):
         """The name, description and argument hint of each."""
 
 
+class ServerTexts(Protocol):
+    """The instructions and prompts of tool servers."""
+
+    def with_instructions(self, system_prompt: str, tools: tuple[Tool, ...]) -> str:
+        """Adds those of the servers that these tools are from."""
+
+    def describe_prompts(self) -> list[tuple[str, str, str]]:
+        """Like `Resources.describe_templates`."""
+
+    def names_prompt(self, message: object) -> bool: ...
+
+    async def expand(self, message: UserMessage, session: SessionId) -> UserMessage:
+        """The message with the server's prompt in place of its `/command`. Raises `AgentError` to refuse it."""
+
+
 class RunWatch(Protocol):
     """Follows one run, for tracing."""
 
@@ -102,6 +117,7 @@ class Setup:
     replica: str = field(default_factory=new_id)
     quarantines: dict[int, asyncio.Semaphore] = field(default_factory=dict)
     """By how many runs each lets through at a time."""
+    servers: ServerTexts | None = None
     agents: Mapping[str, AgentDefinition] = field(default_factory=dict)
     depth: int = 0
     """0 for a thread, 1 for its helpers, 2 for theirs."""
@@ -164,7 +180,10 @@ class Host(Protocol):
 def system_prompt(setup: Setup, branch: Branch) -> str:
     agent = setup.agent_of(branch)
     base, resources = agent.system_prompt, agent.resources
-    return resources.extend_prompt(base, agent.skills) if resources and branch.active_tools != [] else base
+    if branch.active_tools == []:
+        return base
+    prompt = resources.extend_prompt(base, agent.skills) if resources else base
+    return setup.servers.with_instructions(prompt, agent.toolbox.tools) if setup.servers else prompt
 
 
 def offered_tools(setup: Setup, branch: Branch) -> tuple[Tool, ...]:

@@ -19,6 +19,7 @@ from natter.agent.tool import Tool, ToolContext, ToolResult
 from natter.bus.connection import Connection
 from natter.bus.links import NO_LINKS, Links
 from natter.mcp import wire
+from natter.mcp.offers import Offers
 from natter.mcp.output import OutputSchema
 from natter.mcp.repeats import without_base64
 from natter.mcp.results import NEEDS_INPUT
@@ -50,6 +51,7 @@ class McpSettings(Section, frozen=True, kw_only=True):
     timeout_s: Seconds = 180
     refresh_s: Seconds = 60
     envelope: Literal["none", "msghandler"] = "none"
+    use: tuple[Literal["instructions", "resources", "prompts"], ...] = ("instructions", "resources", "prompts")
 
 
 class _Page(Struct, rename="camel"):
@@ -134,6 +136,8 @@ class McpServer:
         self._connection = connection
         self._settings = settings
         self._rpc = RpcClient(connection, settings.subject, enveloped=settings.envelope == "msghandler", links=links)
+        kinds = settings.use if settings.envelope == "none" else ()
+        self.offers = Offers(self.name, self._rpc, kinds, self._complete, settings.timeout_s)
         self._known: dict[bytes, Tool | None] = {}
         self._changed: Callable[[], None] = lambda: None
 
@@ -142,9 +146,11 @@ class McpServer:
         await self._rpc.listen(lambda: self._changed())
         known, definitions = self._known, await list_definitions(self._rpc, self._settings)
         self._known = {data: known[data] if data in known else self._read_tool(data) for data in definitions}
-        return list({tool.name: tool for tool in self._known.values() if tool}.values())
+        await self.offers.refresh(lambda: self._changed())
+        return list({tool.name: tool for tool in (*self.offers.tools, *self._known.values()) if tool}.values())
 
     async def aclose(self) -> None:
+        await self.offers.aclose()
         await self._rpc.aclose()
 
     def _read_tool(self, data: bytes) -> Tool | None:

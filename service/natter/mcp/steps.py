@@ -37,6 +37,8 @@ class _State(Struct, omit_defaults=True):
     task_id: str | None = None
     poll_s: float | None = None
     member: str | None = None
+    held: str | None = None
+    """The name under which a bridge holds the call open."""
     asked: int = 0
     unasked: dict[str, dict[str, Any]] = {}
     """The server's open requests by their keys. The user has been shown the first."""
@@ -74,10 +76,13 @@ class Steps:
             result = await self._request()
             if (kind := as_object(result).get("resultType")) not in ("input_required", "task"):
                 return result
-            state.member = as_object(result.get("_meta")).get(wire.MEMBER)
+            meta = {key: value for key, value in as_object(result.get("_meta")).items() if isinstance(value, str)}
+            state.member, state.held = meta.get(wire.MEMBER), meta.get(wire.HELD)
             if kind == "task":
                 return await self._begin_task(result)
             state.request_state, state.unasked = result.get("requestState"), _requests_in(result)
+            if not isinstance(state.request_state, str | None):
+                raise ToolError("The tool's `requestState` is not a string, so the call was not completed.")
             if not state.unasked:
                 if state.request_state is None:
                     raise ToolError(NEEDS_INPUT)
@@ -137,11 +142,8 @@ class Steps:
     async def _abandon(self) -> ToolResult:
         state = self._state
         with contextlib.suppress(BusError, RpcError):
-            if state.task_id:
-                await self._send("tasks/cancel", {"taskId": state.task_id}, state.member)
-            elif state.member:  # a bridge holds the call open
-                state.answers |= {key: {"action": "cancel"} for key in state.unasked}
-                await self._request()
+            if name := state.task_id or state.held:
+                await self._send("tasks/cancel", {"taskId": name}, state.member)
         return ToolResult([])
 
     def _ask(self) -> ToolResult:

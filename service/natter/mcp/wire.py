@@ -15,7 +15,7 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from natter.agent.errors import BusError, NatterError, NotSent
-from natter.agent.text import cut, decode_json, new_id
+from natter.agent.text import cut, decode_json, new_id, parse_json
 from natter.agent.tool import ToolContext
 from natter.bus.connection import Connection
 from natter.bus.links import NO_LINKS, Links
@@ -38,6 +38,7 @@ IDEMPOTENCY_KEY = "natter/idempotencyKey"
 DETAILS = "natter/details"
 TERMINATE = "natter/terminate"
 MEMBER = "natter/member"
+HELD = "natter/held"
 CUT = "natter/cut"
 TASKS = f"{RESERVED_META}tasks"
 ELICIT = "elicitation/create"
@@ -109,6 +110,14 @@ def error_result(text: str) -> dict[str, Any]:
     return {"content": [{"type": "text", "text": text}], "isError": True}
 
 
+def as_tool_result(resource: Any) -> dict[str, Any]:
+    """The result of `resources/read` in the shape of a tool's."""
+    contents = as_object(resource).get("contents")
+    return {
+        "content": [{"type": "resource", "resource": one} for one in (contents if isinstance(contents, list) else ())]
+    }
+
+
 async def reconnected(connection: Connection) -> bool:
     """Waits out an outage of NATS, and says whether it ended in time."""
     deadline = time.monotonic() + _OUTAGE_S
@@ -148,6 +157,8 @@ class RpcClient:
         # A cancellation reaches every member of the queue group, so IDs are unique among all clients.
         self._ids = map(f"{new_id()}-{{}}".format, itertools.count())
         self._meta: dict[str, Any] = _STATELESS_META
+        self.hello: dict[str, Any] = {}
+        """What the server said in its handshake, if it has one."""
         self._handshakes = 0
         self._handshaking = asyncio.Lock()
         self._headers: dict[str, str] = {}
@@ -249,16 +260,16 @@ class RpcClient:
             }
             try:
                 async with asyncio.timeout(_HANDSHAKE_S):
-                    await self._exchange(next(self._ids), "initialize", params, repeatable=True)
+                    hello = await self._exchange(next(self._ids), "initialize", params, repeatable=True)
             except RpcError:
                 if self._meta:
                     return False
-                self._meta = _STATELESS_META  # the server has been replaced by one without a handshake
+                self._meta, self.hello = _STATELESS_META, {}  # the server has been replaced by one without a handshake
             except (BusError, TimeoutError):
                 return False
             else:
                 self._notify(self._subject, "initialized", {})
-                self._meta = {}
+                self._meta, self.hello = {}, as_object(parse_json(hello))
             self._handshakes += 1
             return True
 

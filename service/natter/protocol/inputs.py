@@ -217,6 +217,8 @@ class Input:
     """Earlier for input that was queued a second time, under its sender's own subject."""
     sequence: int = 0
     trace_headers: Mapping[str, str] | None = None
+    is_expanded: bool = False
+    """If the message named a tool server's prompt, it now has that prompt's text."""
 
 
 Contents = tuple[dict[str, Any], list[Part], Command | Open | None]

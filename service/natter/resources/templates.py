@@ -1,5 +1,6 @@
 """Prompt templates: `name.md` makes `/name arguments`."""
 
+import itertools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -48,6 +49,29 @@ def find_templates(roots: Iterable[Path], search: Search) -> dict[str, Template]
         else:
             search.leave_out(path, "a template's file name must end in .md")
     return search.load(files, lambda path: _read_template(path, search))
+
+
+def named_arguments(text: str, names: list[str]) -> tuple[dict[str, str], str]:
+    """The values of these arguments, given as `name=value` or in order, and the text that none of them took.
+
+    The last one takes all the words that are left.
+    """
+    values: dict[str, str] = {}
+    words = []
+    for word in _ARGUMENT.finditer(text):
+        name, equals, value = _unquoted(word[0]).partition("=")
+        if equals and name in names and name not in values:
+            values[name] = value
+        else:
+            words.append(word)
+    unnamed = [name for name in names if name not in values]
+    values |= {name: _unquoted(word[0]) for name, word in zip(unnamed, words, strict=False)}
+    if len(words) <= len(unnamed):
+        return values, ""
+    rest = words[max(len(unnamed) - 1, 0) :]
+    has_gaps = any(text[one.end() : after.start()].strip() for one, after in itertools.pairwise(rest))
+    typed = " ".join([word[0] for word in rest]) if has_gaps else text[rest[0].start() : rest[-1].end()]
+    return (values | {unnamed[-1]: typed}, "") if unnamed else (values, typed)
 
 
 def _unquoted(word: str) -> str:

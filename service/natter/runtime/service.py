@@ -43,6 +43,7 @@ from natter.files.reader import FileReader
 from natter.llm.models import build_models
 from natter.llm.settings import reads_pdf
 from natter.mcp.client import McpServer
+from natter.mcp.offers import ServerTexts
 from natter.protocol.parser import Parser
 from natter.protocol.responses import fits_with_room
 from natter.protocol.subjects import Names
@@ -114,6 +115,7 @@ class Service:
                 max_bytes=config.limits.file_bytes,
             ),
             replica=_replica_name(),
+            servers=_server_texts(self.catalogue, self._resources),
         )
         self.setup.agents = define_agents(self.setup, config.agents)
         self.sessions: Actors | None = None
@@ -329,6 +331,11 @@ async def _briefly(work: Coroutine[Any, Any, None]) -> None:
 def _replica_name() -> str:
     """New for each process, and fit for a consumer's name."""
     return f"{re.sub(r'[^A-Za-z0-9]+', '-', socket.gethostname())[-40:]}-{new_id()[:8]}"
+
+
+def _server_texts(catalogue: Catalogue, resources: "ResourceLibrary | None") -> ServerTexts | None:
+    offers = [source.offers for source in catalogue.sources if isinstance(source, McpServer)]
+    return ServerTexts(offers, lambda: resources.templates if resources else ()) if offers else None
 
 
 def build_catalogue(config: Config, connection: Connection, tools: Iterable[Tool] = ()) -> Catalogue:

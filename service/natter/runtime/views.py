@@ -108,6 +108,8 @@ def _for_sender(entry: Entry, show_reasoning: bool) -> Entry:
 def state_view(session: Session, setup: Setup, thread_id: str = DEFAULT_THREAD) -> SessionState:
     state, branch, run = session.state, session.state.branch, session.state.run
     waits, resources = wait_events(state), setup.agent.resources
+    templates = resources.describe_templates() if resources else []
+    templates += setup.servers.describe_prompts() if setup.servers else []
     return SessionState(
         sender_id=session.id,
         running=run is not None,
@@ -123,7 +125,7 @@ def state_view(session: Session, setup: Setup, thread_id: str = DEFAULT_THREAD) 
         thinking_level=branch.thinking_level,
         tools=branch.active_tools,
         context_tokens=branch.tokens(fixed_tokens(system_prompt(setup, branch), offered_tools(setup, branch))),
-        templates=[TemplateView(*one) for one in resources.describe_templates()] if resources else [],
+        templates=[TemplateView(*one) for one in templates],
         thread_id=thread_id,
         waiting_calls=[
             msgspec.convert(one, WaitingCall, from_attributes=True) for one in waits if isinstance(one, ToolCallWaiting)

@@ -106,6 +106,7 @@ class Catalogue:
         self.workspace = workspace
         self._fixed = list(dict.fromkeys([*map(as_tool, tools), *(workspace.tools if workspace else ())]))
         self._for_skills: tuple[Tool, ...] = ()
+        self.sources = sources
         self._lists = [ToolList(source, self._rebuild) for source in sources]
         self._offered: dict[tuple[Tool, str], Tool] = {}
         may_list = list_tools and not _matches(settings.deny, LIST_TOOLS)
