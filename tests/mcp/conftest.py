@@ -23,8 +23,8 @@ async def catalogue(connection, prefix):
 @pytest.fixture
 def bridged(connection, prefix, catalogue):
     @contextlib.asynccontextmanager
-    async def bridged(connect):
-        running = asyncio.create_task(Bridge(connection, prefix, connect).run(wait_for_server=True))
+    async def bridged(connect, **options):
+        running = asyncio.create_task(Bridge(connection, prefix, connect, **options).run(wait_for_server=True))
         try:
             await until(lambda: catalogue.tools, 60)
             yield by_name(catalogue.tools)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import re
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -22,7 +21,7 @@ from natter.agent.questions import Resumption
 from natter.agent.run import CallRules, Run
 from natter.agent.state import CALL_RESULT, ApprovalAsked, CallFinished, CallLeftOpen, CallStarted, Wait
 from natter.agent.text import cut, describe, plain, well_formed
-from natter.agent.tool import Tool, ToolContext, ToolResult
+from natter.agent.tool import HEADER_NAME, Tool, ToolContext, ToolResult
 
 log = structlog.get_logger()
 
@@ -33,9 +32,6 @@ _NO_LIMIT = contextlib.nullcontext()
 _MAX_PARTS = 1000
 _MAX_DETAILS_BYTES = 256 << 10
 _MAX_HEADER_CHARS = 16 << 10
-_HEADER_NAME = re.compile(
-    r"(?!(nats|mcp|content)-|(host|accept|connection|transfer-encoding|status)$)[a-z0-9_.-]+", re.IGNORECASE | re.ASCII
-)
 
 _Slot = contextlib.AbstractAsyncContextManager[None]
 
@@ -217,7 +213,7 @@ async def tool_headers(hooks: HookChain, info: RunInfo, call: ToolCall) -> dict[
         if not isinstance(given, Mapping):
             raise ToolError("The call was not sent: the user's credentials could not be had.")
         for name, value in given.items():
-            if not (isinstance(name, str) and _HEADER_NAME.fullmatch(name)):
+            if not (isinstance(name, str) and HEADER_NAME.fullmatch(name)):
                 raise ToolError("The call was not sent: `tool_headers` gave a header's name that it may not use.")
             if not (isinstance(value, str) and value.strip() and value.isascii() and value.isprintable()):
                 raise ToolError(f"The call was not sent: the header {name} is empty, or not printable ASCII.")

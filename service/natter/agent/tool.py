@@ -1,5 +1,6 @@
 """What the loop needs to know about a tool."""
 
+import re
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
@@ -10,6 +11,11 @@ from natter.agent.messages import DEFAULT_THREAD, Content, File, Text, WaitsFor
 from natter.agent.questions import Continuation, Resumption
 
 LIST_TOOLS = "listTools"
+HEADER_NAME = re.compile(
+    r"(?!(nats|mcp|content)-|(host|accept|connection|transfer-encoding|status|traceparent|tracestate)$)[a-z0-9_.-]+",
+    re.IGNORECASE | re.ASCII,
+)
+"""Of a header that carries a user's own credentials. The others belong to NATS, MCP, HTTP and tracing."""
 
 
 class ToolResult(Struct, frozen=True):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from natter.agent.errors import ConfigError
+from natter.cli.bridge import dev_bridges
 from natter.cli.chat import converse, exit_after, login_name
 from natter.cli.common import BaseUrl, ModelName, Web, command_config, model_overrides, one_line, run_until_signalled
 
@@ -68,6 +69,9 @@ def dev(
     ] = 0,
     base_url: BaseUrl = None,
     model: ModelName = None,
+    servers: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="MCP servers to start; by default mcp.json or .mcp.json.")
+    ] = None,
 ) -> None:
     """Run your agent: a private NATS, the service and a chat.
 
@@ -78,14 +82,18 @@ def dev(
     if not config.exists():
         raise ConfigError(f"there is no {config}; name your configuration with --config, or run `natter init`")
     overrides = _OVERRIDES | model_overrides(base_url, model)
-    job = _run(config, command_config(config, overrides=overrides), overrides, sender or login_name(), port, web)
+    job = _run(
+        config, command_config(config, overrides=overrides), overrides, sender or login_name(), port, web, servers
+    )
     if web:
         run_until_signalled(job)
     else:
         exit_after(job)
 
 
-async def _run(path: Path, config: "Config", overrides: dict[str, str], sender: str, port: int, web: bool) -> bool:
+async def _run(
+    path: Path, config: "Config", overrides: dict[str, str], sender: str, port: int, web: bool, servers: Path | None
+) -> bool:
     from natter.bus.settings import NatsSettings
     from natter.demo.replica import ReplicaProcess
     from natter.demo.web.server import Site, serve_page
@@ -101,6 +109,9 @@ async def _run(path: Path, config: "Config", overrides: dict[str, str], sender: 
         except (OSError, RuntimeError) as error:
             raise ConfigError(f"cannot run NATS in {folder}: {getattr(error, 'strerror', error)}") from None
         environment = {**os.environ, **overrides, "NATTER_NATS__URL": url}
+        environment |= await parts.enter_async_context(
+            dev_bridges(servers, path, config, environment, folder / "mcp.log")
+        )
         replica = ReplicaProcess([f"--config={path}"], folder / "service.log", environment)
         replica.log.write_bytes(b"")
         parts.callback(replica.stop)

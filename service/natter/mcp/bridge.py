@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any
 
 import httpx2
 import mcp_types
 import structlog
-from mcp import Client, ClientSession
+from mcp import Client
 from mcp.client.subscriptions import SubscriptionLost
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError
 
@@ -18,20 +18,35 @@ from natter.agent.text import describe
 from natter.agent.tool import Progress
 from natter.bus.connection import Connection
 from natter.mcp import wire
-from natter.mcp.client import MAX_PAGES, MAX_TOOLS
 from natter.mcp.endpoint import McpEndpoint
-from natter.mcp.transports import CallOutcome, HttpFailure, SessionLost, Transport, first_error, http_failures, watched
+from natter.mcp.held import Caller
+from natter.mcp.transports import (
+    CallOutcome,
+    HttpFailure,
+    SessionLost,
+    Transport,
+    first_error,
+    http_failures,
+    may_be_sse,
+)
+from natter.mcp.upstream import LIST_S, Upstream
+from natter.mcp.users import UserConnections
 from natter.mcp.wire import RpcError, demands_handshake
 
 log = structlog.get_logger()
 
 _START_S = 120  # `npx` and `uvx` may first download the server
-_LIST_S = 30
 _REMINDER_S = 10
 _RESTART_WAIT_S = 10
 _FIRST_PAUSE_S = 0.1
 _LAST_PAUSE_S = 10
 _DRAIN_S = 25
+_OWN_META = (wire.RESERVED_META, "progressToken", wire.MEMBER)
+_LIST_CHANGES = (
+    mcp_types.ToolListChangedNotification,
+    mcp_types.PromptListChangedNotification,
+    mcp_types.ResourceListChangedNotification,
+)
 _OTHER_MODE = {"auto": "legacy", "legacy": "auto"}  # the SDK's names for asking `server/discover` first, or not
 
 
@@ -40,13 +55,28 @@ class _NoHandshake(NatterError):
 
 
 class Bridge:
-    """Is in the subject's queue group only while its server is up, so that calls go to the members that work."""
+    """Is in the subject's queue group only while its server is up, so that calls go to the members that work.
 
-    def __init__(self, connection: Connection, subject: str, connect: Callable[[], Transport]) -> None:
-        self._connect = connect
+    `fallback` connects by HTTP+SSE. Unless the server `takes_headers`, all users share one connection to it.
+    A tool whose name it does not `allow` is neither listed nor called.
+    """
+
+    def __init__(
+        self,
+        connection: Connection,
+        subject: str,
+        connect: Callable[[], Transport],
+        *,
+        fallback: Callable[[], Transport] | None = None,
+        takes_headers: bool = True,
+        allow: Callable[[str], bool] = lambda _: True,
+    ) -> None:
+        self._allow = allow
+        self._connect, self._fallback, self._takes_headers = connect, fallback, takes_headers
+        self._users = UserConnections(lambda on_end: Upstream(self._connect(), self._mode, on_end))
         self._subject = subject
         self._endpoint = McpEndpoint(connection, subject, self)
-        self._session: ClientSession | None = None
+        self._session: Upstream | None = None
         self._check_wanted = asyncio.Event()
         self._has_worked = False
         self._mode = "auto"
@@ -59,34 +89,62 @@ class Bridge:
         finally:
             try:
                 await self._endpoint.close(_DRAIN_S)
+                await self._users.aclose()
             finally:
                 supervisor.cancel()
                 await asyncio.wait([supervisor])
 
     async def list_tools(self) -> list[dict[str, Any]]:
         try:
-            return await _list(await self._live_session())
+            return [tool for tool in await (await self._live_session()).list_tools() if self._allow(tool["name"])]
         except (MCPError, HttpFailure) as error:
             self._check_wanted.set()
-            raise RpcError(error.code if isinstance(error, MCPError) else wire.INTERNAL_ERROR, _cause(error)) from None
+            raise RpcError(
+                error.code if isinstance(error, MCPError) else wire.INTERNAL_ERROR, cause_of(error)
+            ) from None
 
-    async def call_tool(
-        self, name: str, arguments: dict[str, Any], meta: dict[str, Any], progress: Progress
+    async def describe(self) -> dict[str, Any]:
+        return (await self._live_session()).describe()
+
+    async def forward(
+        self, method: str, params: dict[str, Any], headers: dict[str, str], progress: Progress
     ) -> dict[str, Any]:
+        if method == "tools/call" and not self._allow(params["name"]):
+            raise RpcError(wire.INVALID_PARAMS, "the tool is disabled; the call did not run")
+        meta = wire.as_object(params.get("_meta"))
+        owner = str(meta.get(wire.SENDER_ID, "")), str(meta.get(wire.THREAD_ID, ""))
+        caller = Caller(owner, headers if self._takes_headers else {}, progress)
+        # The version, the capabilities and the progress token belong to each hop alone.
+        passed = {key: one for key, one in meta.items() if not key.startswith(_OWN_META)}
+        result = await self._result(method, params | {"_meta": passed}, caller)
+        if result.get("isError") and method.startswith(("tasks/", "prompts/")):  # which have no results of that kind
+            raise RpcError(wire.INTERNAL_ERROR, result["content"][0]["text"])
+        return result
+
+    async def _request(self, method: str, params: dict[str, Any], caller: Caller) -> dict[str, Any]:
+        """Sends it again if the server has restarted, and has turned it away for that."""
+        if caller.headers:
+            with contextlib.suppress(SessionLost):
+                async with self._users.of(caller) as own:
+                    return await own.request(method, params, caller)
+            async with self._users.of(caller) as own:
+                return await own.request(method, params, caller)
         session = await self._live_session()
         try:
-            try:
-                return await _call(session, name, arguments, meta, progress)
-            except SessionLost:  # the server has restarted, and turned the call away
-                self._check_wanted.set()
-                return await _call(await self._live_session(but=session), name, arguments, meta, progress)
+            return await session.request(method, params, caller)
+        except SessionLost:
+            self._check_wanted.set()
+            return await (await self._live_session(but=session)).request(method, params, caller)
+
+    async def _result(self, method: str, params: dict[str, Any], caller: Caller) -> dict[str, Any]:
+        try:
+            return await self._request(method, params, caller)
         except HttpFailure as failure:
             self._check_wanted.set()
             if failure.answer and failure.outcome is CallOutcome.FAILED:
                 return _pass_on(RpcError(failure.answer.code, str(failure), failure.answer.data))
-            log.warning(
-                "mcp_call_failed", subject=self._subject, tool_name=name[:100], **_log_fields(failure, quote=False)
-            )
+            name = str(params.get("name", method))[:100]
+            log.warning("mcp_call_failed", subject=self._subject, tool_name=name, **_log_fields(failure, quote=False))
             if failure.outcome is CallOutcome.NOT_RUN:
                 how = "turned it away" if failure.status else "cannot be reached"
                 return wire.error_result(f"The call did not run: the tool server {how} ({failure}).")
@@ -103,7 +161,7 @@ class Bridge:
         except ValueError:
             return wire.error_result("The tool server's answer is not valid MCP: outcome unknown.")
 
-    async def _live_session(self, but: ClientSession | None = None) -> ClientSession:
+    async def _live_session(self, but: Upstream | None = None) -> Upstream:
         deadline = time.monotonic() + _RESTART_WAIT_S
         while self._session is None or self._session is but:
             if time.monotonic() > deadline:
@@ -116,17 +174,32 @@ class Bridge:
         while True:
             started = time.monotonic()
             try:
-                await self._serve_with_fallback()
+                await self._serve_either_transport()
             except Exception as error:
                 if (task := asyncio.current_task()) and task.cancelling():  # the SDK's clean-up failed
                     return
                 if isinstance(cause := first_error(error), ConfigError) and not self._has_worked:
                     raise cause from None
                 if not (self._has_worked or wait_for_server):
-                    raise NatterError(f"the MCP server did not start: {_cause(error)}") from None
+                    raise NatterError(f"the MCP server did not start: {cause_of(error)}") from None
                 log.warning("mcp_server_down", subject=self._subject, **_log_fields(error))
             pause_s = _FIRST_PAUSE_S if time.monotonic() - started > _LAST_PAUSE_S else min(pause_s * 2, _LAST_PAUSE_S)
             await asyncio.sleep(pause_s)
+
+    async def _serve_either_transport(self) -> None:
+        try:
+            await self._serve_with_fallback()
+        except Exception as error:
+            if self._has_worked or not (self._fallback and may_be_sse(error)):
+                raise
+            first, self._connect = self._connect, self._fallback
+            try:
+                await self._serve("legacy")
+            except Exception:
+                if self._has_worked:
+                    raise
+                self._connect = first
+                raise error from None
 
     async def _serve_with_fallback(self) -> None:
         """Some older servers exit or hang if the first request is not `initialize`. What worked last is tried first."""
@@ -143,24 +216,25 @@ class Bridge:
 
     async def _serve(self, mode: str) -> None:
         """One life of the server. It ends with the error that shows the server to be gone."""
-        transport = cast(Any, watched(self._connect(), on_end=self._on_end))
-        client = Client(transport, mode=mode, message_handler=self._on_message, cache=None, validate_tool_results=False)
+        session = Upstream(self._connect(), mode, self._on_end, self._on_message)
+        client = session.client
         async with contextlib.AsyncExitStack() as stack:
             with self._waiting_for("the server's first answer", _START_S), _handshake_failures(), http_failures():
                 async with asyncio.timeout(_START_S):
                     await stack.enter_async_context(client)
             self._mode = mode
             self._check_wanted.clear()
-            with self._waiting_for("the list of tools", _LIST_S):
-                count = len(await _list(client.session))
-            self._session, self._has_worked = client.session, True
+            with self._waiting_for("the list of tools", LIST_S):
+                count = len(await session.list_tools())
+            self._session, self._has_worked = session, True
             listener = asyncio.create_task(self._pass_on_changes(client))
             try:
                 await self._endpoint.start()
                 log.info("mcp_bridge_ready", subject=self._subject, count=count, protocol=client.protocol_version)
-                await self._watch(client.session)
+                await self._watch(session)
             finally:
                 self._session = None
+                session.held.close()
                 listener.cancel()
                 await self._endpoint.pause()
 
@@ -179,13 +253,13 @@ class Bridge:
         finally:
             reminder.cancel()
 
-    async def _watch(self, session: ClientSession) -> None:
+    async def _watch(self, session: Upstream) -> None:
         """After any sign of trouble, a list shows whether the server is still there. A slow one is only busy."""
         while True:
             await self._check_wanted.wait()
             self._check_wanted.clear()
             try:
-                await _list(session)
+                await session.list_tools()
             except (TimeoutError, RequestTimeoutError):
                 pass
             except HttpFailure as failure:
@@ -194,10 +268,13 @@ class Bridge:
 
     async def _pass_on_changes(self, client: Client) -> None:
         """Since 2026-07-28 a server tells only those who ask. Older ones reach `_on_message`."""
-        tools = client.server_capabilities.tools
-        while tools and tools.list_changed and client.protocol_version not in wire.HANDSHAKE_VERSIONS:
+        kinds = {kind: getattr(client.server_capabilities, kind) for kind in ("tools", "prompts", "resources")}
+        wanted: dict[str, Any] = {
+            f"{kind}_list_changed": True for kind, one in kinds.items() if one and one.list_changed
+        }
+        while wanted and client.protocol_version not in wire.HANDSHAKE_VERSIONS:
             try:
-                async with client.listen(tools_list_changed=True) as changes:
+                async with client.listen(**wanted) as changes:
                     self._endpoint.announce()  # for what changed while nobody listened
                     async for _ in changes:
                         self._endpoint.announce()
@@ -208,41 +285,12 @@ class Bridge:
             await asyncio.sleep(_LAST_PAUSE_S)
 
     async def _on_message(self, message: object) -> None:
-        if isinstance(message, mcp_types.ToolListChangedNotification):
+        if isinstance(message, _LIST_CHANGES):
             self._endpoint.announce()
 
     def _on_end(self) -> None:
         self._session = None
         self._check_wanted.set()
-
-
-async def _list(session: ClientSession) -> list[dict[str, Any]]:
-    tools: dict[str, dict[str, Any]] = {}
-    cursors: list[str | None] = [None]
-    async with asyncio.timeout(_LIST_S):
-        while len(cursors) <= MAX_PAGES and len(tools) < MAX_TOOLS:
-            with http_failures():
-                page = await session.list_tools(params=mcp_types.PaginatedRequestParams(cursor=cursors[-1]))
-            tools |= {tool.name: tool.model_dump(mode="json", by_alias=True, exclude_none=True) for tool in page.tools}
-            if page.next_cursor in cursors:
-                break
-            cursors.append(page.next_cursor)
-    return list(tools.values())
-
-
-async def _call(
-    session: ClientSession, name: str, arguments: dict[str, Any], meta: dict[str, Any], report: Progress
-) -> dict[str, Any]:
-    async def on_progress(progress: float, total: float | None, message: str | None) -> None:
-        report(message or "", progress=progress, total=total)
-
-    # The version, the capabilities and the token belong to each hop alone.
-    passed = {key: value for key, value in meta.items() if not key.startswith((wire.RESERVED_META, "progressToken"))}
-    with http_failures():
-        result = await session.call_tool(
-            name, arguments, progress_callback=on_progress, meta=cast(Any, passed), allow_input_required=True
-        )
-    return result.model_dump(mode="json", by_alias=True, exclude_none=True)
 
 
 def _pass_on(error: RpcError) -> dict[str, Any]:
@@ -263,19 +311,19 @@ def _handshake_failures() -> Iterator[None]:
             raise _NoHandshake(f"no answer in {_START_S} s") from None
         hung_up = isinstance(error, HttpFailure) and error.outcome is CallOutcome.UNKNOWN and not error.status
         if hung_up or isinstance(error, MCPError):
-            raise _NoHandshake(_cause(error)) from None
+            raise _NoHandshake(cause_of(error)) from None
         raise
 
 
 def _log_fields(error: Exception, *, quote: bool = True) -> dict[str, Any]:
     """Fields for the log. What a server says about a call may quote its arguments, and is left out."""
     if not isinstance(failure := first_error(error), HttpFailure):
-        return {"error": _cause(error)}
+        return {"error": cause_of(error)}
     text = f"HTTP {failure.status}" if failure.answer and not quote else str(failure)
     return {"error": text} | ({"advice": failure.advice} if failure.advice else {})
 
 
-def _cause(error: BaseException) -> str:
+def cause_of(error: BaseException) -> str:
     """An HTTP error's own text is left out, as it may quote a URL with a key in it."""
     error = first_error(error)
     if isinstance(error, MCPError):
@@ -283,5 +331,5 @@ def _cause(error: BaseException) -> str:
     if isinstance(error, NatterError):
         return str(error)
     if isinstance(error, TimeoutError):
-        return f"no list of tools in {_LIST_S} s"
+        return f"no list of tools in {LIST_S} s"
     return type(error).__name__ if isinstance(error, httpx2.HTTPError) else describe(error)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import threading
-from typing import Any, Protocol
+from typing import Any, Protocol, cast, runtime_checkable
 
 import msgspec
 import nats.errors
@@ -15,8 +15,8 @@ from nats.aio.subscription import Subscription
 
 from natter.agent.errors import NotSent
 from natter.agent.messages import File, Image, Text
-from natter.agent.text import cut, decode_json, describe, plain
-from natter.agent.tool import Progress, ToolResult
+from natter.agent.text import cut, decode_json, describe, new_id, plain
+from natter.agent.tool import HEADER_NAME, Progress, ToolResult
 from natter.bus.connection import Connection
 from natter.mcp import wire
 from natter.mcp.results import read_result, write_result
@@ -29,6 +29,10 @@ _QUEUE_GROUP = "mcp"
 _MAX_REQUESTS = 4096
 _FRAME_BYTES = 512  # room for the JSON-RPC around a result
 _CAPABILITIES = {"tools": {"listChanged": True}}
+_FORWARDED = (
+    *("resources/list", "resources/templates/list", "resources/read", "prompts/list", "prompts/get"),
+    *("tasks/get", "tasks/update", "tasks/cancel"),
+)
 _UNCACHED = {"ttlMs": 0, "cacheScope": "private"}
 
 
@@ -42,6 +46,21 @@ class ToolBackend(Protocol):
     ) -> dict[str, Any]: ...
 
 
+@runtime_checkable
+class WholeServer(Protocol):
+    """A backend that has more than tools, and takes all their requests in one way."""
+
+    async def list_tools(self) -> list[dict[str, Any]]: ...
+
+    async def describe(self) -> dict[str, Any]:
+        """Its `capabilities` besides tools, and any `instructions`."""
+
+    async def forward(
+        self, method: str, params: dict[str, Any], headers: dict[str, str], progress: Progress
+    ) -> dict[str, Any]:
+        """`headers` are the user's own."""
+
+
 class _RpcRequest(Struct):
     method: str
     id: str | int | None = None
@@ -53,17 +72,18 @@ _REQUEST = msgspec.json.Decoder(_RpcRequest)
 
 class McpEndpoint:
     def __init__(
-        self, connection: Connection, subject: str, backend: ToolBackend, *, page_size: int | None = None
+        self, connection: Connection, subject: str, backend: ToolBackend | WholeServer, *, page_size: int | None = None
     ) -> None:
         if not is_publishable(subject):
             raise ValueError(f"{subject!r} is not a NATS subject without wildcards")
         self._connection = connection
         self._subject = subject
-        self._backend = backend
+        self._backend, self._is_whole = backend, isinstance(backend, WholeServer)
         self._page_size = page_size
         self._requests: Subscription | None = None
         self._cancellations: Subscription | None = None
         self._running: dict[asyncio.Task[None], str | int | None] = {}
+        self._member = new_id()
         self._closed = False
         self._aborting = False
 
@@ -128,7 +148,10 @@ class McpEndpoint:
 
     async def _on_cancel(self, message: Msg) -> None:
         with contextlib.suppress(msgspec.DecodeError):
-            wanted = (decode_json(message.data, _REQUEST).params or {}).get("requestId")
+            params = decode_json(message.data, _REQUEST).params or {}
+            if wire.as_object(params.get("_meta")).get(wire.MEMBER) == self._member:
+                await self._on_request(message)
+            wanted = params.get("requestId")
             for task, request_id in self._running.items():
                 if request_id == wanted and wanted is not None:
                     task.cancel()
@@ -159,14 +182,20 @@ class McpEndpoint:
             case "tools/list":
                 return await self._list(params.get("cursor")) | _UNCACHED
             case "server/discover":
-                return {"supportedVersions": [wire.VERSION], "capabilities": _CAPABILITIES, **_UNCACHED}
+                return {"supportedVersions": [wire.VERSION], **await self._describe(), **_UNCACHED}
             case "initialize":
                 asked = params.get("protocolVersion")
                 version = asked if asked in wire.HANDSHAKE_VERSIONS else wire.HANDSHAKE_VERSIONS[0]
-                return {"protocolVersion": version, "capabilities": _CAPABILITIES, "serverInfo": wire.IMPLEMENTATION}
+                return {"protocolVersion": version, **await self._describe(), "serverInfo": wire.IMPLEMENTATION}
             case "ping":
                 return {}
+            case _ if method in _FORWARDED and isinstance(self._backend, WholeServer):
+                return await self._perform(message, method, params)
         raise RpcError(wire.METHOD_NOT_FOUND, f"Method not found: {method[:100]}")
+
+    async def _describe(self) -> dict[str, Any]:
+        described = await self._backend.describe() if isinstance(self._backend, WholeServer) else {}
+        return described | {"capabilities": _CAPABILITIES | described.get("capabilities", {})}
 
     async def _list(self, cursor: Any) -> dict[str, Any]:
         """A cursor is the last name on its page, so it holds for any member of the group and through changes."""
@@ -186,13 +215,25 @@ class McpEndpoint:
         name, arguments = params.get("name"), params.get("arguments") or {}
         if not isinstance(name, str) or not isinstance(arguments, dict):
             raise RpcError(wire.INVALID_PARAMS, "tools/call needs a name, and an object as arguments")
-        meta = wire.as_object(params.get("_meta"))
-        progress = _Reporter(self._connection, (message.headers or {}).get(wire.NOTIFY_TO), meta.get("progressToken"))
+        return await self._perform(message, "tools/call", params | {"arguments": arguments})
+
+    async def _perform(self, message: Msg, method: str, params: dict[str, Any]) -> dict[str, Any]:
+        meta, headers = wire.as_object(params.get("_meta")), message.headers or {}
+        progress = _Reporter(self._connection, headers.get(wire.NOTIFY_TO), meta.get("progressToken"))
         try:
-            result = await self._backend.call_tool(name, arguments, meta, progress)
+            if self._is_whole:
+                own = {name: text for name, text in headers.items() if HEADER_NAME.fullmatch(name)}
+                result = await cast(WholeServer, self._backend).forward(method, params, own, progress)
+            else:
+                result = await cast(ToolBackend, self._backend).call_tool(
+                    params["name"], params["arguments"], meta, progress
+                )
         finally:
             progress.stop()
-        return result if size_of(result) <= self._max_result_bytes else fit_result(result, self._max_result_bytes)
+        if result.get("resultType") in ("input_required", "task"):  # its next step is for this process's server
+            result["_meta"] = wire.as_object(result.get("_meta")) | {wire.MEMBER: self._member}
+        limit = self._max_result_bytes
+        return result if size_of(result) <= limit else _fit(method, result, limit)
 
     def _reply(self, message: Msg, request_id: str | int | None, outcome: dict[str, Any] | RpcError) -> None:
         body: dict[str, Any]
@@ -241,6 +282,18 @@ class _Reporter:
 
 def size_of(value: Any) -> int:
     return len(msgspec.json.encode(value))
+
+
+def _fit(method: str, result: dict[str, Any], limit: int) -> dict[str, Any]:
+    if method == "tasks/get" and isinstance(final := result.get("result"), dict):
+        return result | {"result": fit_result(final, limit - size_of(result | {"result": None}))}
+    if method == "resources/list" and isinstance(listed := result.get("resources"), list):
+        return result | {"resources": fit_page(listed, limit - size_of(result | {"resources": []}))}
+    if method == "resources/read":
+        return fit_result(wire.as_tool_result(result), limit)
+    if method == "tools/call":
+        return fit_result(result, limit)
+    raise RpcError(wire.INVALID_REQUEST, "the answer is too large for one NATS message")
 
 
 def fit_result(result: dict[str, Any], limit: int) -> dict[str, Any]:
