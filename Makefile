@@ -4,7 +4,7 @@ PYTHON ?= python3
 WORKERS ?= 4
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
-SLOW_TESTS := tests/real_model tests/bench tests/deploy
+SLOW_TESTS := tests/real_model tests/bench tests/deploy tests/mcp/official
 
 # Tests start many processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Without a nats-server of its own, a machine with Docker runs the official image.
 DEMO_EXTRAS = $(if $(NATS_SERVER)$(shell command -v nats-server),,$(if $(shell command -v docker),[docker]))
 
-.PHONY: bench demo install test check check-deploy test-real-model test-sommelier chaos constraints vendor
+.PHONY: bench demo install test check check-deploy test-mcp test-real-model test-sommelier chaos constraints vendor
 
 demo: .venv/installed-demo
 	@$(BIN)/natter demo $(ARGS)
@@ -36,6 +36,10 @@ test-real-model: .venv/installed-real-model
 test-sommelier: .venv/installed-sommelier
 	$(BIN)/pytest tests/real_model/test_sommelier.py $(ARGS)
 
+# MCP's conformance suite and reference server, through the bridge. They go into the user's cache. Node.js 22 comes from PATH or micromamba.
+test-mcp: install
+	$(BIN)/pytest tests/mcp/official $(ARGS)
+
 # Kills, freezes and drains replicas and restarts NATS under load, in four setups. Takes about 20 minutes.
 chaos: install
 	$(BIN)/python -m tests.faults.chaos $(ARGS)
@@ -56,7 +60,7 @@ constraints: | $(BIN)/python
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header --no-annotate \
 		--output-file constraints.txt pyproject.toml $(wildcard tests/real_model/requirements*.txt) $(ARGS)
 
-# Rebuilds the browser chat's NATS client and its licences. Nothing else needs Node.js.
+# Rebuilds the browser chat's NATS client and its licences.
 VENDOR := $(CURDIR)/service/natter/demo/web/page/vendor
 VENDORED := @nats-io/nats-core@3.5.0 @nats-io/nkeys@2.1.0 @nats-io/nuid@3.1.0 tweetnacl@1.0.3
 vendor:
