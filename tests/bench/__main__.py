@@ -16,10 +16,10 @@ import uvloop
 
 import natter
 from natter.testing.nats_binary import find_nats_server
-from tests.bench import gateway, measures, overload, waiting
+from tests.bench import gateway, measures, overload, tool_search, waiting
 from tests.bench.chart import chart
 
-MEASURES = measures.MEASURES | overload.MEASURES | waiting.MEASURES | gateway.MEASURES
+MEASURES = measures.MEASURES | overload.MEASURES | waiting.MEASURES | gateway.MEASURES | tool_search.MEASURES
 
 
 def run(name, rounds):

@@ -240,6 +240,8 @@ async def _execute(run: Run, tool: Tool, call: ToolCall) -> ToolResult:
     except Exception as error:
         log.warning("tool_raised", tool_name=tool.name, error=type(error).__name__)
         return ToolResult.error(describe(error))
+    if isinstance(result, ToolResult) and result.usage is not None:
+        run.spend(tool, result.usage)  # here, where no hook can take it away
     if isinstance(result, ToolResult) and not (result.is_error or result.waits_for):
         run.live.returned.add(call.id)  # an error may itself say that the outcome is unknown
     return result
@@ -293,6 +295,8 @@ def _report(run: Run, call: ToolCall, result: ToolResult) -> ToolMessage:
     executing, message = run.live.executing, to_message(call, result, run.rules)
     if call.id not in executing and call.id not in run.state.awaited:
         _announce(run, call)
+    if names := getattr(result, "activate_tools", None):
+        run.activate(call, names)
     if decision := run.state.decided.get(call.id):
         message = replace(message, decided_by=decision.by or None)
         if decision.arguments is not None:

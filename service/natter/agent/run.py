@@ -202,6 +202,12 @@ class Run(Protocol):
         Raises the `AgentError` of a limit that forbids another model call.
         """
 
+    def spend(self, tool: Tool, usage: object) -> None:
+        """Counts what a tool says that it has used, unless that is no valid `Usage`."""
+
+    def activate(self, call: ToolCall, names: object) -> None:
+        """Offers the tools that the call's result names, as far as the agent may use them."""
+
     def find_tool(self, name: str) -> Tool | None: ...
 
     async def wait_for_tool(self, name: str) -> Tool | None:

@@ -7,10 +7,11 @@ from typing import Any, Protocol, Self
 
 from msgspec import Struct
 
-from natter.agent.messages import DEFAULT_THREAD, Content, File, Text, WaitsFor
+from natter.agent.messages import DEFAULT_THREAD, Content, File, Text, Usage, WaitsFor
 from natter.agent.questions import Continuation, Resumption
 
 LIST_TOOLS = "listTools"
+SEARCH_TOOLS = "searchTools"
 HEADER_NAME = re.compile(
     r"(?!(nats|mcp|content)-|(host|accept|connection|transfer-encoding|status|traceparent|tracestate)$)[a-z0-9_.-]+",
     re.IGNORECASE | re.ASCII,
@@ -33,6 +34,10 @@ class ToolResult(Struct, frozen=True):
     timeout_s: float | None = None
     continuation: Continuation | None = None
     """With `waits_for`, from a tool server: the call is resumed, in place of being given its result."""
+    activate_tools: Sequence[str] = ()
+    """The names of tools to offer from now on, where `tools.discovery` has kept them back."""
+    usage: Usage | None = None
+    """What the call itself has spent, such as on a model. It counts against the budgets."""
 
     @classmethod
     def text(cls, text: str, *, details: Any = None, terminate: bool = False) -> Self:

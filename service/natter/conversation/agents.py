@@ -13,7 +13,7 @@ from natter.agent.callbacks import import_object
 from natter.agent.errors import ConfigError
 from natter.agent.hooks import HookChain
 from natter.agent.messages import last_batch
-from natter.agent.tool import LIST_TOOLS, Tool, ToolContext, ToolResult
+from natter.agent.tool import LIST_TOOLS, SEARCH_TOOLS, Tool, ToolContext, ToolResult
 from natter.conversation.settings import DEFAULT_AGENT, NamedAgent
 from natter.conversation.setup import AgentDefinition, Setup
 from natter.session.branch import Branch
@@ -75,7 +75,9 @@ def _define(setup: Setup, name: str, everyone: Mapping[str, NamedAgent]) -> Agen
         name=name,
         system_prompt=agent.system_prompt,
         model=agent.model,
-        toolbox=shared.toolbox if has_everything else _OwnTools(shared, agent, extra),
+        toolbox=shared.toolbox
+        if has_everything
+        else _OwnTools(shared, agent, extra, setup.tools.discovery == "search"),
         hooks=shared.hooks.followed_by(hooks),
         skills=agent.skills,
         handoffs={tool.name: other for other, tool in handoffs.items()},
@@ -86,8 +88,8 @@ def _define(setup: Setup, name: str, everyone: Mapping[str, NamedAgent]) -> Agen
 class _OwnTools:
     """The `Toolbox` of one agent: its part of the catalogue, and its handoffs and helpers."""
 
-    def __init__(self, shared: AgentDefinition, agent: NamedAgent, extra: Sequence[Tool]) -> None:
-        self._shared, self._agent, self._extra = shared, agent, extra
+    def __init__(self, shared: AgentDefinition, agent: NamedAgent, extra: Sequence[Tool], searches: bool) -> None:
+        self._shared, self._agent, self._extra, self._searches = shared, agent, extra, searches
         self._all: tuple[Tool, ...] | None = None
         self._own: tuple[Tool, ...] = ()
 
@@ -101,6 +103,8 @@ class _OwnTools:
     def _choose(self, tools: dict[str, Tool]) -> list[Tool]:
         agent, resources = self._agent, self._shared.resources
         listing, loader = tools.pop(LIST_TOOLS, None), tools.pop(LOAD_SKILL, None)
+        if self._searches:  # otherwise the name is anybody's
+            listing = tools.pop(SEARCH_TOOLS, None)
         for tool in self._extra:
             tools.pop(tool.name, None)
         own = [tool for name, tool in tools.items() if any(fnmatch.fnmatchcase(name, one) for one in agent.tools)]

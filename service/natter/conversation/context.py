@@ -16,6 +16,7 @@ from natter.agent.model import ModelRequest
 from natter.agent.state import Prepared
 from natter.agent.tool import Tool, ToolContext, ToolResult
 from natter.conversation.agents import within_limits
+from natter.conversation.discovery import offer_fitting
 from natter.conversation.files import with_file_tool
 from natter.conversation.job import with_images
 from natter.conversation.setup import offered_tools, system_prompt
@@ -62,6 +63,8 @@ class RunContext:
         run, setup = self._run, self._setup
         if "before_run" in run.hooks and not run.state.prepared and (not run.state.turns or run.state.handoffs):
             await self._before_run()
+        if setup.tools.discovery == "search":
+            await offer_fitting(setup, self._session, self._memo)
         branch = self._session.state.branch
         model, prompt, tools = setup.model_name(branch), self._system_prompt(), self.tools
         fixed = fixed_tokens(prompt, tools)

@@ -6,32 +6,36 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import structlog
 from msgspec.structs import replace
 
 from natter.agent.errors import AgentError, Parked
 from natter.agent.events import AgentEnd, AgentStart, AgentUpdate, Event, MessageEnd, MessageStart
 from natter.agent.guards import without_unchecked_text
 from natter.agent.loop import close_run, open_turn, run_loop
-from natter.agent.messages import CustomMessage, Message, Text, UserMessage, text_of, visible
+from natter.agent.messages import CustomMessage, Message, Text, ToolCall, UserMessage, text_of, visible
 from natter.agent.repeats import check_repeats
 from natter.agent.run import CallRules, Ending, Live
 from natter.agent.state import ApprovalDecided, CallFinished, CallLeftOpen, CallStarted, Joined, RunState
-from natter.agent.text import new_id
+from natter.agent.text import new_id, plain
 from natter.agent.tool import Tool
 from natter.conversation.agents import handed_to
 from natter.conversation.budgets import check_run
 from natter.conversation.context import RunContext
+from natter.conversation.discovery import activate
 from natter.conversation.files import RunFiles
 from natter.conversation.job import Job, joined
 from natter.conversation.queue import InputQueue
 from natter.conversation.schedules import Scheduler
-from natter.conversation.setup import Setup
+from natter.conversation.setup import Setup, findable_tools
 from natter.conversation.waits import Waits
 from natter.conversation.withholding import withhold_cause, withhold_refused_turn
 from natter.conversation.writer import SessionWriter
 from natter.protocol.inputs import Continue, Input
-from natter.session.entries import AgentChange
+from natter.session.entries import TOOL_USAGE, AgentChange, Custom, reported_usage
 from natter.session.journal import Attempted
+
+log = structlog.get_logger()
 
 _UNWATCHED = contextlib.nullcontext()
 _TOOL_SERVER_WAIT_S = 120
@@ -159,12 +163,26 @@ class AgentRun(Job):
         self.inputs = self.state.inputs
         return "paused" if self.session.state.paused else None
 
+    def spend(self, tool: Tool, usage: object) -> None:
+        if checked := reported_usage(plain(usage)):
+            self.session.add(Custom, TOOL_USAGE, plain(checked))
+        else:
+            log.warning("tool_usage_ignored", tool_name=tool.name)
+
+    def activate(self, call: ToolCall, names: object) -> None:
+        if self.setup.tools.discovery != "eager":
+            listed = names if isinstance(names, list | tuple | set | frozenset) else [names]
+            activate(self.setup, self.session, self.find_tool(call.name), map(str, listed))
+
     def find_tool(self, name: str) -> Tool | None:
         # The agent that made a call which was left open may have handed over since.
         tools = (
             (*self.context.tools, *self.setup.agent.toolbox.tools) if self.state.late_call_id else self.context.tools
         )
-        return next((tool for tool in tools if tool.name == name), None)
+        found = next((tool for tool in tools if tool.name == name), None)
+        if not found and self.setup.tools.discovery == "search":  # it may have made room since it was called
+            return findable_tools(self.setup, self.session.state.branch).get(name)
+        return found
 
     async def wait_for_tool(self, name: str) -> Tool | None:
         deadline = time.monotonic() + _TOOL_SERVER_WAIT_S

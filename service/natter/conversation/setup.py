@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import fnmatch
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from natter.agent.messages import Usage, UserMessage
 from natter.agent.model import DEFAULT_MODEL, Model
 from natter.agent.run import Ending
 from natter.agent.text import new_id
-from natter.agent.tool import LIST_TOOLS, Tool, Toolbox
+from natter.agent.tool import LIST_TOOLS, SEARCH_TOOLS, Tool, Toolbox
 from natter.conversation.memory import Memories, MemorySettings
 from natter.conversation.settings import DEFAULT_AGENT, AgentSettings, Budget
 from natter.files.reader import FileReader, FileSettings
@@ -28,6 +29,8 @@ from natter.session.session import Session
 from natter.session.state import State
 from natter.tools.catalogue import LOAD_SKILL
 from natter.tools.settings import ToolSettings
+
+_BUILT_IN = (LIST_TOOLS, LOAD_SKILL)
 
 
 class Resources(Protocol):
@@ -191,11 +194,43 @@ def offered_tools(setup: Setup, branch: Branch) -> tuple[Tool, ...]:
     tools = agent.toolbox.tools
     if branch.active_tools == []:
         return ()
-    if setup.tools.discovery == "lazy" and not branch.tools_listed:
-        return _subset(tools, frozenset([*agent.handoffs, *agent.helpers]))
+    if setup.tools.discovery == "search" or (setup.tools.discovery == "lazy" and not branch.tools_listed):
+        return _with_found(_split(setup, branch), tuple(branch.found_tools))
     return tools if branch.active_tools is None else _subset(tools, frozenset(branch.active_tools))
+
+
+def findable_tools(setup: Setup, branch: Branch) -> Mapping[str, Tool]:
+    """By name: those that the agent and the sender's choice allow, and that are offered only once they are found."""
+    return _split(setup, branch).findable
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Split:
+    pinned: tuple[Tool, ...]
+    findable: Mapping[str, Tool]
+
+
+def _split(setup: Setup, branch: Branch) -> _Split:
+    agent, active = setup.agent_of(branch), branch.active_tools
+    pinned = (*_BUILT_IN, *agent.handoffs, *agent.helpers, *setup.tools.pinned)
+    if setup.tools.discovery == "search":  # no word of a message calls for the tools of memory
+        pinned += (SEARCH_TOOLS, *(tool.name for tool in setup.memories.tools))
+        active = active and [*active, SEARCH_TOOLS]
+    tools = agent.toolbox.tools if active is None else _subset(agent.toolbox.tools, frozenset(active))
+    return _split_by(tools, pinned)
+
+
+@functools.lru_cache(maxsize=64)
+def _split_by(tools: tuple[Tool, ...], patterns: tuple[str, ...]) -> _Split:
+    pinned = tuple(tool for tool in tools if any(fnmatch.fnmatchcase(tool.name, one) for one in patterns))
+    return _Split(pinned, {tool.name: tool for tool in tools if tool not in pinned})
+
+
+@functools.lru_cache(maxsize=1024)
+def _with_found(split: _Split, found: tuple[str, ...]) -> tuple[Tool, ...]:
+    return (*split.pinned, *(split.findable[name] for name in found if name in split.findable))
 
 
 @functools.lru_cache(maxsize=64)  # providers encode a tuple of tools once, and know it by its identity
 def _subset(tools: tuple[Tool, ...], names: frozenset[str]) -> tuple[Tool, ...]:
-    return tuple(tool for tool in tools if tool.name in names or tool.name in (LIST_TOOLS, LOAD_SKILL))
+    return tuple(tool for tool in tools if tool.name in names or tool.name in _BUILT_IN)

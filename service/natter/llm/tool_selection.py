@@ -15,7 +15,7 @@ from natter.agent.errors import ToolError
 from natter.agent.messages import AssistantMessage, ToolCall, ToolMessage
 from natter.agent.model import ModelRequest
 from natter.agent.text import cut
-from natter.agent.tool import LIST_TOOLS, Tool
+from natter.agent.tool import LIST_TOOLS, SEARCH_TOOLS, Tool
 from natter.llm.schemas import SchemaForm, acceptable_schema, with_acceptable_arguments
 
 log = structlog.get_logger()
@@ -23,7 +23,7 @@ log = structlog.get_logger()
 _MAX_REMEMBERED = 1024
 _MAX_ROUNDS = 64
 _FORMS: tuple[SchemaForm, ...] = ("full", "grammar", "plain")
-_LAST_TO_GO = (LIST_TOOLS, "loadSkill")
+_LAST_TO_GO = (LIST_TOOLS, SEARCH_TOOLS, "loadSkill")
 
 _BY_NAME = re.compile(
     r"invalid (?:json )?(?:schema|parameters) for (?:function|tool):? \W{0,2}([\w-]+)|`([\w-]+)` functionDeclaration",

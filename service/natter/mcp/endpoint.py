@@ -299,11 +299,13 @@ def _fit(method: str, result: dict[str, Any], limit: int) -> dict[str, Any]:
 def fit_result(result: dict[str, Any], limit: int) -> dict[str, Any]:
     """The result in at most `limit` bytes: without repeated data, then without its largest images, then cut."""
     read = read_result(result)
-    content = list(read.content)
+    content, given = list(read.content), wire.as_object(result.get("_meta"))
+    kept = {key: given[key] for key in (wire.USAGE, wire.ACTIVATE_TOOLS) if key in given}
+    kept = {key: value for key, value in kept.items() if size_of(value) <= limit // 8}
 
     def written() -> dict[str, Any]:
         smaller = write_result(ToolResult(content, read.is_error, terminate=read.terminate))
-        return smaller | {"_meta": smaller.get("_meta", {}) | {wire.CUT: True}}
+        return smaller | {"_meta": smaller.get("_meta", {}) | kept | {wire.CUT: True}}
 
     images = sorted(
         [part for part in content if isinstance(part, Image | File) and part.url], key=lambda one: len(one.url)

@@ -32,9 +32,12 @@ def read_result(result: Any) -> ToolResult:
     content = _read_content(blocks if isinstance(blocks, list) else [blocks], result.get("structuredContent"))
     is_error, meta = result.get("isError") in (True, "true"), wire.as_object(result.get("_meta"))
     content = _separated(content) or [Text("The tool failed and gave no reason." if is_error else "(no output)")]
+    usage, names = meta.get(wire.USAGE), meta.get(wire.ACTIVATE_TOOLS) or ()  # checked where Python tools' are
     if meta.get(wire.DEFERRED) is True and not is_error:
-        return ToolResult(content, waits_for="result", timeout_s=meta.get(wire.TIMEOUT))
-    return ToolResult(content, is_error, meta.get(wire.DETAILS), meta.get(wire.TERMINATE) is True)
+        return ToolResult(content, waits_for="result", timeout_s=meta.get(wire.TIMEOUT), usage=usage)
+    return ToolResult(
+        content, is_error, meta.get(wire.DETAILS), meta.get(wire.TERMINATE) is True, activate_tools=names, usage=usage
+    )
 
 
 def write_result(result: ToolResult) -> dict[str, Any]:
@@ -43,6 +46,9 @@ def write_result(result: ToolResult) -> dict[str, Any]:
         written["_meta"] = {wire.DETAILS: result.details, wire.TERMINATE: result.terminate}
     if result.waits_for:
         written["_meta"] = {wire.DEFERRED: True, wire.TIMEOUT: result.timeout_s}
+    for key, value in ((wire.USAGE, result.usage), (wire.ACTIVATE_TOOLS, result.activate_tools)):
+        if value:
+            written.setdefault("_meta", {})[key] = value
     return dict(plain(written))
 
 

@@ -26,6 +26,7 @@ from natter.agent.messages import (
 from natter.agent.model import ThinkingLevel
 from natter.agent.tool import LIST_TOOLS, Tool
 from natter.session.entries import (
+    FOUND_TOOLS,
     WITHHELD,
     ActiveToolsChange,
     AgentChange,
@@ -74,6 +75,7 @@ class Branch(Struct):
     stored_image_bytes: int = 0
     """The size of the images that the messages only refer to."""
     agent: str | None = None
+    found_tools: list[str] = []
     has_files: bool = False
     long_files: dict[str, File] = {}
     """By their IDs, the newest last. They can still be read after a compaction."""
@@ -114,6 +116,8 @@ class Branch(Struct):
                 self.agent = entry.agent
             case Compaction():
                 self._compact(entry)
+            case Custom(data=[*names]) if entry.custom_type == FOUND_TOOLS:
+                self.found_tools = list(dict.fromkeys(map(str, names)))
             case Custom() if entry.custom_type == WITHHELD:
                 self._withhold(msgspec.convert(entry.data, Withheld))
 

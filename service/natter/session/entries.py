@@ -21,6 +21,25 @@ NOTE = "natter.note"
 WITHHELD = "natter.withheld"
 """The `custom_type` of an entry that takes refused content out of the context. Its data is a `Withheld`."""
 
+FOUND_TOOLS = "natter.found_tools"
+"""The `custom_type` of an entry whose data names all tools that have been found so far, in the order of their offer."""
+
+TOOL_USAGE = "natter.tool_usage"
+"""The `custom_type` of an entry whose data is the `Usage` that a tool has reported."""
+
+_MAX_REPORTED = 1 << 40
+
+
+def reported_usage(data: object) -> Usage | None:
+    """None unless it has figures, and each is a number that a budget can add up. A negative one would refill it."""
+    if not isinstance(data, dict) or data.keys().isdisjoint(Usage.__struct_fields__):
+        return None
+    try:
+        usage = msgspec.convert(data, Usage)
+    except msgspec.ValidationError:
+        return None
+    return usage if all(0 <= figure <= _MAX_REPORTED for figure in msgspec.structs.astuple(usage)) else None
+
 
 class Withheld(Struct, frozen=True, omit_defaults=True):
     entry_ids: list[str]

@@ -24,14 +24,17 @@ from natter.agent.state import (
 from natter.session.branch import Branch
 from natter.session.entries import (
     NOTE,
+    TOOL_USAGE,
     AgentChange,
     BranchSummary,
     Compaction,
+    Custom,
     CustomMessageEntry,
     Entry,
     Leaf,
     MessageEntry,
     SessionInfo,
+    reported_usage,
 )
 from natter.session.journal import (
     Attempted,
@@ -272,6 +275,8 @@ class State(Struct):
             if entry.custom_type == CALL_RESULT and self.run and self.run.late_call_id:
                 self.run.close_call(self.run.late_call_id)
                 self.run.late_call_id = None
+        elif isinstance(entry, Custom) and entry.custom_type == TOOL_USAGE:
+            self._spend(reported_usage(entry.data) or Usage(), entry.timestamp)
         elif isinstance(entry, Compaction | BranchSummary):
             self.totals.compactions += isinstance(entry, Compaction)
             self._spend(entry.usage, entry.timestamp)

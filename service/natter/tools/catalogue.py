@@ -5,14 +5,16 @@ import collections
 import dataclasses
 import fnmatch
 import hashlib
+import importlib.util
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import structlog
+from msgspec.structs import replace
 
 from natter.agent.errors import ConfigError
-from natter.agent.tool import LIST_TOOLS, Tool, Toolbox, ToolContext, ToolResult
+from natter.agent.tool import LIST_TOOLS, SEARCH_TOOLS, Tool, Toolbox, ToolContext, ToolResult
 from natter.tools.python import as_tool
 from natter.tools.schema import ArgumentSchema
 from natter.tools.settings import ToolSettings
@@ -109,10 +111,16 @@ class Catalogue:
         self.sources = sources
         self._lists = [ToolList(source, self._rebuild) for source in sources]
         self._offered: dict[tuple[Tool, str], Tool] = {}
+        self._reserved = [LIST_TOOLS, LOAD_SKILL]
         may_list = list_tools and not _matches(settings.deny, LIST_TOOLS)
         if settings.discovery == "lazy" and list_tools and not may_list:
             raise ConfigError(f'tools.deny: {LIST_TOOLS} is needed with tools.discovery = "lazy"')
         self._built_in = (self._list_tools(),) if may_list else ()
+        if settings.discovery == "search":
+            if not importlib.util.find_spec("tantivy"):
+                raise ConfigError('tools.discovery: "search" needs natter\'s extra: pip install ".[search]"')
+            self._reserved.append(SEARCH_TOOLS)
+            self._built_in = () if _matches(settings.deny, SEARCH_TOOLS) else (self._search_tools(),)
         self._rebuild()
 
     @property
@@ -149,7 +157,7 @@ class Catalogue:
         allow, deny = self._settings.allow, self._settings.deny
         candidates = [Candidate("", tool) for tool in self._fixed]
         candidates += [Candidate(listed.source.name, tool) for listed in self._lists for tool in listed.tools]
-        names = assign_names(candidates, reserved=[LIST_TOOLS, LOAD_SKILL])
+        names = assign_names(candidates, self._reserved)
         self._offered = {
             (candidate.tool, name): self._offered.get((candidate.tool, name)) or self._configure(candidate, name)
             for candidate, name in zip(candidates, names, strict=True)
@@ -190,6 +198,31 @@ class Catalogue:
         active = context.active_tools
         tools = [tool for tool in self._offered.values() if active is None or tool.name in active]
         lines = [f"- {tool.name}: {summary(tool)}" for tool in tools] or ["No tools are available."]
+        return self._listing(lines, tools)
+
+    def _search_tools(self) -> Tool:
+        description = (
+            "Finds further tools, and makes them ready to call. There are many more than you have now, "
+            "so search before you say that something cannot be done."
+        )
+        query = {"type": "string", "description": "Keywords for what the tool does, in English, or its name."}
+        schema = ArgumentSchema({"properties": {"query": query}, "required": ["query"]})
+        return Tool(
+            SEARCH_TOOLS, description, schema.schema, self._search, schema.prepare, "Search tools", read_only=True
+        )
+
+    async def _search(self, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
+        from natter.tools.ranking import rank
+
+        among = {name for _, name in self._offered}
+        among &= among if context.active_tools is None else set(context.active_tools)
+        query, limit = arguments["query"].strip(), self._settings.search_results
+        named = [tool for tool in self.tools if tool.name == query and query in among]
+        tools = named or [match.tool for match in await rank(self.tools, query, among, limit)]
+        lines = [f"- {tool.name}: {summary(tool)}" for tool in tools] or ["No tool matches. Try other words."]
+        return replace(self._listing(lines, tools), activate_tools=[tool.name for tool in tools])
+
+    def _listing(self, lines: list[str], tools: list[Tool]) -> ToolResult:
         lines += [f"The tool server {name} cannot be reached at the moment." for name in self.problems]
         return ToolResult.text("\n".join(lines), details={"tools": [tool.name for tool in tools]})
 

@@ -1,7 +1,9 @@
 """The `[tools]` section."""
 
 import re
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from natter.agent.settings import Count, Name, Seconds, Section
 
@@ -9,9 +11,11 @@ from natter.agent.settings import Count, Name, Seconds, Section
 class ToolSettings(Section, frozen=True, kw_only=True):
     """The lists from `allow` to `parallel` hold case-sensitive glob patterns for tools' names."""
 
-    discovery: Literal["eager", "lazy"] = "eager"
+    discovery: Literal["eager", "lazy", "search"] = "eager"
+    search_results: Annotated[int, Meta(ge=1, le=20)] = 5
     allow: tuple[Name, ...] = ("*",)
     deny: tuple[Name, ...] = ()
+    pinned: tuple[Name, ...] = ()
     approval: tuple[Name, ...] = ()
     operator_approval: tuple[Name, ...] = ()
     read_only: tuple[Name, ...] = ()
