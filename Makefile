@@ -4,7 +4,7 @@ PYTHON ?= python3
 WORKERS ?= 4
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
-SLOW_TESTS := tests/real_model tests/bench tests/deploy tests/mcp/official
+SLOW_TESTS := tests/real_model tests/bench tests/deploy tests/mcp/official tests/frontends
 
 # Tests start many processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Without a nats-server of its own, a machine with Docker runs the official image.
 DEMO_EXTRAS = $(if $(NATS_SERVER)$(shell command -v nats-server),,$(if $(shell command -v docker),[docker]))
 
-.PHONY: bench demo install test check check-deploy test-mcp test-real-model test-sommelier chaos constraints vendor
+.PHONY: bench demo install test check check-deploy test-frontends test-mcp test-real-model test-sommelier chaos constraints vendor
 
 demo: .venv/installed-demo
 	@$(BIN)/natter demo $(ARGS)
@@ -27,6 +27,10 @@ check: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# The AI SDK's and AG-UI's own clients, and the React chat of the docs. Installs their npm packages into the user's cache.
+test-frontends: install
+	$(BIN)/pytest --timeout 600 tests/frontends $(ARGS)
 
 # Downloads a model of 270 MB. llama-server comes from LLAMA_SERVER, PATH or micromamba.
 test-real-model: .venv/installed-real-model

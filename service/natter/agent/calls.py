@@ -16,7 +16,17 @@ from natter.agent.errors import Parked, TimedOut, ToolError
 from natter.agent.events import ToolExecutionEnd, ToolExecutionStart, ToolExecutionUpdate
 from natter.agent.guards import checked_question, checked_result
 from natter.agent.hooks import Ask, Block, HookChain, RunInfo
-from natter.agent.messages import Content, CustomMessage, File, Image, Text, ToolCall, ToolMessage, open_calls
+from natter.agent.messages import (
+    NOT_APPROVED,
+    Content,
+    CustomMessage,
+    File,
+    Image,
+    Text,
+    ToolCall,
+    ToolMessage,
+    open_calls,
+)
 from natter.agent.questions import Resumption
 from natter.agent.run import CallRules, Run
 from natter.agent.state import CALL_RESULT, ApprovalAsked, CallFinished, CallLeftOpen, CallStarted, Wait
@@ -167,7 +177,7 @@ async def _prepare(run: Run, call: ToolCall) -> tuple[Tool, ToolCall] | None:
     if not (decision := run.waits.decision(call)):
         return None
     if not decision.approved:
-        raise ToolError(f"The call was not approved, and was not run: {decision.reason or 'the user declined'}")
+        raise ToolError(f"{NOT_APPROVED}: {decision.reason or 'the user declined'}")
     call = replace(call, arguments=shown.arguments if decision.arguments is None else decision.arguments)
     tool = await _find_tool(run, call, shown.server)
     if (ask := await _ask_hooks(run, call)) and ask.operator and not shown.operator:

@@ -16,6 +16,8 @@ from natter.agent.text import plain
 DEFAULT_THREAD = "default"
 PERSON = "person"
 """The `api` of an assistant message that a person wrote."""
+NOT_APPROVED = "The call was not approved, and was not run"
+"""How the result of a denied call starts."""
 
 READ_FILE = "read_attachment"
 PAGE_CHARS = 10_000

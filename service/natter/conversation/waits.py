@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from natter.agent.errors import AgentError, ToolError
 from natter.agent.events import ToolApprovalRequested, ToolApprovalResolved, ToolCallWaiting
 from natter.agent.hooks import Ask
-from natter.agent.messages import Content, Text, ToolCall, text_of
+from natter.agent.messages import NOT_APPROVED, Content, Text, ToolCall, text_of
 from natter.agent.state import (
     ApprovalAsked,
     ApprovalDecided,
@@ -35,7 +35,6 @@ MAX_TEXT_CHARS = 1000
 """Of a name, a label, a reason or a note."""
 
 _LONGEST_WAIT_S = 366 * 86400
-_NOT_RUN = "The call was not approved, and was not run"
 _EXPIRED = "the request expired with no answer"
 _SUPERSEDED = "the user sent a new message instead"
 _NO_RESULT = Text("No result came in time; outcome unknown: the call may or may not have taken effect.")
@@ -60,7 +59,7 @@ class Waits:
         expires = time.time() + timeout_s
         asked = ApprovalAsked(call.id, call.name, call.arguments, expires, tool.server, reason, operator, outlasts)
         if problem := _SUPERSEDED if self._superseding(asked) else self._why_not(asked):
-            raise ToolError(f"{_NOT_RUN}: {problem}")
+            raise ToolError(f"{NOT_APPROVED}: {problem}")
         self._begin(asked)
 
     def decision(self, call: ToolCall) -> ApprovalDecided | None:

@@ -19,6 +19,7 @@ from litestar.types import ASGIApp, ControllerRouterHandler, Message, Receive, S
 from natter.gateways.http import admin, threads
 from natter.gateways.http.errors import HttpError, error_response
 from natter.gateways.http.gateway import Caller, Gateway
+from natter.gateways.http.sdks import ag_ui, ai_sdk
 from natter.gateways.http.settings import is_loopback
 from natter.gateways.http.traces import RequestTrace, trace_headers
 from natter.protocol.subjects import TRACE_HEADERS
@@ -26,7 +27,7 @@ from natter.version import __version__
 
 Routes = Sequence[ControllerRouterHandler]
 
-USER_ROUTES: Routes = [threads.router]
+USER_ROUTES: Routes = [threads.router, ai_sdk.router, ag_ui.router]
 """Under `/v1`, for anyone with a good token."""
 OPERATOR_ROUTES: Routes = [admin.router]
 """Under `/v1/admin`, for a token with the operator's scope."""
