@@ -345,4 +345,5 @@ async def test_the_shipped_permissions_are_enough(file):
             assert rig.js.connection.last_error is None
 
         assert (await rigs[1].js.info("NATTER_JOURNAL")).state.bytes > 10_000_000
-        assert (await rigs[1].js.info("NATTER_INDEX")).state.messages == 3  # a thread, an approval and a timer
+        indexed = {subject.split(".")[2] for subject in await rigs[1].js.subjects("NATTER_INDEX", ">")}
+        assert indexed == {"sender", "approvals", "timer", "usage"}

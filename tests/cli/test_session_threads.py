@@ -26,7 +26,7 @@ async def listed(rig, sender="ann"):
 
 
 async def index_of(rig):
-    return set(await rig.js.subjects(rig.names.index_stream, ">"))
+    return {one for one in await rig.js.subjects(rig.names.index_stream, ">") if ".usage." not in one}
 
 
 async def test_a_thread_is_listed_shown_and_copied(rig, run):

@@ -20,10 +20,10 @@ async def sweep_of(rig, is_mine=lambda: True, index=None):
 
 
 async def kept(rig):
-    """Every subject of the streams that have no age limit of their own, but for the reserve."""
+    """Every subject of the streams that have no age limit of their own, but for the reserve and the prompts."""
     streams = (rig.names.journal_stream, rig.names.snapshot_stream, f"OBJ_{rig.names.files_bucket}")
     subjects = [subject for stream in streams for subject in await rig.js.subjects(stream, ">")]
-    return [subject for subject in subjects if subject not in (rig.names.reserve, rig.names.reserve_mark)]
+    return [one for one in subjects if not one.endswith((rig.names.reserve, rig.names.reserve_mark, ".prompt"))]
 
 
 async def upload(rig, name):

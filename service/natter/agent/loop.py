@@ -174,6 +174,7 @@ async def _ask_once(run: Run) -> AssistantMessage:
 async def _after_hooks(run: Run, request: Request) -> Request:
     if "before_request" not in run.hooks:
         return request
+    original = request
     request = dataclasses.replace(request, messages=list(request.messages))  # a hook must not reach the session's list
 
     def check(changed: Request) -> Request:
@@ -184,6 +185,11 @@ async def _after_hooks(run: Run, request: Request) -> Request:
         return changed
 
     changed = await run.hooks.pass_along("before_request", run.info, value=request, check=check)
+    is_same = {
+        "system_prompt": changed.system_prompt == original.system_prompt,
+        "messages": list(changed.messages) == list(original.messages),
+    }
+    run.live.changed_by_hooks = tuple(part for part, same in is_same.items() if not same)
     return dataclasses.replace(changed, messages=paired(changed.messages))
 
 

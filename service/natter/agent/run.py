@@ -113,6 +113,8 @@ class Live:
     """When each call now under way began, by the monotonic clock."""
     returned: set[str] = field(default_factory=set)
     """Calls that have succeeded. A result is not used until `after_tool` has seen it, as that may redact it."""
+    changed_by_hooks: tuple[str, ...] = ()
+    """The parts of the latest request that are not as the journal has them."""
     has_given_way: bool = False
     """A call has just been left open, for the sake of what waits behind the run."""
 

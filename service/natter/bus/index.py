@@ -97,8 +97,9 @@ class Index:
                     yield one
 
     async def erase(self, tokens: str) -> None:
-        """The approvals and timers of `sender.thread`, or of `sender.*`."""
+        """The approvals, flags and timers of `sender.thread`, or of `sender.*`."""
         await self.remove(self.names.index("approvals", tokens))
+        await self.remove(self.names.index("flag", "*", tokens))
         await self.remove(self.names.index("timer", "*", "*", "*", tokens))
 
 

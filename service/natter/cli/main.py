@@ -15,11 +15,13 @@ from natter.cli.dead import dead
 from natter.cli.demo import demo
 from natter.cli.dev import dev, init
 from natter.cli.doctor import doctor
+from natter.cli.explain import explain
 from natter.cli.gateway import gateway
 from natter.cli.memory import memory
 from natter.cli.sessions import sessions
 from natter.cli.status import status
 from natter.cli.tools import tools
+from natter.cli.usage import usage
 from natter.cli.watch import watch
 from natter.version import __version__
 
@@ -40,6 +42,8 @@ app.command()(gateway)
 app.command()(chat)
 app.command()(watch)
 app.command()(status)
+app.command()(usage)
+app.command()(explain)
 app.add_typer(approvals)
 app.add_typer(dead)
 app.add_typer(demo)

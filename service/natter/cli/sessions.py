@@ -78,7 +78,7 @@ def reindex(
     nats: NatsUrl = None,
     prefix: Prefix = None,
 ) -> None:
-    """Rebuild the timers and the lists of threads and approvals from the journals, for all senders or one."""
+    """Rebuild the timers, the lists of threads and approvals, and usage from the journals, for all senders or one."""
 
     async def work(store: "Store") -> None:
         done = await cast("JetStreamStore", store).reindex(session_id)

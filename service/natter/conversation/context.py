@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 import structlog
+from msgspec.structs import replace
 
 from natter.agent.errors import AgentError
 from natter.agent.guards import checked
@@ -19,10 +20,12 @@ from natter.conversation.agents import within_limits
 from natter.conversation.discovery import offer_fitting
 from natter.conversation.files import with_file_tool
 from natter.conversation.job import with_images
+from natter.conversation.prompts import describe_request
 from natter.conversation.setup import offered_tools, system_prompt
 from natter.conversation.summaries import compact
 from natter.session.branch import fixed_tokens, message_tokens
 from natter.session.compaction import is_due
+from natter.session.entries import RequestInfo
 from natter.tools.schema import ArgumentSchema
 
 if TYPE_CHECKING:
@@ -39,7 +42,9 @@ class RunContext:
         self.show_reasoning, self.max_repeats = settings.show_reasoning, settings.max_repeats
         self._run, self._setup, self._session, self._memo = run, run.setup, run.session, memo
         self.model_names: Collection[str] = run.setup.models
-        self._compaction_failed = False
+        self._compaction_failed = self._has_preface = False
+        self._unanswered: RequestInfo | None = None
+        self._model = ""
 
     @property
     def active_tools(self) -> Sequence[str] | None:
@@ -73,6 +78,7 @@ class RunContext:
         if is_due(branch, fixed, setup.models[model].context_window, setup.compaction):
             await self._compact_in_time(fixed)
             preface = await self._memory_preface()
+        self._has_preface = preface is not None
         messages = [preface, *branch.messages] if preface else branch.messages
         return Request(run.state.turns + 1, model, branch.thinking_level, prompt, messages, tools)
 
@@ -81,7 +87,27 @@ class RunContext:
 
     async def complete(self, model: str, request: ModelRequest) -> AssistantMessage:
         request.memo = self._memo
+        if keep_prompt := self._setup.keep_prompt:
+            run, agent = self._run, self._run.agent
+            self._model, (self._unanswered, prompt) = (
+                model,
+                describe_request(
+                    system_prompt(self._setup, self._session.state.branch),
+                    agent.toolbox.tools,
+                    request.tools,
+                    agent.name,
+                    request.thinking_level,
+                    (*run.live.changed_by_hooks, "payload") if request.edit_payload else run.live.changed_by_hooks,
+                    self._has_preface,
+                ),
+            )
+            keep_prompt(self._unanswered.version, prompt)
         return await self._run.complete(model, request)
+
+    def take_request(self, *, with_model: bool = False) -> RequestInfo | None:
+        """The latest request, once: for its answer, or else for the error that it has led to."""
+        info, self._unanswered = self._unanswered, None
+        return replace(info, model=self._setup.models[self._model].name) if info and with_model else info
 
     async def make_room(self, window: int | None) -> bool:
         if not self._setup.compaction.enabled:

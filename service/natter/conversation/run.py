@@ -13,7 +13,16 @@ from natter.agent.errors import AgentError, Parked
 from natter.agent.events import AgentEnd, AgentStart, AgentUpdate, Event, MessageEnd, MessageStart
 from natter.agent.guards import without_unchecked_text
 from natter.agent.loop import close_run, open_turn, run_loop
-from natter.agent.messages import CustomMessage, Message, Text, ToolCall, UserMessage, text_of, visible
+from natter.agent.messages import (
+    AssistantMessage,
+    CustomMessage,
+    Message,
+    Text,
+    ToolCall,
+    UserMessage,
+    text_of,
+    visible,
+)
 from natter.agent.repeats import check_repeats
 from natter.agent.run import CallRules, Ending, Live
 from natter.agent.state import ApprovalDecided, CallFinished, CallLeftOpen, CallStarted, Joined, RunState
@@ -32,7 +41,7 @@ from natter.conversation.waits import Waits
 from natter.conversation.withholding import withhold_cause, withhold_refused_turn
 from natter.conversation.writer import SessionWriter
 from natter.protocol.inputs import Continue, Input
-from natter.session.entries import TOOL_USAGE, AgentChange, Custom, reported_usage
+from natter.session.entries import TOOL_USAGE, AgentChange, Custom, Entry, MessageEntry, reported_usage
 from natter.session.journal import Attempted
 
 log = structlog.get_logger()
@@ -101,7 +110,7 @@ class AgentRun(Job):
             if partial := close_run(self, aborted=ending.status == "aborted"):
                 ending = replace(ending, content=[Text(text_of(partial.content))], source=partial)
         self.emit(AgentEnd(self.input_ids, ending.status, self.state.usage, ending.error))
-        self.writer.answer(self.inputs, ending, self.state.usage)
+        self.writer.answer(self.inputs, ending, self.state.usage, self.context.take_request(with_model=True))
         if ending.stop_reason == "content_filter":
             withhold_refused_turn(self.session)
         elif self.error and not self._fresh:
@@ -124,7 +133,12 @@ class AgentRun(Job):
         return RunFiles(self.setup, self.session)
 
     def add(self, message: Message, entry_id: str | None = None, message_id: str | None = None) -> None:
-        entry = self.session.add_message(message, entry_id, message_id)
+        if type(message) is AssistantMessage:
+            entry: Entry = self.session.add(
+                MessageEntry, message, None, None, self.context.take_request(), entry_id=entry_id
+            )
+        else:
+            entry = self.session.add_message(message, entry_id, message_id)
         if entry_id is None:
             self.emit(MessageStart(entry.id, message.role))
         self.emit(MessageEnd(entry.id, message.role, visible(message, self.context.show_reasoning), message_id))

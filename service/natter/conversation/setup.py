@@ -17,12 +17,14 @@ from natter.agent.run import Ending
 from natter.agent.text import new_id
 from natter.agent.tool import LIST_TOOLS, SEARCH_TOOLS, Tool, Toolbox
 from natter.conversation.memory import Memories, MemorySettings
+from natter.conversation.prompts import Prompt
 from natter.conversation.settings import DEFAULT_AGENT, AgentSettings, Budget
 from natter.files.reader import FileReader, FileSettings
 from natter.protocol.inputs import Input
 from natter.protocol.subjects import SessionId
 from natter.session.branch import Branch
 from natter.session.compaction import CompactionSettings
+from natter.session.entries import RequestInfo
 from natter.session.journal import Deleted
 from natter.session.memories import ProcessKeeper
 from natter.session.session import Session
@@ -113,6 +115,8 @@ class Setup:
     can_show: Callable[[dict[str, Any]], bool] = lambda _: True
     """Whether a request for approval with these arguments reaches frontends uncut."""
     watch_run: WatchRun | None = None
+    keep_prompt: Callable[[str, Prompt], None] | None = None
+    """Stores a version of a prompt, unless it has. Without it, the journal says nothing of requests."""
     why_not_upgraded: Callable[[], str | None] = lambda: None
     """What keeps this deployment from using what format 2 has added."""
     memories: Memories = field(default_factory=lambda: Memories(ProcessKeeper(), MemorySettings()))
@@ -132,6 +136,12 @@ class Setup:
     def model_name(self, branch: Branch) -> str:
         """Likewise, the sender's stored choice may name a model that is gone."""
         return branch.model if branch.model and branch.model in self.models else self.agent_of(branch).model
+
+    def attribution(self, branch: Branch) -> RequestInfo | None:
+        """Whose usage a summary or an error is."""
+        if not self.keep_prompt:
+            return None
+        return RequestInfo(agent=self.agent_of(branch).name, model=self.models[self.model_name(branch)].name)
 
     def why_not_format_2(self, state: State) -> str | None:
         return self.why_not_upgraded() if state.format < 2 else None

@@ -46,7 +46,8 @@ async def compact(
     if isinstance(outcome, Block):
         return outcome.reason
     (summary, usage), before = outcome, branch.tokens(fixed)
-    entry = job.session.add(Compaction, summary, plan.first_kept_id, before, usage, job.session.state.has_notes)
+    is_private, whose = job.session.state.has_notes, job.setup.attribution(branch)
+    entry = job.session.add(Compaction, summary, plan.first_kept_id, before, usage, is_private, whose)
     event = Compacted(entry.id, reason, before, branch.tokens(fixed), run_id=job.run_id)
     job.writer.emit(event)
     return event
@@ -94,7 +95,9 @@ class CommandJob(Job):
         if summary:
             text, usage = summary
             await self.session.close_open_calls(tree)
-            self.session.add(BranchSummary, text, previous, usage, self.session.state.has_notes)
+            self.session.add(
+                BranchSummary, text, previous, usage, self.session.state.has_notes, self.setup.attribution(branch)
+            )
         self.writer.emit(SessionTree(self.session.state.leaf_id, previous))
         return Ending(result={"moved": True, "leaf_id": self.session.state.leaf_id})
 

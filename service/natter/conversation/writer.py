@@ -16,6 +16,7 @@ from natter.conversation.budgets import SenderLimits
 from natter.conversation.setup import Host, Setup
 from natter.protocol.inputs import Input, refusal
 from natter.protocol.subjects import SessionId
+from natter.session.entries import RequestInfo
 from natter.session.images import references_in
 from natter.session.journal import Replied
 from natter.session.session import Session
@@ -51,7 +52,9 @@ class SessionWriter:
         """Calls it when what has been staged is committed."""
         self._held.append(report)
 
-    def answer(self, inputs: Sequence[Joined], ending: Ending, usage: Usage = _NO_USAGE) -> None:
+    def answer(
+        self, inputs: Sequence[Joined], ending: Ending, usage: Usage = _NO_USAGE, unanswered: RequestInfo | None = None
+    ) -> None:
         kind: Literal["command", "answer"] = "command" if all(one.is_command for one in inputs) else "answer"
         setup = self._setup
         reply = Reply(
@@ -74,7 +77,8 @@ class SessionWriter:
             cause=inputs[0].cause,
             agent=setup.agent_of(self.session.state.branch).name if len(setup.agents) > 1 else None,
         )
-        self._stage(reply, max(one.arrived for one in inputs))
+        request = unanswered or setup.attribution(self.session.state.branch) if ending.error else None
+        self._stage(reply, max(one.arrived for one in inputs), request)
 
     def refuse(self, refused: Input, error: AgentError) -> None:
         """Stored, because the same input might not be refused when it is redelivered."""
@@ -119,8 +123,8 @@ class SessionWriter:
                 self._send(item)
             self._held.popleft()
 
-    def _stage(self, reply: Reply, arrived: int) -> None:
-        self.session.stage(Replied.of(reply, arrived))
+    def _stage(self, reply: Reply, arrived: int, request: RequestInfo | None = None) -> None:
+        self.session.stage(Replied.of(reply, arrived, request))
         self._held.append(reply)
 
     def _send(self, event: Event) -> None:

@@ -12,9 +12,11 @@ from natter.agent.text import timestamp
 from natter.bus.index import Index, ThreadList
 from natter.bus.jetstream import JetStream, with_retries
 from natter.bus.journal import JetStreamJournal
+from natter.cluster.membership import read_members
 from natter.cluster.timers import store_timer
 from natter.protocol.responses import ThreadSummary
 from natter.protocol.subjects import Names, SessionId, to_token
+from natter.reports.recount import Recount
 from natter.runtime.thread import approvals_of, summary_of
 from natter.session.images import ImageLimits
 from natter.session.journal import Deleted
@@ -74,6 +76,8 @@ class Reindex:
         finally:
             for worker in workers:
                 worker.cancel()
+        is_served = bool((await with_retries(read_members, self._js, names)).alive)
+        await Recount(self._js, names, sender_id).rebuild(self._index, is_served=is_served)
         return self._report
 
     async def _rebuild_sender(self, sender_id: str, thread_ids: set[str], *, has_record: bool) -> None:

@@ -15,6 +15,7 @@ from natter.conversation.setup import Setup
 from natter.protocol.inputs import Limits
 from natter.protocol.parser import Parser
 from natter.protocol.subjects import Names
+from natter.reports.recorder import Recorder
 from natter.runtime.observability.metrics import Metrics, Telemetry
 from natter.session.images import ImageLimits
 
@@ -37,3 +38,4 @@ class Replica:
     index: Index
     timers: Timers
     limits: Limits
+    recorder: Recorder

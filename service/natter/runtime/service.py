@@ -47,6 +47,7 @@ from natter.mcp.offers import ServerTexts
 from natter.protocol.parser import Parser
 from natter.protocol.responses import fits_with_room
 from natter.protocol.subjects import Names
+from natter.reports.recorder import Recorder
 from natter.resources.settings import load_resources
 from natter.runtime.actors import Actors
 from natter.runtime.api import Api
@@ -125,6 +126,8 @@ class Service:
         self.ownership = Ownership(self._js, self._names, self.setup.replica, self._budget)
         self.storage = Storage(self._js, self._names, config.nats.inbox_max_bytes)
         self.index = Index(self._js, self._names, self.storage)
+        self.recorder = Recorder(self.index, self.setup.replica)
+        self.setup.keep_prompt = self.recorder.keep_prompt
         self.ownership.membership.on_no_room = self.storage.note_refusal
         self._stopping, self._reload_wanted = asyncio.Event(), asyncio.Event()
         self._tasks: list[asyncio.Task[Any]] = []
@@ -198,6 +201,7 @@ class Service:
             self.index,
             Timers(self.index, inbox, self.ownership),
             config.limits,
+            self.recorder,
         )
 
     async def _wait_for_streams(self) -> Inbox:
@@ -247,6 +251,7 @@ class Service:
         self._spawn(watch_backlog(replica, sessions))
         self._spawn(sessions.keep_room())
         self._spawn(replica.timers.run())
+        self._spawn(self.recorder.run())
         self._spawn(self._keep_trying_index())
         self._spawn(watch_streams(self._js, self.config.nats))
         if retention_days := self.config.session.retention_days:
@@ -295,7 +300,7 @@ class Service:
         if synadia:
             await synadia.drain(started + seconds)
         await self._cancel_tasks()
-        await _briefly(self.ownership.leave())
+        await asyncio.gather(_briefly(self.ownership.leave()), _briefly(self.recorder.flush()))
         log.info("stopped")
 
     def _check_open(self) -> None:

@@ -24,7 +24,8 @@ from natter.conversation.waits import wait_events
 from natter.protocol.inputs import Delete, Input, Timer
 from natter.protocol.responses import ThreadSummary
 from natter.protocol.subjects import SessionId
-from natter.session.journal import Deleted
+from natter.reports.flags import Flags, changes_flags
+from natter.session.journal import Deleted, Item
 from natter.session.session import Session
 from natter.session.state import State
 
@@ -56,6 +57,7 @@ class Thread:
         self._listed: list[str] | None = []
         """The calls whose approvals the index has; None if that is not known."""
         self._is_index_checked = False
+        self._unflagged: list[Item] = []
 
     @property
     def is_working(self) -> bool:
@@ -84,6 +86,7 @@ class Thread:
             await self._read_record()
         if await self._wait_for_holder(session, journal) or self._actor.is_suspended:
             return
+        session.on_stored = self._on_stored
         self.conversation = Conversation(replica.setup, self.name, session, self, self._actor.limits)
         self._journal, self._timer_at, self._is_index_checked = journal, None, False
         self._listed = None if session.state.may_wait else []
@@ -203,6 +206,8 @@ class Thread:
         if replica.index.problem:
             self.alarm.set(deadline)
             return
+        if self._unflagged:
+            await self._flag(self.conversation.session)
         if may_wait:
             await self.wait_for_lease()
             if deadline is not None and deadline != self._timer_at:
@@ -263,6 +268,7 @@ class Thread:
             journal.keeps_snapshots = False  # a helper has one run
             session = await Session.load(self.name.sender_id, journal, replica.image_limits)
             if not await self._wait_for_holder(session, journal):
+                session.on_stored = replica.recorder.tally.add
                 return session
 
     def on_helper_event(self, event: Event) -> None:
@@ -275,7 +281,7 @@ class Thread:
         return await self._replica.ownership.wait_for_lease()
 
     async def erase_other_data(self, marker: Deleted, *, all_threads: bool) -> None:
-        self.is_announced, self._timer_at, self._listed = False, None, []
+        self.is_announced, self._timer_at, self._listed, self._unflagged = False, None, [], []
         if all_threads:
             await self._actor.erase_all(marker)
         else:
@@ -286,6 +292,21 @@ class Thread:
         """Whether the sender's record has to know of it."""
         replica = self._replica
         return bool(self.name.named_thread or replica.setup.budget.daily_tokens) and not replica.index.problem
+
+    def _on_stored(self, items: list[Item]) -> None:
+        self._replica.recorder.tally.add(items)
+        if not self._replica.index.problem:
+            self._unflagged += filter(changes_flags, items)
+
+    async def _flag(self, session: Session) -> None:
+        """An older replica's `delete` would leave a flag behind. A reindex lists what is missed here."""
+        if not self._replica.setup.why_not_upgraded():
+            await self.wait_for_lease()
+            try:
+                await Flags(self._replica.index).update(self.name, self._unflagged, session.tree)
+            except BusError as error:
+                log.warning("reports_not_stored", error=str(error))
+        self._unflagged = []
 
     async def _read_record(self) -> None:
         record, limits = await self._actor.thread_list.read(), self._actor.limits

@@ -100,9 +100,11 @@ def _is_note(entry: Entry) -> bool:
 
 
 def _for_sender(entry: Entry, show_reasoning: bool) -> Entry:
-    if isinstance(entry, Compaction | BranchSummary) and entry.private:
-        return replace(entry, summary="")
-    return replace(entry, message=visible(entry.message, show_reasoning)) if isinstance(entry, MessageEntry) else entry
+    if isinstance(entry, Compaction | BranchSummary):
+        return replace(entry, summary="" if entry.private else entry.summary, request=None)
+    if isinstance(entry, MessageEntry):
+        return replace(entry, message=visible(entry.message, show_reasoning), request=None)
+    return entry
 
 
 def state_view(session: Session, setup: Setup, thread_id: str = DEFAULT_THREAD) -> SessionState:

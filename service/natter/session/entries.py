@@ -60,6 +60,23 @@ class Feedback(Struct, frozen=True, omit_defaults=True):
     comment: str = ""
 
 
+class RequestInfo(Struct, frozen=True, omit_defaults=True):
+    """What the service sent a model, apart from the history. It is for operators, and senders never get it."""
+
+    version: str = ""
+    """Names the agent's system prompt and tools, which are stored once for all sessions."""
+    agent: str = "default"
+    model: str = ""
+    """Where no message says it."""
+    thinking_level: ThinkingLevel | None = None
+    tools: tuple[str, ...] | None = None
+    """Those of the version's that were offered, unless all were."""
+    other_tools: tuple[str, ...] = ()
+    changed: tuple[str, ...] = ()
+    """What hooks changed, or may have."""
+    memories: bool = False
+
+
 class _Entry(Stored, frozen=True):
     id: str
     parent_id: str | None
@@ -73,6 +90,7 @@ class MessageEntry(_Entry, frozen=True, tag="message"):
     message_id: str | None = None
     by: str | None = None
     """Who appended it."""
+    request: RequestInfo | None = None
 
     @property
     def format(self) -> int:
@@ -112,6 +130,7 @@ class Compaction(_Entry, frozen=True, tag="compaction"):
     usage: Usage
     private: bool = False
     """It may tell of a note."""
+    request: RequestInfo | None = None
 
     @property
     def format(self) -> int:
@@ -123,6 +142,7 @@ class BranchSummary(_Entry, frozen=True, tag="branch_summary"):
     from_id: str | None
     usage: Usage
     private: bool = False
+    request: RequestInfo | None = None
 
     @property
     def format(self) -> int:

@@ -30,7 +30,7 @@ from natter.agent.state import (
     Wait,
 )
 from natter.agent.text import cut
-from natter.session.entries import Entry
+from natter.session.entries import Entry, RequestInfo
 
 
 class Header(Stored, frozen=True, tag="session"):
@@ -119,17 +119,23 @@ class Replied(Stored, frozen=True, tag="replied"):
     reply: Reply
     arrived: int
     code: ErrorCode | None = None
+    request: RequestInfo | None = None
+    """With an error. It has a `version` if that request was sent, and no answer to it is stored."""
 
     @classmethod
-    def of(cls, reply: Reply, arrived: int) -> Self:
+    def of(cls, reply: Reply, arrived: int, request: RequestInfo | None = None) -> Self:
         if not (error := reply.error) or error.code in get_args(Format1Code):
-            return cls(reply, arrived)
-        return cls(replace(reply, error=replace(error, code="llm_rejected")), arrived, error.code)
+            return cls(reply, arrived, None, request)
+        return cls(replace(reply, error=replace(error, code="llm_rejected")), arrived, error.code, request)
 
     @property
     def as_sent(self) -> Reply:
         reply = self.reply
         return replace(reply, error=replace(reply.error, code=self.code)) if self.code and reply.error else reply
+
+    @property
+    def has_failed(self) -> bool:
+        return self.reply.status == "error" and self.reply.kind != "refusal"
 
     @property
     def format(self) -> int:

@@ -40,7 +40,10 @@ class Session:
         self.state = state
         self.image_limits = image_limits
         self.is_dirty = False
+        self.on_stored: Callable[[list[Item]], None] | None = None
+        """Gets each item once, after its commit."""
         self._journal = journal
+        self._unreported: list[Item] = []
         self._staged: list[Item] = []
         self._has_staged_references = self._snapshot_is_urgent = False
 
@@ -128,7 +131,11 @@ class Session:
         while self._has_staged_references:
             await self._restore_staged()
         items, self._staged = self._staged, []
+        self._unreported += items  # an append that is cancelled is completed by the next one
         await self._journal.append(items)
+        items, self._unreported = self._unreported, []
+        if self.on_stored:
+            self.on_stored(items)
         self.is_dirty = bool(self._staged)
         if not self.is_dirty and self._journal.wants_snapshot(self.size_bytes, urgent=self._snapshot_is_urgent):
             self._journal.save_snapshot(self._snapshot(), self.state.format)
@@ -140,6 +147,7 @@ class Session:
 
     async def erase(self, marker: Deleted) -> None:
         await self._journal.erase(marker)
+        self._unreported = []
         self.state, self._staged, self.is_dirty = State(deleted=marker), [], False
 
     async def tree(self) -> Tree:

@@ -9,7 +9,7 @@ from tests.rig import until
 async def stored_subjects(rig):
     streams = rig.names.journal_stream, rig.names.snapshot_stream
     subjects = [subject for stream in streams for subject in await rig.js.subjects(stream, ">")]
-    return [subject for subject in subjects if subject not in (rig.names.reserve, rig.names.reserve_mark)]
+    return [one for one in subjects if not one.endswith((rig.names.reserve, rig.names.reserve_mark, ".prompt"))]
 
 
 async def test_a_sender_id_picks_a_session_that_no_other_id_shares(caller, rig):

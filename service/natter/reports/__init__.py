@@ -1,0 +1,1 @@
+"""What operators read about conversations: usage, flagged threads, timelines and the requests behind replies."""

@@ -1,0 +1,118 @@
+"""The lists of the threads that have had an error or bad feedback: a message in the index for each thread and list."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from natter.agent.text import cut
+from natter.bus.index import Index
+from natter.bus.jetstream import StoredMessage, with_retries
+from natter.protocol.subjects import SessionId
+from natter.session.entries import Custom, feedback_in
+from natter.session.journal import Item, Replied
+from natter.session.tree import Tree
+
+FlagKind = Literal["error", "feedback"]
+
+_TEXT_CHARS = 300
+
+
+class FlaggedThread(Struct, frozen=True):
+    """A thread's latest error, with its `code` and message, or its latest thumb down, with the comment."""
+
+    sender_id: str
+    thread_id: str
+    at: str
+    text: str
+    code: str | None = None
+    entry_id: str | None = None
+    run_id: str | None = None
+
+
+class FlaggedThreads(Struct):
+    """Newest first. For the next page, pass `next` as `before`."""
+
+    threads: list[FlaggedThread]
+    next: int | None
+
+
+def changes_flags(item: Item) -> bool:
+    return item.has_failed if type(item) is Replied else type(item) is Custom and feedback_in(item) is not None
+
+
+def flags_of(session: SessionId, items: Iterable[Item]) -> dict[FlagKind, FlaggedThread]:
+    """Those that follow from these items of its journal."""
+    flags: dict[FlagKind, FlaggedThread] = {}
+    bad: dict[str, FlaggedThread] = {}
+    for item in items:
+        if isinstance(item, Replied) and item.has_failed and (error := (reply := item.as_sent).error):
+            text = cut(error.message, _TEXT_CHARS)
+            flags["error"] = FlaggedThread(*session, reply.timestamp, text, error.code, run_id=reply.run_id)
+        elif isinstance(item, Custom) and (feedback := feedback_in(item)):
+            bad.pop(rated := feedback.entry_id, None)
+            if feedback.score < 0:
+                bad[rated] = FlaggedThread(*session, item.timestamp, cut(feedback.comment, _TEXT_CHARS), entry_id=rated)
+    return flags | ({"feedback": next(reversed(bad.values()))} if bad else {})
+
+
+class Flags:
+    """`Index.erase` removes a thread's with the rest of it."""
+
+    def __init__(self, index: Index) -> None:
+        self._index, self._js, self._stream = index, index.js, index.names.index_stream
+
+    async def update(self, session: SessionId, items: list[Item], read_tree: Callable[[], Awaitable[Tree]]) -> None:
+        """For items that have just been stored. The whole tree is read only when a listed rating is taken back."""
+        flags = flags_of(session, items)
+        rated = {feedback.entry_id for feedback in map(feedback_in, items) if feedback}
+        if rated and "feedback" not in flags:
+            stored = await with_retries(self._js.last, self._stream, self._subject("feedback", session.tokens))
+            if stored and (listed := _flag_in(stored)) and listed.entry_id in rated:
+                flags |= flags_of(session, (await read_tree()).entries.values())
+                if "feedback" not in flags:
+                    await self._index.remove(stored.subject)
+        for kind, flag in flags.items():
+            await self.put(kind, flag)
+
+    async def put(self, kind: FlagKind, flag: FlaggedThread) -> None:
+        """It waits for neither room nor a retry, since a reply waits for it."""
+        subject = self._subject(kind, SessionId(flag.sender_id, flag.thread_id).tokens)
+        await self._js.publish(subject, msgspec.json.encode(flag))
+
+    async def page(self, kind: FlagKind, before: int | None, limit: int) -> FlaggedThreads:
+        state = (await with_retries(self._js.info, self._stream)).state
+        end = state.last_seq if before is None else min(before - 1, state.last_seq)
+        found = await self._newest(self._subject(kind, "*.*"), max(state.first_seq - 1, 0), end, limit + 1)
+        threads = [flag for stored in found[:limit] if (flag := _flag_in(stored))]
+        return FlaggedThreads(threads, found[limit - 1].seq if len(found) > limit else None)
+
+    async def _newest(self, pattern: str, floor: int, end: int, count: int) -> list[StoredMessage]:
+        """A stream is only read forwards. Stretches widen while they hold too few, and are halved if too many."""
+        found: list[StoredMessage] = []
+        width, too_far = count, None
+        while end > floor and (wanted := count - len(found)) > 0:
+            start = max(floor, end - width) if too_far is None else (too_far + end) // 2
+            stretch: list[StoredMessage] = []
+            while len(stretch) <= wanted + count:
+                after = stretch[-1].seq if stretch else start
+                stored = await with_retries(self._js.next, self._stream, pattern, after) if after < end else None
+                if not stored or stored.seq > end:
+                    found, end, width = found + stretch[::-1], start, width * 2
+                    too_far = too_far if too_far is not None and too_far < end else None
+                    break
+                stretch.append(stored)
+            else:
+                too_far = stretch[count - 1].seq  # more than are wanted lie past it
+        return found[:count]
+
+    def _subject(self, kind: FlagKind, tokens: str) -> str:
+        return self._index.names.index("flag", kind, tokens)
+
+
+def _flag_in(stored: StoredMessage) -> FlaggedThread | None:
+    with contextlib.suppress(msgspec.DecodeError):
+        return msgspec.json.decode(stored.data, type=FlaggedThread)
+    return None
