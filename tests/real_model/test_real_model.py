@@ -1,6 +1,8 @@
 """SmolLM2-135M-Instruct on llama.cpp, through `natter serve`."""
 
 import json
+from dataclasses import dataclass
+from typing import Literal
 
 import pytest
 
@@ -96,3 +98,20 @@ async def test_an_answer_that_reaches_the_limit_says_so(api, stream, llama_url):
     async with ChatModel("SmolLM2", api=api, stream=stream, base_url=llama_url, temperature=0, max_tokens=16) as model:
         answer = await model.complete(ask(user("Write a long story about a vineyard.")))
     assert (answer.stop_reason, answer.usage.output_tokens) == ("max_tokens", 16)
+
+
+@dataclass
+class Capital:
+    city: str
+    continent: Literal["Africa", "America", "Asia", "Europe", "Oceania"]
+
+
+@pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])
+async def test_a_real_model_gives_a_structured_answer(stream, llama_url, rig):
+    llm = {"base_url": llama_url, "provider": "llama.cpp", "stream": stream, "temperature": 0, "max_tokens": 60}
+    await rig.start(llm=llm | {"context_window": 2048})
+    async with Client("ann", rig.nats_url, prefix=rig.prefix) as client:
+        capital = await client.ask("What is the capital of France, and on which continent is it?", output=Capital)
+
+    print(f"\nassistant: {capital}")
+    assert capital == Capital("Paris", "Europe")

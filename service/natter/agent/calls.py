@@ -284,7 +284,7 @@ def _leave_open(run: Run, call: ToolCall, wait: Wait) -> ToolMessage:
         status = f"Its result has not come yet. {wait.note}".rstrip()
     text = f"The call is still open. {status} You will be told its outcome in a later message, so do not repeat it."
     message = _report(run, call, ToolResult.text(text, details={"open": True}))
-    run.stage(CallLeftOpen(call.id, dict(run.info.metadata) or None))
+    run.stage(CallLeftOpen(call.id, dict(run.info.metadata) or None, run.state.output_schema))
     run.live.has_given_way = True
     return message
 

@@ -283,6 +283,8 @@ class Reply(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cause: Cause | None = None
     agent: str | None = None
     """The agent that has the thread, where there are several."""
+    data: Any = None
+    """The answer to a message with an `output_schema`, which it fits."""
 
     @property
     def text(self) -> str:

@@ -90,6 +90,7 @@ class Ending(Struct, frozen=True):
     result: dict[str, Any] | None = None
     source: Message | None = None
     """The message that `content` is from."""
+    data: Any = None
 
 
 class CallRules(Protocol):

@@ -53,10 +53,11 @@ class Joined(Stored, frozen=True, tag="joined"):
     cause: Cause | None = None
     """For a run that no message started. Nobody knows its `input_id`."""
     client_tools: list[dict[str, Any]] | None = None
+    output_schema: dict[str, Any] | None = None
 
     @property
     def format(self) -> int:
-        return 2 if self.cause or self.client_tools else 1
+        return 2 if self.cause or self.client_tools or self.output_schema is not None else 1
 
 
 def merged_metadata(inputs: Iterable[Joined]) -> dict[str, Any]:
@@ -159,10 +160,11 @@ class ResultDelivered(StoredV2, frozen=True, tag="result_delivered"):
 
 
 class CallLeftOpen(StoredV2, frozen=True, tag="call_left_open"):
-    """The run goes on without this call. Once it is settled, a run of its own starts with this `metadata`."""
+    """The run goes on without this call. Once it is settled, a run of its own starts with these fields."""
 
     call_id: str
     metadata: dict[str, Any] | None = None
+    output_schema: dict[str, Any] | None = None
 
 
 Wait = ApprovalAsked | ResultAwaited
@@ -245,6 +247,7 @@ class RunState(Calls):
     seconds: float = 0.0
     """How long it has worked, up to the last time it was parked."""
     handoffs: int = 0
+    output_schema: dict[str, Any] | None = None
 
     @property
     def is_parked(self) -> bool:

@@ -12,6 +12,7 @@ from natter.agent.questions import Continuation, Resumption
 
 LIST_TOOLS = "listTools"
 SEARCH_TOOLS = "searchTools"
+FINAL_ANSWER = "final_answer"
 HEADER_NAME = re.compile(
     r"(?!(nats|mcp|content)-|(host|accept|connection|transfer-encoding|status|traceparent|tracestate)$)[a-z0-9_.-]+",
     re.IGNORECASE | re.ASCII,

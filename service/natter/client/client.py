@@ -5,7 +5,7 @@ import copy
 import datetime
 import functools
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack
+from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
 from natter.agent.errors import AgentError, ConfigError, NotSent
 from natter.agent.events import AnyEvent, Reply
@@ -20,6 +20,7 @@ from natter.client.requests import Body, Requests
 from natter.protocol.inputs import Mode
 from natter.protocol.responses import History, MemoryList, Schedules, SessionState, Stats, Threads
 from natter.protocol.subjects import Names, check_native, check_thread, is_publishable, to_token
+from natter.tools.output_type import OutputType
 
 T = TypeVar("T")
 
@@ -33,6 +34,7 @@ class MessageOptions(TypedDict, total=False):
     mode: Mode
     metadata: Mapping[str, Any]
     client_tools: Sequence[Mapping[str, Any]]
+    output_schema: Mapping[str, Any]
 
 
 class Client:
@@ -109,9 +111,19 @@ class Client:
         """Returns the message's ID once NATS has stored it."""
         return await self.send_json(await self._message(text, options))
 
-    async def ask(self, text: str, **options: Unpack[MessageOptions]) -> Reply:
-        """The reply. With the `message_id` of an earlier message, that one's reply."""
-        return _successful(await self.ask_json(await self._message(text, options)))
+    @overload
+    async def ask(self, text: str, **options: Unpack[MessageOptions]) -> Reply: ...
+
+    @overload
+    async def ask(self, text: str, *, output: type[T], **options: Unpack[MessageOptions]) -> T: ...
+
+    async def ask(self, text: str, *, output: type[T] | None = None, **options: Unpack[MessageOptions]) -> Reply | T:
+        """The reply, or with `output` the answer as that type. With an earlier `message_id`, that message's."""
+        if output is None:
+            return _successful(await self.ask_json(await self._message(text, options)))
+        wanted = OutputType(output, options.get("output_schema"))
+        options["output_schema"] = wanted.schema
+        return wanted.read(await self.ask(text, **options))
 
     async def stream(self, text: str, **options: Unpack[MessageOptions]) -> AsyncGenerator[AnyEvent | Reply]:
         """The events and deltas of the run that answers the message, then the reply, whatever its status.
@@ -342,6 +354,7 @@ class Client:
             mode=options.get("mode"),
             metadata=dict(options.get("metadata") or {}) or None,
             client_tools=[dict(tool) for tool in options.get("client_tools") or ()] or None,
+            output_schema=options.get("output_schema"),
         )
 
     async def _stream(self, message: Body) -> AsyncGenerator[AnyEvent | Reply]:

@@ -17,6 +17,7 @@ from natter.agent.model import ModelRequest
 from natter.agent.state import Prepared
 from natter.agent.tool import Tool, ToolContext, ToolResult
 from natter.conversation.agents import within_limits
+from natter.conversation.answers import schema_to_send, with_answer_tool
 from natter.conversation.discovery import offer_fitting
 from natter.conversation.files import with_file_tool
 from natter.conversation.job import with_images
@@ -61,7 +62,13 @@ class RunContext:
             tools = with_file_tool(tools)
         for one in reversed(self._run.state.inputs):
             if one.client_tools:
-                return _with_client_tools(tools, self._setup.agent.toolbox.tools, msgspec.json.encode(one.client_tools))
+                described = msgspec.json.encode(one.client_tools)
+                tools = _with_client_tools(tools, self._setup.agent.toolbox.tools, described)
+                break
+        if (schema := self._run.state.output_schema) is not None:
+            return with_answer_tool(
+                tools, self._setup.models[self._setup.model_name(self._session.state.branch)], schema
+            )
         return tools
 
     async def next_request(self) -> Request:
@@ -87,6 +94,8 @@ class RunContext:
 
     async def complete(self, model: str, request: ModelRequest) -> AssistantMessage:
         request.memo = self._memo
+        if (schema := self._run.state.output_schema) is not None:
+            request.output_schema = schema_to_send(request.tools, schema)
         if keep_prompt := self._setup.keep_prompt:
             run, agent = self._run, self._run.agent
             self._model, (self._unanswered, prompt) = (

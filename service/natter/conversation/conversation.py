@@ -12,6 +12,7 @@ from natter.agent.run import Ending
 from natter.agent.state import Joined, ReturnAddress, RunState
 from natter.agent.text import new_id
 from natter.conversation import commands
+from natter.conversation.answers import check_output_schema
 from natter.conversation.budgets import SenderLimits
 from natter.conversation.context import check_client_tools
 from natter.conversation.helpers import Helpers
@@ -233,6 +234,9 @@ class Conversation:
         if message.client_tools:
             self._setup.require_format_2(state, "`client_tools`")
             check_client_tools(message.client_tools, self._setup.agent.toolbox.tools)
+        if message.output_schema is not None:
+            self._setup.require_format_2(state, "`output_schema`")
+            check_output_schema(message.output_schema)
         if not state.paused:
             self.writer.check_day()
         mode = message.mode or self._setup.settings.default_mode

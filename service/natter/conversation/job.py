@@ -30,7 +30,17 @@ _QUARANTINE_SIZES = (1, 16, 256)  # at the last attempt, the one before, and any
 
 
 def joined(run_id: str, one: Input, inherited: dict[str, Any] | None = None) -> Joined:
-    return Joined(run_id, one.id, one.arrived, one.metadata, bool(one.command), inherited, None, one.client_tools)
+    return Joined(
+        run_id,
+        one.id,
+        one.arrived,
+        one.metadata,
+        bool(one.command),
+        inherited,
+        None,
+        one.client_tools,
+        one.output_schema,
+    )
 
 
 class Job(ABC):

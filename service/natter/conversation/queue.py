@@ -24,8 +24,8 @@ class InputQueue:
         return any(one.id == input_id for one in self.inputs)
 
     @property
-    def has_message_next(self) -> bool:
-        return bool(self.inputs) and not self.inputs[0].command
+    def has_plain_message_next(self) -> bool:
+        return bool(self.inputs) and _is_plain_message(self.inputs[0])
 
     def add(self, new: Input) -> None:
         steers = self._steers(new)
@@ -72,11 +72,11 @@ class InputQueue:
         return self.steering()[: None if self._settings.steering == "all" else 1]
 
     def _next(self) -> list[Input]:
-        if len(self.inputs) <= 1 or not _is_message(self.inputs[0]):
+        if len(self.inputs) <= 1 or not _is_plain_message(self.inputs[0]):
             return self.inputs[:1]
         steers = self._steers(self.inputs[0])
         drain = self._settings.steering if steers else self._settings.follow_ups
-        alike = itertools.takewhile(lambda one: _is_message(one) and self._steers(one) == steers, self.inputs)
+        alike = itertools.takewhile(lambda one: _is_plain_message(one) and self._steers(one) == steers, self.inputs)
         return list(alike)[: None if drain == "all" else 1]
 
     def take_messages(self, mode: str | None) -> list[Input]:
@@ -94,12 +94,17 @@ class InputQueue:
         return taken
 
     def _steers(self, one: Input) -> bool:
-        return not one.command and (one.mode or self._settings.default_mode) == "steer"
+        return _is_plain_message(one) and (one.mode or self._settings.default_mode) == "steer"
 
     def _is_here(self, one: Input) -> bool:
         if self._servers and not one.is_expanded and self._servers.names_prompt(one.message):
             return False
         return bool(one.command or one.message)
+
+
+def _is_plain_message(one: Input) -> bool:
+    """One with an `output_schema` joins no run, as a reply has room for one answer."""
+    return not one.command and one.output_schema is None
 
 
 def _is_message(one: Input) -> bool:

@@ -25,10 +25,19 @@ from natter.agent.messages import (
 )
 from natter.agent.repeats import check_repeats
 from natter.agent.run import CallRules, Ending, Live
-from natter.agent.state import ApprovalDecided, CallFinished, CallLeftOpen, CallStarted, Joined, RunState
+from natter.agent.state import (
+    ApprovalDecided,
+    CallFinished,
+    CallLeftOpen,
+    CallStarted,
+    Joined,
+    RunState,
+    merged_metadata,
+)
 from natter.agent.text import new_id, plain
 from natter.agent.tool import Tool
 from natter.conversation.agents import handed_to
+from natter.conversation.answers import check_retries, with_data
 from natter.conversation.budgets import check_run
 from natter.conversation.context import RunContext
 from natter.conversation.discovery import activate
@@ -85,12 +94,15 @@ class AgentRun(Job):
         if self._fresh:
             await self.session.close_open_calls()
             if isinstance(self._fresh[0].command, Continue):
-                self._inherited = await self.session.unanswered_metadata() or None
+                unanswered = await self.session.unanswered_inputs()
+                self._inherited = merged_metadata(unanswered) or None
+                self._fresh[0].output_schema = unanswered[0].output_schema if unanswered else None
         limit_s, started = self.setup.budget.run_seconds, time.monotonic()
         try:
             with self._watch.running() if self._watch else _UNWATCHED:
                 async with asyncio.timeout(limit_s - self.state.seconds) if limit_s else _UNWATCHED:
-                    return await run_loop(self)
+                    ending, schema = await run_loop(self), self.state.output_schema
+                    return ending if schema is None else await with_data(self, ending, schema)
         except TimeoutError:
             if not limit_s:
                 raise
@@ -165,7 +177,7 @@ class AgentRun(Job):
         if self.agent.handoffs and (agent := handed_to(self.setup, self.session.state.branch)):
             self.session.add(AgentChange, agent)
             self.emit(AgentUpdate(agent))
-        if gave_way and not queue.has_message_next:
+        if gave_way and (self.state.output_schema is not None or not queue.has_plain_message_next):
             return "waiting"
         if not self.session.state.paused:
             self._check_limits()
@@ -210,6 +222,8 @@ class AgentRun(Job):
         settings = self.setup.settings
         check_run(self.state, settings.max_turns, self.setup.budget)
         self.writer.check_day()
+        if self.state.output_schema is not None:
+            check_retries(self)
         if self.state.turns > settings.max_repeats:
             check_repeats(self.messages, settings.max_repeats)
 

@@ -30,6 +30,7 @@ class AgentSettings(Section, frozen=True):
     system_prompt: str = "You are a helpful assistant."
     max_turns: Count = 25
     max_repeats: Count = 5
+    max_output_retries: Annotated[int, Meta(ge=0)] = 2
     show_reasoning: bool = False
     default_mode: Mode = "steer"
     steering: Drain = "all"

@@ -71,6 +71,7 @@ class SessionWriter:
             error=ending.error,
             metadata={one.input_id: one.metadata for one in inputs if one.metadata is not None} or None,
             result=ending.result,
+            data=ending.data,
             entry_id=self.session.state.branch.entry_id_of(ending.source) if ending.source else None,
             run_id=inputs[0].run_id or None,
             thread_id=self._thread_id,

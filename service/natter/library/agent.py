@@ -5,7 +5,7 @@ import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar, overload
 
 import msgspec
 from msgspec import field
@@ -37,10 +37,12 @@ from natter.session.memories import Memory, MemoryKeeper
 from natter.session.store import MemoryStore, Store
 from natter.tools.catalogue import Catalogue
 from natter.tools.loading import load_tools
+from natter.tools.output_type import OutputType
 from natter.tools.python import tools_of
 from natter.tools.settings import ToolSettings
 from natter.tools.workspace.settings import WorkspaceSettings, load_workspace
 
+T = TypeVar("T")
 AnyModel = Model | Callable[[ModelRequest], Awaitable[Any]]
 Said = str | Sequence[Content] | CustomMessage
 _CLOSED = "the agent is closed"
@@ -94,17 +96,37 @@ class Agent:
         self._host = LocalHost(self._setup, store, session_id, to_history(messages))
         _open_agents.add(self)
 
-    async def prompt(self, content: Said, *, metadata: dict[str, Any] | None = None) -> Reply:
-        """Runs after whatever is under way."""
-        return await self.follow_up(content, metadata=metadata)
+    @overload
+    async def prompt(
+        self, content: Said, *, metadata: dict[str, Any] | None = None, output_schema: Mapping[str, Any] | None = None
+    ) -> Reply: ...
+
+    @overload
+    async def prompt(self, content: Said, *, metadata: dict[str, Any] | None = None, output: type[T]) -> T: ...
+
+    async def prompt(
+        self,
+        content: Said,
+        *,
+        metadata: dict[str, Any] | None = None,
+        output_schema: Mapping[str, Any] | None = None,
+        output: type[T] | None = None,
+    ) -> Reply | T:
+        """Runs after whatever is under way. With `output`, returns the answer as that type instead of the reply."""
+        if output is None:
+            return await self.follow_up(content, metadata=metadata, output_schema=output_schema)
+        wanted = OutputType(output, output_schema)
+        return wanted.read(await self.follow_up(content, metadata=metadata, output_schema=wanted.schema))
 
     def steer(self, content: Said, *, metadata: dict[str, Any] | None = None) -> asyncio.Future[Reply]:
         """Joins the run under way once its current tool batch ends, and shares its reply."""
         return self._say(content, "steer", metadata)
 
-    def follow_up(self, content: Said, *, metadata: dict[str, Any] | None = None) -> asyncio.Future[Reply]:
+    def follow_up(
+        self, content: Said, *, metadata: dict[str, Any] | None = None, output_schema: Mapping[str, Any] | None = None
+    ) -> asyncio.Future[Reply]:
         """Queues a message that waits until the run under way has ended, and gets its own reply."""
-        return self._say(content, "follow_up", metadata)
+        return self._say(content, "follow_up", metadata, output_schema)
 
     def abort(self) -> asyncio.Future[Reply]:
         """Stops the run. Its messages, and all that wait, are answered as `aborted`."""
@@ -200,8 +222,12 @@ class Agent:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    def _say(self, content: Said, mode: Mode, metadata: dict[str, Any] | None) -> asyncio.Future[Reply]:
-        return self._submit(Input(message=to_prompt(content), mode=mode, metadata=to_metadata(metadata)))
+    def _say(
+        self, content: Said, mode: Mode, metadata: dict[str, Any] | None, output_schema: object = None
+    ) -> asyncio.Future[Reply]:
+        new = Input(message=to_prompt(content), mode=mode, metadata=to_object(metadata, "metadata"))
+        new.output_schema = to_object(output_schema, "output_schema")
+        return self._submit(new)
 
     def _send(self, command: Command) -> asyncio.Future[Reply]:
         return self._submit(Input(command=command, from_operator=True))
@@ -282,12 +308,12 @@ def to_prompt(content: str | Sequence[Content] | CustomMessage) -> UserMessage |
     return message
 
 
-def to_metadata(metadata: object) -> dict[str, Any] | None:
-    if metadata is None:
+def to_object(given: object, name: str) -> dict[str, Any] | None:
+    if given is None:
         return None
-    if not isinstance(metadata, Mapping):
-        raise AgentError("invalid_message", f"`metadata` must be a mapping, not a {type(metadata).__name__}")
-    copy: dict[str, Any] = plain(dict(metadata))
+    if not isinstance(given, Mapping):
+        raise AgentError("invalid_message", f"`{name}` must be a mapping, not a {type(given).__name__}")
+    copy: dict[str, Any] = plain(dict(given))
     return copy
 
 

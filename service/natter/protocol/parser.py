@@ -181,6 +181,9 @@ class Parser:
         body.parts, body.mode = parts, fields.get("mode")
         if fields.get("client_tools"):
             body.client_tools = self._client_tools(fields)
+        body.output_schema = fields.get("output_schema")
+        if not isinstance(body.output_schema, dict | None):
+            raise ValueError("`output_schema` must be a JSON Schema, as an object")
         if self._reset_phrases and len(parts) == 1 and isinstance(parts[0], Text):
             body.command = Reset() if parts[0].text.strip().casefold() in self._reset_phrases else None
 

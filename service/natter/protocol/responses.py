@@ -154,6 +154,8 @@ def fit(value: object, max_payload: int) -> bytes:
     if len(data) <= limit:
         return data
     whole, chars = msgspec.json.decode(data), limit
+    if "data" in whole and len(data := _encode(whole | {"content": [], "truncated": True})) > limit:
+        del whole["data"]  # cut, it would no longer fit its schema
     while len(data) > limit and chars > 1:
         chars = chars * 3 // 4
         shrunk = {key: item if key in _NEVER_CUT else _shrink(item, chars) for key, item in whole.items()}

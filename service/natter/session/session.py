@@ -9,6 +9,7 @@ import msgspec
 from natter.agent.errors import UnreadableSession
 from natter.agent.events import Reply
 from natter.agent.messages import CustomMessage, Message, last_prompts, open_calls, since_last_prompt
+from natter.agent.state import Joined
 from natter.agent.text import new_id, timestamp
 from natter.session.branch import Branch
 from natter.session.entries import CustomMessageEntry, Entry, Leaf, MessageEntry
@@ -109,19 +110,15 @@ class Session:
             for result in tree.missing_results(self.state.branch.entry_ids[-1]):
                 self.add_message(result)
 
-    async def unanswered_metadata(self) -> dict[str, Any]:
-        """What came with the latest messages that the model has not finished answering."""
+    async def unanswered_inputs(self) -> list[Joined]:
+        """The latest messages that the model has not finished answering, as they joined their run."""
         branch = self.state.branch
         entry_ids = [branch.entry_ids[index] for index in last_prompts(branch.messages)]
         if not entry_ids:
-            return {}
+            return []
         tree = await read_recent(self._journal, lambda tree: entry_ids[0] in tree.entries, references=True)
         inputs = [tree.inputs[entry_id] for entry_id in entry_ids if entry_id in tree.inputs]
-        metadata: dict[str, Any] = {}
-        for one in inputs:
-            if one.run_id == inputs[-1].run_id:
-                metadata |= one.metadata or {}
-        return metadata
+        return [one for one in inputs if one.run_id == inputs[-1].run_id]
 
     def move_leaf(self, target_id: str, tree: Tree) -> None:
         self.add(Leaf, target_id)

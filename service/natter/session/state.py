@@ -60,6 +60,7 @@ class OpenCalls(Calls):
     """The calls that runs have gone on without, each with its run's metadata."""
 
     metadata: dict[str, dict[str, Any] | None] = field(default_factory=dict)
+    output_schemas: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def settled(self) -> list[str]:
@@ -176,6 +177,8 @@ class State(Struct):
             case CallLeftOpen() if self.run:
                 self.run.move(item.call_id, self.open_calls)
                 self.open_calls.metadata[item.call_id] = item.metadata
+                if item.output_schema is not None:
+                    self.open_calls.output_schemas[item.call_id] = item.output_schema
             case _ if isinstance(item, Entry):
                 self._apply_entry(item)
             case _ if self.run:
@@ -230,10 +233,13 @@ class State(Struct):
     def _join(self, note: Joined) -> None:
         run = self.run = self.run or RunState(note.run_id)
         run.inputs.append(note)
+        if note.output_schema is not None:
+            run.output_schema = note.output_schema
         if note.cause and note.cause.type == "call":
             run.late_call_id = note.cause.id
             self.open_calls.move(note.cause.id, run)
             self.open_calls.metadata.pop(note.cause.id, None)
+            run.output_schema = self.open_calls.output_schemas.pop(note.cause.id, None)
 
     def _follow_helper(self, note: HelperStarted | HelperChanged | HelperEnded) -> None:
         if isinstance(note, HelperStarted):
@@ -245,6 +251,7 @@ class State(Struct):
         elif self.open_calls.wait_of(call_id := self.helpers.pop(note.helper_id).start.call_id):
             self.open_calls.move(call_id, Calls())  # it was aborted, which starts no run
             del self.open_calls.metadata[call_id]
+            self.open_calls.output_schemas.pop(call_id, None)
 
     def _release(self, note: Released) -> None:
         for reply_id in note.published:

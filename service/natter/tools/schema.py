@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import re
 import urllib.parse
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jsonschema_rs
@@ -68,21 +68,28 @@ class ArgumentSchema:
                 return arguments
         except ValueError:
             pass  # not JSON, which `plain` puts right
-        repaired: dict[str, Any] = plain(arguments)
-        for _ in range(_MAX_ROUNDS):
-            errors = itertools.islice(self._validator.iter_errors(repaired), _MAX_FIXES)
-            fixes = {path: value for error in errors for path, value in _fixes_for(error).items()}
-            if not fixes:
-                break
-            _apply(fixes, repaired)
-        messages = itertools.islice(_error_messages(self._validator.iter_errors(repaired)), _MAX_ERRORS)
-        if text := "; ".join(messages):
-            raise ToolError(f"Invalid arguments: {text}")
-        return repaired
+        try:
+            return repaired(arguments, self._validator.iter_errors)
+        except ValueError as error:
+            raise ToolError(f"Invalid arguments: {error}") from None
 
     async def prepare(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """`check` in the form of `Tool.prepare`."""
         return self.check(arguments)
+
+
+def repaired(arguments: dict[str, Any], errors_in: Callable[[Any], Iterable[ValidationError]]) -> dict[str, Any]:
+    """A valid copy, or a `ValueError` that names the wrong arguments."""
+    copy: dict[str, Any] = plain(arguments)
+    for _ in range(_MAX_ROUNDS):
+        errors = itertools.islice(errors_in(copy), _MAX_FIXES)
+        fixes = {path: value for error in errors for path, value in _fixes_for(error).items()}
+        if not fixes:
+            break
+        _apply(fixes, copy)
+    if text := "; ".join(itertools.islice(_error_messages(errors_in(copy)), _MAX_ERRORS)):
+        raise ValueError(text)
+    return copy
 
 
 def _branches(error: ValidationError) -> list[list[ValidationError]]:
@@ -219,7 +226,7 @@ class NormalisedSchema:
 
     def _resolves(self, key: str, reference: Any) -> bool:
         if isinstance(reference, str) and reference.startswith("#/"):
-            return isinstance(_target(self.schema, reference), dict | bool)
+            return isinstance(target_of(self.schema, reference), dict | bool)
         return _compiles({**self.schema, key: reference})
 
     def _drop_if_broken(self, node: Schema, key: str) -> None:
@@ -291,10 +298,10 @@ def subschemas(schema: Schema, root: Schema | None = None) -> Iterator[Schema]:
             elif key in _HOLD_ONE or key in _HOLD_LIST:
                 waiting += value if isinstance(value, list) else [value]
             elif key == "$ref" and isinstance(value, str) and value.startswith("#/"):
-                waiting.append(_target(root or schema, value))
+                waiting.append(target_of(root or schema, value))
 
 
-def _target(root: Schema, reference: str) -> Any:
+def target_of(root: Schema, reference: str) -> Any:
     found: Any = root
     with contextlib.suppress(LookupError, TypeError, ValueError):
         for step in urllib.parse.unquote(reference).split("/")[1:]:
