@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from natter.agent.errors import ModelUnavailable
-from natter.agent.messages import Text, text_of
+from natter.agent.messages import Text, ToolMessage, text_of
 from natter.llm.anthropic import MessageReader
 from natter.llm.function import FunctionModel
 from natter.llm.retry import FailedAttempt
@@ -91,6 +91,13 @@ def test_a_written_call_becomes_the_call_and_is_never_shown(written):
 def test_a_call_with_no_tag_counts_as_the_whole_answer(written):
     message, shown = hear(written, 1)
     assert (calls_of(message), text_of(message.content), shown) == ([LOOK], "", "")
+
+
+def test_an_answer_that_repeats_a_tools_result_is_no_call():
+    request = ask(ToolMessage("c1", "look", [Text("look(1990)")]), tools=TOOLS)
+    assert text_of(read(sse(chunk("stop", content="look(1990)")), request=request).content) == "look(1990)"
+    with pytest.raises(FailedAttempt, match="does not run"):
+        read(sse(chunk("stop", content="look(1991)")), request=request)
 
 
 def test_several_calls_keep_their_order_and_may_hold_tags():

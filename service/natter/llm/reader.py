@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from natter.agent.errors import ContextOverflow, ModelUnavailable
-from natter.agent.messages import AssistantMessage, Reasoning, StopReason, Text, ToolCall, Usage, text_of
+from natter.agent.messages import AssistantMessage, Reasoning, StopReason, Text, ToolCall, ToolMessage, Usage, text_of
 from natter.agent.model import DeltaKind, ModelRequest
 from natter.agent.text import nested_deeper_than, parse_json
 from natter.llm.markup import CallFilter, find_calls
@@ -49,7 +49,7 @@ class AnswerReader(ABC):
         self.finish_reason = ""
         self._settings = settings
         self._asked = self._author = author
-        self._tools = request.tools
+        self._tools, self._messages = request.tools, request.messages
         self._is_constrained = request.output_schema is not None
         self._calls = CallAssembler(request.tools)
         self._filter = CallFilter(request.tools)
@@ -131,6 +131,8 @@ class AnswerReader(ABC):
         text = "".join([part.text for part in content if isinstance(part, Text)])
         is_data = self._is_constrained and text.lstrip().startswith("{")  # however much it looks like a call
         end, written = (len(text), []) if is_data else find_calls(text, self._tools)
+        if isinstance(written, FailedAttempt) and self._repeats_result(text):
+            end, written = len(text), []
         if written:
             content = _cut_text(content, end if text[:end].strip() else 0)
             if not (refused or any(isinstance(part, ToolCall) for part in content)):
@@ -143,6 +145,10 @@ class AnswerReader(ABC):
         if unshown := self._filter.end(text[:end], len(text) - end):
             self._on_delta("text", unshown)
         return content
+
+    def _repeats_result(self, text: str) -> bool:
+        last = self._messages[-1] if self._messages else None
+        return isinstance(last, ToolMessage) and text_of(last.content).strip() == text.strip()
 
     def _stop(self, reason: Any) -> None:
         """Notes a finish reason. A gateway's closing "stop" does not undo an earlier one that told of trouble."""
