@@ -48,6 +48,9 @@ spec:
             {{- range $bridge.passEnv }}
             - {{ print "--env=" . | quote }}
             {{- end }}
+            {{- range $bridge.options }}
+            - {{ quote . }}
+            {{- end }}
             {{- with $bridge.command }}
             - --
             {{- toYaml . | nindent 12 }}
