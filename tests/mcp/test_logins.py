@@ -80,7 +80,7 @@ class Crm:
         message = await request.json()
         if message.get("params", {}).get("arguments"):
             return web.Response(status=500)
-        if "id" in message:
+        if "id" in message and message["method"] != "server/discover":  # at which old servers fall silent
             self.stream.put_nowait({"jsonrpc": "2.0", "id": message["id"], "result": self.result(message, "by SSE")})
         return web.Response(status=202)
 
@@ -159,8 +159,9 @@ async def test_each_user_has_a_session_of_their_own_and_never_the_bridges_login(
     assert crm.grants == ["client_credentials"] and "token-of" not in repr(logs)
 
 
-async def test_a_url_falls_back_to_http_and_sse_and_recovers_from_a_failed_post(crm, serving):
-    async with serving(Server(url=f"{crm.base}/sse")) as who:
+@pytest.mark.parametrize("transport", [None, "sse"])
+async def test_an_http_and_sse_server_is_reached_and_recovers_from_a_failed_post(crm, serving, transport):
+    async with serving(Server(url=f"{crm.base}/sse", transport=transport)) as who:
         assert await who() == "by SSE"
         assert "outcome unknown" in await who(fail=True)
 

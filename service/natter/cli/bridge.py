@@ -241,7 +241,7 @@ async def _wait_for_bridges(log: Path, names: list[str], process: asyncio.subpro
     while late and process.returncode is None and time.monotonic() < deadline:
         await asyncio.sleep(0.1)
         for line in _log_lines(log):
-            if line.get("event") in ("mcp_bridge_ready", "mcp_server_down") and line.get("subject") in late:
+            if line.get("event_type") in ("mcp_bridge_ready", "mcp_server_down") and line.get("subject") in late:
                 name, why = late.pop(line["subject"]), [line[key] for key in ("error", "advice") if key in line]
                 if why:
                     print(one_line(f"{name} did not start: {'; '.join(why)}"), flush=True)

@@ -68,6 +68,7 @@ class Bridge:
         connect: Callable[[], Transport],
         *,
         fallback: Callable[[], Transport] | None = None,
+        first_mode: str = "auto",
         takes_headers: bool = True,
         allow: Callable[[str], bool] = lambda _: True,
     ) -> None:
@@ -79,7 +80,7 @@ class Bridge:
         self._session: Upstream | None = None
         self._check_wanted = asyncio.Event()
         self._has_worked = False
-        self._mode = "auto"
+        self._mode = self._first_mode = first_mode
 
     async def run(self, *, wait_for_server: bool) -> None:
         """Serves until it is cancelled, then drains. Without `wait_for_server`, a failed first start is an error."""
@@ -192,18 +193,19 @@ class Bridge:
         except Exception as error:
             if self._has_worked or not (self._fallback and may_be_sse(error)):
                 raise
-            first, self._connect = self._connect, self._fallback
+            first = self._connect, self._first_mode
+            self._connect, self._first_mode = self._fallback, "legacy"
             try:
                 await self._serve("legacy")
             except Exception:
                 if self._has_worked:
                     raise
-                self._connect = first
+                self._connect, self._first_mode = first
                 raise error from None
 
     async def _serve_with_fallback(self) -> None:
         """Some older servers exit or hang if the first request is not `initialize`. What worked last is tried first."""
-        mode, self._mode = self._mode, "auto"
+        mode, self._mode = self._mode, self._first_mode
         try:
             await self._serve(mode)
         except _NoHandshake as error:

@@ -25,7 +25,7 @@ def bridge_for(connection: Connection, subject: str, server: Server, tokens: Pat
     http = functools.partial(transports.streamable_http, server.url, server.headers, login.auth)
     sse = functools.partial(transports.sse, server.url, server.headers, login.auth)
     if server.transport == "sse":
-        return Bridge(connection, subject, sse, allow=server.allows)
+        return Bridge(connection, subject, sse, first_mode="legacy", allow=server.allows)
     return Bridge(connection, subject, http, fallback=None if server.transport else sse, allow=server.allows)
 
 
@@ -35,7 +35,8 @@ async def log_in(server: Server, tokens: Path, *, only_if_asked: bool, open_url:
     auth = login.interactive(open_url)
 
     async def try_server(connect: transports.Connect) -> None:
-        upstream = Upstream(connect(server.url, server.headers, lambda: auth), "auto", on_end=lambda: None)
+        mode = "legacy" if connect is transports.sse else "auto"
+        upstream = Upstream(connect(server.url, server.headers, lambda: auth), mode, on_end=lambda: None)
         with transports.http_failures():
             async with upstream.client:
                 await upstream.list_tools()

@@ -42,7 +42,8 @@ class Login:
         """None until there is a login to use. One that is made while the bridge runs is picked up."""
         if any(name.lower() == "authorization" for name in self._server.headers):
             return None
-        return self._auth if self._server.oauth.client_credentials or self._folder.is_dir() else None
+        is_kept = os.path.isdir(self._folder)  # noqa: PTH112 (Path raises in a home that this user may not enter)
+        return self._auth if self._server.oauth.client_credentials or is_kept else None
 
     def interactive(self, open_url: OpenUrl | None) -> oauth.UserAuth:
         """Sends the operator to the browser when the server asks for a login, or on `authorize`."""

@@ -1,4 +1,4 @@
-"""An editor's file of servers, as a user gives it to `natter mcp-bridge --login` and `natter dev`."""
+"""Logins and an editor's file of servers, as a user gives them to `natter mcp-bridge` and `natter dev`."""
 
 import json
 import sys
@@ -9,6 +9,7 @@ from natter.testing import ScriptedModel
 from tests.cli.program import natter
 from tests.mcp.official.test_everything import model
 from tests.mcp.test_logins import crm  # noqa: F401
+from tests.rig import until
 
 BROWSER = """import sys, urllib.request
 urllib.request.build_opener(urllib.request.ProxyHandler({})).open(sys.argv[1])"""
@@ -35,3 +36,28 @@ async def test_dev_starts_the_servers_of_the_file_with_the_operators_login(offic
         assert shown in dev.output, dev.output
     assert "gone did not start" in dev.output and "Not up yet" not in dev.output, dev.output
     assert not psutil.wait_procs(children, timeout=5)[1]
+
+
+class Tokens:
+    def tool_headers(self, run, call):
+        return {"Authorization": f"Bearer token-of-{run.sender_id}"} if run.sender_id != "eve" else None
+
+
+async def test_a_bridge_logs_in_as_a_program_and_passes_each_users_token_on(rig, crm, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("CRM_SECRET", "a long secret")
+    monkeypatch.setenv("NATTER_LOG__LEVEL", "debug")
+    rig.model.script, subject = model, f"mcp.{rig.prefix}"
+    service = await rig.start(mcp=[{"name": "crm", "subject": subject}], hooks=[Tokens()])
+    where = [f"--nats={rig.connection.client.connected_url.geturl()}", f"--subject={subject}", f"--url={crm.base}/mcp"]
+    login = ["--client-credentials", f"--issuer={crm.base}", "--client-id=natter", "--client-secret=${CRM_SECRET}"]
+
+    async with natter("mcp-bridge", *where, *login) as bridge:
+        await until(lambda: "who" in [tool.name for tool in service.catalogue.tools], 60)
+        for sender, user in [("ann", "ann"), ("eve", "the bridge"), ("bob", "bob")]:
+            assert await rig.answer(sender, "call who {}") == f"{user} in the session of {user}"
+        assert "401" in await rig.answer("cat", "call who {}")
+        bridge.process.terminate()
+        assert await bridge.finish() == 0
+    assert "mcp_call_failed" in bridge.output
+    for secret in ["a long secret", "token-of", *crm.tokens]:
+        assert secret not in bridge.output + str(rig.model.requests)
