@@ -18,6 +18,7 @@ from natter.cli.doctor import doctor
 from natter.cli.explain import explain
 from natter.cli.gateway import gateway
 from natter.cli.memory import memory
+from natter.cli.schema import schema
 from natter.cli.sessions import sessions
 from natter.cli.status import status
 from natter.cli.tools import tools
@@ -50,6 +51,7 @@ app.add_typer(demo)
 app.command()(doctor)
 app.add_typer(sessions)
 app.add_typer(memory)
+app.command()(schema)
 app.command()(backup)
 app.command()(restore)
 app.command()(tools)

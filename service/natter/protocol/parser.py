@@ -76,6 +76,23 @@ class _Offer(Struct, frozen=True):
     client_tools: Annotated[list[_ClientTool], Meta(max_length=_MAX_CLIENT_TOOLS)]
 
 
+class NativeMessage(_Message, frozen=True):
+    """A message from a sender."""
+
+    client_tools: Annotated[list[_ClientTool], Meta(max_length=_MAX_CLIENT_TOOLS)] | None = None
+    output_schema: dict[str, Any] | None = None
+
+
+class Address(Struct, frozen=True):
+    """What any input may have, for the schema. The parser reads these one by one, so that a refusal finds its way."""
+
+    id: Annotated[str, Meta(min_length=1, max_length=_MAX_ID_CHARS)] | int | None = None
+    sender_id: str | int | None = None
+    thread_id: str | int | None = None
+    reply_to: str | None = None
+    metadata: dict[str, Any] | None = None
+
+
 class SenderRights(Protocol):
     """The keys of `[agent]` that say what a sender may send."""
 
