@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import structlog
+from msgspec.structs import replace
 
 from natter.agent.errors import AgentError, ConfigError, ModelRejected
 from natter.agent.messages import AssistantMessage
@@ -17,6 +18,7 @@ from natter.agent.model import ModelRequest
 from natter.agent.settings import HIDDEN, read_secret
 from natter.agent.text import cut, parse_json
 from natter.llm.api import Api, encode
+from natter.llm.prices import DEFAULT_WINDOW, listed_prices, listing_of, priced
 from natter.llm.reader import AnswerReader
 from natter.llm.responses.request import prefers_responses
 from natter.llm.retry import FailedAttempt, with_retries
@@ -145,7 +147,9 @@ class Provider:
     ) -> None:
         self.settings = settings = api.settings
         self.name = settings.model
-        self.context_window, self.reads_pdf = settings.context_window, reads_pdf(settings)
+        self._listing = listing = listing_of(settings)
+        self.context_window = settings.context_window or (listing.context_window if listing else 0) or DEFAULT_WINDOW
+        self.reads_pdf = reads_pdf(settings)
         default_variable = "" if settings.api == "nats" else api.dialect.key_variable or api.key_variable
         variable = default_variable if settings.api_key_env is None else settings.api_key_env
         self._key = ApiKey(variable, settings.api_key_file, section)
@@ -157,7 +161,11 @@ class Provider:
 
     async def complete(self, request: ModelRequest) -> AssistantMessage:
         """The whole answer, after any retries."""
-        return await with_retries(self._attempt, request, self.settings)
+        message = await with_retries(self._attempt, request, self.settings)
+        if self._listing is None or self.settings.prices or message.usage.cost:
+            return message
+        usage = priced(message.usage, listed_prices(self._listing, message.usage.input_tokens))
+        return replace(message, usage=usage)
 
     def constrains(self, schema: dict[str, Any], *, with_tools: bool = True) -> bool:
         """Whether the provider itself holds an answer to this schema."""

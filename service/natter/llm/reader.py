@@ -11,6 +11,7 @@ from natter.agent.messages import AssistantMessage, Reasoning, StopReason, Text,
 from natter.agent.model import DeltaKind, ModelRequest
 from natter.agent.text import nested_deeper_than, parse_json
 from natter.llm.markup import CallFilter, find_calls
+from natter.llm.prices import priced
 from natter.llm.retry import FailedAttempt
 from natter.llm.settings import ModelSettings, Prices
 from natter.llm.signatures import ASKED, ModelIdentity
@@ -348,13 +349,7 @@ def read_usage(reported: dict[str, Any], prices: Prices | None) -> Usage:
         output = max(output, _count(reported, "total_tokens") - prompt)
     if prices is None:
         return Usage(prompt, output, read, written, _number(reported.get("cost")))
-    cost = (
-        max(0, prompt - read - written) * prices.input
-        + output * prices.output
-        + read * (prices.input if prices.cache_read is None else prices.cache_read)
-        + written * (prices.input if prices.cache_write is None else prices.cache_write)
-    )
-    return Usage(prompt, output, read, written, cost / 1e6)
+    return priced(Usage(prompt, output, read, written), prices)
 
 
 def _count(fields: dict[str, Any], *names: str) -> int:

@@ -40,7 +40,7 @@ class ModelSettings(Section, frozen=True, kw_only=True):
     subject: Subject | None = None
     model: str = ""
     provider: ProviderName | None = None
-    context_window: Count = 128_000
+    context_window: Count | None = None
     prices: Prices | None = None
     fallback: tuple[Name, ...] = ()
 
