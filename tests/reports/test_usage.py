@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from natter import Text, ToolResult, Usage, tool
 from natter.agent.errors import ConfigError
 from natter.cli import usage as command
 from natter.reports.usage import Batch, DailySums, UsageRow
@@ -13,7 +14,7 @@ from natter.testing import call, fail, say
 from tests.agents import look
 from tests.cli.program import natter
 from tests.conversation.test_agents import HELPED
-from tests.reports.support import PRICED, usage_of
+from tests.reports.support import PRICED, reports_of, usage_of
 
 TOKENS = {"input_tokens": 1000, "output_tokens": 100}
 
@@ -77,6 +78,25 @@ async def test_a_compaction_counts_as_a_turn_of_its_model(rig):
     await rig.stop(service)
 
     assert counts(await usage_of(rig, "model"), "model", "turns", "cost") == [("scripted", 3, 0.009)]
+
+
+async def test_what_a_tool_reports_is_counted_and_shown_on_its_step(rig):
+    @tool
+    async def paint(value: str) -> ToolResult:
+        """Costs money."""
+        return ToolResult([Text("Painted.")], usage=Usage(cost=0.04))
+
+    service = await rig.start([paint])
+    await rig.answer("ann", "call paint x")
+    await rig.stop(service)
+
+    assert counts(await usage_of(rig, "model", "agent"), "model", "agent", "turns", "cost")[0] == (
+        "(tools)",
+        "default",
+        0,
+        0.04,
+    )
+    assert [step.usage.cost for step in (await reports_of(rig).timeline("ann")).steps if step.kind == "tool"] == [0.04]
 
 
 async def test_batches_count_once_whoever_writes_at_the_same_time_and_rows_are_bounded(rig):

@@ -191,7 +191,7 @@ class AgentRun(Job):
 
     def spend(self, tool: Tool, usage: object) -> None:
         if checked := reported_usage(plain(usage)):
-            self.session.add(Custom, TOOL_USAGE, plain(checked))
+            self.session.add(Custom, TOOL_USAGE, plain(checked) | {"tool": tool.name, "agent": self.agent.name})
         else:
             log.warning("tool_usage_ignored", tool_name=tool.name)
 

@@ -118,7 +118,8 @@ def rebuild(run: StoredRun, turn: int, prompt: Prompt | None, tree: Tree) -> tup
     info, caveats = call.info, [_CHANGES[what] for what in call.info.changed if what in _CHANGES]
     if not prompt:
         caveats.append("The system prompt and the tools of this request are not stored.")
-    tools = [tool for tool in (prompt.tools if prompt else ()) if info.tools is None or tool.name in info.tools]
+    own = {tool.name: tool for tool in (prompt.tools if prompt else ())}
+    tools = [own[name] for name in (own if info.tools is None else info.tools) if name in own]
     known = {read_attachment.name: msgspec.convert(read_attachment, ToolDefinition, from_attributes=True)}
     known |= {tool.name: tool for tool in msgspec.convert(call.client_tools, list[ToolDefinition])}
     tools += [known[name] for name in info.other_tools if name in known]

@@ -21,6 +21,7 @@ from natter.agent.messages import (
 from natter.agent.state import CALL_RESULT, ApprovalAsked, ApprovalDecided, CallLeftOpen, Joined, ResultAwaited
 from natter.session.entries import (
     NOTE,
+    TOOL_USAGE,
     ActiveToolsChange,
     AgentChange,
     BranchSummary,
@@ -34,6 +35,7 @@ from natter.session.entries import (
     ModelChange,
     ThinkingLevelChange,
     feedback_in,
+    reported_usage,
 )
 from natter.session.journal import HelperChanged, HelperEnded, HelperStarted, Item, Replied, ends_run
 
@@ -119,6 +121,8 @@ class Steps:
                 self._add("change", entry, "thinking_level", entry.thinking_level)
             case ActiveToolsChange():
                 self._add("change", entry, "tools", "all" if entry.tools is None else ", ".join(entry.tools))
+            case Custom() if entry.custom_type == TOOL_USAGE and (usage := reported_usage(entry.data)):
+                self._spend(entry.data.get("tool"), usage)
             case Custom():
                 self.rate([entry])
 
@@ -183,6 +187,12 @@ class Steps:
         if call_id not in self._left_open:
             step.waits_for, step.seconds = None, _seconds(step.at, at)
         return step
+
+    def _spend(self, tool_name: object, usage: Usage) -> None:
+        """The entry comes before the result, and names the tool alone."""
+        calls = (step for step in self.steps if step.kind == "tool" and step.name == tool_name)
+        if step := next((one for one in calls if one.seconds is None and not one.usage), None):
+            step.usage = usage
 
     def _custom_message(self, entry: CustomMessageEntry) -> None:
         details = entry.details if isinstance(entry.details, dict) else {}

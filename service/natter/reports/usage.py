@@ -12,7 +12,15 @@ from natter.agent.errors import AgentError
 from natter.agent.messages import PERSON, AssistantMessage, Usage
 from natter.bus.index import Index
 from natter.bus.jetstream import with_retries
-from natter.session.entries import BranchSummary, Compaction, MessageEntry, RequestInfo
+from natter.session.entries import (
+    TOOL_USAGE,
+    BranchSummary,
+    Compaction,
+    Custom,
+    MessageEntry,
+    RequestInfo,
+    reported_usage,
+)
 from natter.session.journal import Item, Replied
 
 Dimension = Literal["day", "model", "agent", "sender"]
@@ -20,7 +28,7 @@ COUNTS = ("turns", "errors", "input_tokens", "output_tokens", "cache_read_tokens
 MAX_DAYS = 1000
 
 _MAX_ROWS = 256
-_OTHER = "(other)"
+_OTHER, _TOOLS = "(other)", "(tools)"
 _REMEMBERED_WRITERS = 64
 _UNKNOWN = RequestInfo()
 
@@ -63,10 +71,12 @@ class Tally:
                     self._row(item.reply.timestamp, request.model, request.agent).errors += 1
             elif (type(item) is Compaction or type(item) is BranchSummary) and item.usage.total_tokens:
                 self._add_turn(item.timestamp, item.request or _UNKNOWN, "", item.usage)
+            elif type(item) is Custom and item.custom_type == TOOL_USAGE and (usage := reported_usage(item.data)):
+                self._add_turn(item.timestamp, RequestInfo(agent=str(item.data.get("agent", ""))), _TOOLS, usage, 0)
 
-    def _add_turn(self, at: str, request: RequestInfo, model: str, usage: Usage) -> None:
+    def _add_turn(self, at: str, request: RequestInfo, model: str, usage: Usage, turns: int = 1) -> None:
         row = self._row(at, model or request.model, request.agent)
-        row.turns += 1
+        row.turns += turns
         row.input_tokens += usage.input_tokens
         row.output_tokens += usage.output_tokens
         row.cache_read_tokens += usage.cache_read_tokens

@@ -25,7 +25,7 @@ FOUND_TOOLS = "natter.found_tools"
 """The `custom_type` of an entry whose data names all tools that have been found so far, in the order of their offer."""
 
 TOOL_USAGE = "natter.tool_usage"
-"""The `custom_type` of an entry whose data is the `Usage` that a tool has reported."""
+"""The `custom_type` of an entry whose data is the `Usage` that a tool has reported, with `tool` and `agent`."""
 
 _MAX_REPORTED = 1 << 40
 
