@@ -1,6 +1,9 @@
 """Tool search on the tools, questions and labels of the Berkeley Function Calling Leaderboard (Apache 2.0)."""
 
+import asyncio
+import functools
 import hashlib
+import importlib.util
 import json
 import re
 import statistics
@@ -12,8 +15,9 @@ import zipfile
 from natter import Agent, ChatModel
 from natter.agent.tool import SEARCH_TOOLS, Tool
 from natter.testing import ScriptedModel
-from natter.tools.ranking import rank
+from natter.tools.ranking import Ranker
 from tests.real_model.conftest import CACHE
+from tests.real_model.sommelier_servers import load_minilm
 
 RELEASE = "2026.3.23"
 SETS = {"written": ("simple_python", "multiple"), "live": ("live_simple", "live_multiple")}
@@ -92,22 +96,38 @@ async def _first_request(model, tools, text, discovery):
     return model.requests[-1]
 
 
+_minilm = functools.cache(load_minilm)
+
+
+def embed(texts):
+    return _minilm()(texts)
+
+
+async def _hit_rates(label, ranker, tools, questions):
+    names, started = {tool.name for tool in tools}, time.perf_counter()
+    while not await ranker.rank(tools, "qqqq" if label == "both" else "weather", names, 5):  # until all are embedded
+        assert time.perf_counter() - started < 600
+        await asyncio.sleep(1)
+    ready, found = time.perf_counter(), []
+    for kind, text, right in questions:
+        found.append((kind, right in [match.tool.name for match in await ranker.rank(tools, text, names, 5)]))
+    figures = {f"{label}: ready, s": ready - started}
+    figures[f"{label}: search, ms"] = (time.perf_counter() - ready) * 1000 / len(found)
+    for wanted in ("all", *SETS):
+        hits = [hit for kind, hit in found if wanted in ("all", kind)]
+        figures[f"{label}: hits, {wanted} ({len(hits)})"] = 100 * statistics.mean(hits)
+    return figures
+
+
 async def tool_search(held_out=True):
     """1,000 tools: how often the right one is among the first five, in percent, and the size of a request."""
     tools, questions = load(held_out)
-    names, started = {tool.name for tool in tools}, time.perf_counter()
-    await rank(tools, "warm", names, 5)
-    indexed = time.perf_counter()
-    found = [
-        (kind, right in [one.tool.name for one in await rank(tools, text, names, 5)]) for kind, text, right in questions
-    ]
-    figures = {
-        "index, ms": (indexed - started) * 1000,
-        "search, ms": (time.perf_counter() - indexed) * 1000 / len(found),
-    }
-    for wanted in ("all", *SETS):
-        hits = [hit for kind, hit in found if wanted in ("all", kind)]
-        figures[f"first five, {wanted} ({len(hits)})"] = 100 * statistics.mean(hits)
+    figures = await _hit_rates("words", Ranker(None), tools, questions)
+    if importlib.util.find_spec("onnxruntime"):
+        _minilm()
+        figures |= await _hit_rates("both", Ranker(f"{__name__}:embed"), tools, questions)
+    else:
+        figures["both"] = "needs tests/real_model/requirements-sommelier.txt"
     async with ScriptedModel(lambda _: "ok") as model:
         whole = await _first_request(model, tools, questions[0][1], "eager")
         sample = [await _first_request(model, tools, text, "search") for _, text, _ in questions[::40]]

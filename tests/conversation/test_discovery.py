@@ -1,13 +1,16 @@
 """Tools that are searched for or activated, and what a tool's result says that it has spent."""
 
+import asyncio
+import re
 import sys
+import types
 
 import pytest
 
 from natter import AgentError, ConfigError, JsonlStore, Text, ToolResult, Usage, tool
 from natter.testing import call, say
 from tests.agents import result_texts, results
-from tests.rig import text_of
+from tests.rig import text_of, until
 
 
 def named(name, description, result=None):
@@ -124,6 +127,69 @@ async def test_without_search_its_tools_name_is_like_any_other(new_agent, script
     await agent.prompt("Hi")
 
     assert offered(scripted.requests[0]) == ["fx"]
+
+
+class Meanings:
+    """Knows two topics."""
+
+    def __init__(self, fault=None):
+        self.texts, self.fault = [], fault
+
+    async def __call__(self, texts):
+        self.texts += texts
+        if self.fault:
+            return await self.fault(texts)
+        return [[bool(re.search("currenc|dollar", text)), bool(re.search("Weather|rain", text)), 0.1] for text in texts]
+
+
+@pytest.fixture
+def meanings(monkeypatch):
+    monkeypatch.setitem(sys.modules, "meanings", module := types.ModuleType("meanings"))
+    module.embed = Meanings()
+    return module.embed
+
+
+async def test_embeddings_find_what_shares_no_word_and_are_made_once(new_agent, scripted, meanings):
+    scripted.script = ["hello", call("searchTools", {"query": "rain"}), "done"]
+    agent = new_agent(tools=TOOLS, settings=searching(embed="meanings:embed", search_results=1))
+    await agent.prompt("Hello!")
+    await agent.prompt("How many dollars?")
+
+    assert [offered(request)[1:] for request in scripted.requests] == [[], ["fx"], ["fx", "getWeatherForecast"]]
+    assert meanings.texts[len(TOOLS) + 1 :] == ["How many dollars?", "rain"]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda _: 1 / 0,
+        lambda _: asyncio.Event().wait(),
+        lambda _: asyncio.sleep(0, [[1.0]]),
+        lambda texts: asyncio.sleep(0, [[0.0]] * len(texts)),
+    ],
+)
+async def test_words_stand_in_while_embeddings_fail(new_agent, scripted, meanings, monkeypatch, fault):
+    scripted.script, meanings.fault = lambda _: "ok", fault
+    agent = new_agent(tools=TOOLS, settings=searching(embed="meanings:embed", search_results=1))
+    with monkeypatch.context() as patch:
+        for name, seconds in {"_WAIT_S": 0.1, "_BATCH_TIMEOUT_S": 0.01, "_PAUSE_S": 0}.items():
+            patch.setattr(f"natter.tools.embeddings.{name}", seconds)
+        await agent.prompt("Refund my dollars")
+    meanings.fault = None
+
+    async def recovered():
+        await agent.reset()
+        await agent.prompt("How many dollars?")
+        return "fx" in offered(scripted.requests[-1])
+
+    assert offered(scripted.requests[0]) == ["searchTools", "refund"]
+    await until(recovered)
+
+
+@pytest.mark.parametrize("path", ["no_such_module:embed", "sys:version"])
+def test_a_wrong_function_for_embeddings_stops_the_start(new_agent, path):
+    with pytest.raises(ConfigError, match=r"tools\.embed"):
+        new_agent(tools=TOOLS, settings=searching(embed=path))
 
 
 def test_search_names_its_missing_extra(new_agent, monkeypatch):

@@ -143,6 +143,14 @@ class Tool:
         return self.read_only or self.idempotent
 
 
+class Match(Struct, frozen=True):
+    """A tool that a search has found."""
+
+    tool: Tool
+    is_on_topic: bool
+    """A word of the text is in its name or description, and not only among its parameters."""
+
+
 class Toolbox(Protocol):
     @property
     def tools(self) -> tuple[Tool, ...]:

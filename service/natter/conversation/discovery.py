@@ -18,15 +18,13 @@ _MAX_FOUND = 48
 
 async def offer_fitting(setup: Setup, session: Session, memo: dict[object, Any]) -> None:
     """Once there are found tools, a message adds more only if its best match is new and on its topic."""
-    from natter.tools.ranking import rank
-
-    branch, catalogue = session.state.branch, setup.agent.toolbox.tools
+    branch = session.state.branch
     prompts, findable = last_prompts(branch.messages), findable_tools(setup, branch)
     asked = [branch.entry_ids[at] for at in prompts], findable
-    if not findable or memo.get(offer_fitting) == asked:
+    if not (findable and setup.rank_tools) or memo.get(offer_fitting) == asked:
         return
     text = " ".join(text_of(branch.messages[at].content) for at in reversed(prompts))
-    matches = await rank(catalogue, text, findable, setup.tools.search_results)
+    matches = await setup.rank_tools(text, findable)
     is_first = findable.keys().isdisjoint(branch.found_tools)
     if matches and (is_first or (matches[0].is_on_topic and matches[0].tool.name not in branch.found_tools)):
         _add(session, [match.tool.name for match in matches])

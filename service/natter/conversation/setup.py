@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import fnmatch
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -15,7 +15,7 @@ from natter.agent.messages import Usage, UserMessage
 from natter.agent.model import DEFAULT_MODEL, Model
 from natter.agent.run import Ending
 from natter.agent.text import new_id
-from natter.agent.tool import LIST_TOOLS, SEARCH_TOOLS, Tool, Toolbox
+from natter.agent.tool import LIST_TOOLS, SEARCH_TOOLS, Match, Tool, Toolbox
 from natter.conversation.memory import Memories, MemorySettings
 from natter.conversation.prompts import Prompt
 from natter.conversation.settings import DEFAULT_AGENT, AgentSettings, Budget
@@ -112,6 +112,8 @@ class Setup:
     compaction: CompactionSettings = field(default_factory=CompactionSettings)
     tools_may_come: Callable[[], bool] = lambda: False
     """Whether a tool server has yet to say what it offers."""
+    rank_tools: Callable[[str, Container[str]], Awaitable[list[Match]]] | None = None
+    """The catalogue's tools that fit a text best, of those with the given names."""
     can_show: Callable[[dict[str, Any]], bool] = lambda _: True
     """Whether a request for approval with these arguments reaches frontends uncut."""
     watch_run: WatchRun | None = None

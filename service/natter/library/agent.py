@@ -287,6 +287,7 @@ def build_setup(
         settings.tools,
         settings.budget,
         settings.compaction,
+        rank_tools=catalogue.rank,
         memories=memories,
         files=FileReader(
             settings.files, keeps_pdfs=any(getattr(one, "reads_pdf", False) for one in (model, *models.values()))

@@ -106,6 +106,7 @@ class Service:
             config.budget,
             config.compaction,
             can_show=lambda arguments: fits_with_room(arguments, self.connection.max_payload),
+            rank_tools=self.catalogue.rank,
             tools_may_come=lambda: bool(self.catalogue.problems),
             watch_run=tracing.watch_run,
             why_not_upgraded=self._why_not_upgraded,
@@ -344,7 +345,7 @@ def _server_texts(catalogue: Catalogue, resources: "ResourceLibrary | None") -> 
 
 
 def build_catalogue(config: Config, connection: Connection, tools: Iterable[Tool] = ()) -> Catalogue:
-    if config.tools.python:
+    if config.tools.python or config.tools.embed:
         _import_from_working_directory()
     links = links_of(config.nats, config.limits.file_bytes)
     servers = [McpServer(connection, settings, links) for settings in config.mcp]

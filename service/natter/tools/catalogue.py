@@ -7,18 +7,21 @@ import fnmatch
 import hashlib
 import importlib.util
 import re
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import structlog
 from msgspec.structs import replace
 
 from natter.agent.errors import ConfigError
-from natter.agent.tool import LIST_TOOLS, SEARCH_TOOLS, Tool, Toolbox, ToolContext, ToolResult
+from natter.agent.tool import LIST_TOOLS, SEARCH_TOOLS, Match, Tool, Toolbox, ToolContext, ToolResult
 from natter.tools.python import as_tool
 from natter.tools.schema import ArgumentSchema
 from natter.tools.settings import ToolSettings
 from natter.tools.source import RemoteTool, ToolList, ToolSource
+
+if TYPE_CHECKING:
+    from natter.tools.ranking import Ranker
 
 log = structlog.get_logger()
 
@@ -79,6 +82,14 @@ def _with_digest(candidate: Candidate, taken: set[str]) -> str:
     return name
 
 
+def _load_ranker(embed: str | None) -> "Ranker":
+    if not all(map(importlib.util.find_spec, ["tantivy", "numpy"])):
+        raise ConfigError('tools.discovery: "search" needs natter\'s extra: pip install ".[search]"')
+    from natter.tools.ranking import Ranker
+
+    return Ranker(embed)
+
+
 class Workspace(Protocol):
     """Tools that keep files for each sender."""
 
@@ -116,9 +127,9 @@ class Catalogue:
         if settings.discovery == "lazy" and list_tools and not may_list:
             raise ConfigError(f'tools.deny: {LIST_TOOLS} is needed with tools.discovery = "lazy"')
         self._built_in = (self._list_tools(),) if may_list else ()
+        self._ranker: Ranker | None = None
         if settings.discovery == "search":
-            if not importlib.util.find_spec("tantivy"):
-                raise ConfigError('tools.discovery: "search" needs natter\'s extra: pip install ".[search]"')
+            self._ranker = _load_ranker(settings.embed)
             self._reserved.append(SEARCH_TOOLS)
             self._built_in = () if _matches(settings.deny, SEARCH_TOOLS) else (self._search_tools(),)
         self._rebuild()
@@ -150,7 +161,13 @@ class Catalogue:
         self._rebuild()
         return allowed
 
+    async def rank(self, text: str, among: Container[str]) -> list[Match]:
+        """The tools that fit the text best, of those named in `among`."""
+        return await self._ranker.rank(self.tools, text, among, self._settings.search_results) if self._ranker else []
+
     async def aclose(self) -> None:
+        if self._ranker:
+            self._ranker.close()
         await asyncio.gather(*[listed.aclose() for listed in self._lists])
 
     def _rebuild(self) -> None:
@@ -212,13 +229,11 @@ class Catalogue:
         )
 
     async def _search(self, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
-        from natter.tools.ranking import rank
-
         among = {name for _, name in self._offered}
         among &= among if context.active_tools is None else set(context.active_tools)
-        query, limit = arguments["query"].strip(), self._settings.search_results
+        query = arguments["query"].strip()
         named = [tool for tool in self.tools if tool.name == query and query in among]
-        tools = named or [match.tool for match in await rank(self.tools, query, among, limit)]
+        tools = named or [match.tool for match in await self.rank(query, among)]
         lines = [f"- {tool.name}: {summary(tool)}" for tool in tools] or ["No tool matches. Try other words."]
         return replace(self._listing(lines, tools), activate_tools=[tool.name for tool in tools])
 

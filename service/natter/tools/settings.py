@@ -13,6 +13,7 @@ class ToolSettings(Section, frozen=True, kw_only=True):
 
     discovery: Literal["eager", "lazy", "search"] = "eager"
     search_results: Annotated[int, Meta(ge=1, le=20)] = 5
+    embed: Name | None = None
     allow: tuple[Name, ...] = ("*",)
     deny: tuple[Name, ...] = ()
     pinned: tuple[Name, ...] = ()
