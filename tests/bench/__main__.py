@@ -16,10 +16,11 @@ import uvloop
 
 import natter
 from natter.testing.nats_binary import find_nats_server
-from tests.bench import gateway, measures, overload, tool_search, waiting
+from tests.bench import console, gateway, measures, overload, tool_search, waiting
 from tests.bench.chart import chart
 
 MEASURES = measures.MEASURES | overload.MEASURES | waiting.MEASURES | gateway.MEASURES | tool_search.MEASURES
+MEASURES |= console.MEASURES
 
 
 def run(name, rounds):

@@ -5,8 +5,8 @@ import pytest
 
 from natter.agent.errors import AgentError, NoAnswer
 from natter.bus.streams import read_inbox
+from natter.cluster.dead_letters import DeadLetters
 from natter.protocol import msghandler
-from natter.runtime.dead_letters import DeadLetters
 from tests.cli.program import HOSTILE, natter
 from tests.rig import text_of, until
 

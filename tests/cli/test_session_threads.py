@@ -6,7 +6,7 @@ from natter import ConfigError, NatterError
 from natter.agent.text import timestamp
 from natter.bus.index import Index
 from natter.cli import dead
-from natter.runtime.dead_letters import Letter
+from natter.cluster.dead_letters import Letter
 from natter.runtime.reindex import Reindex
 from tests.agents import Gate
 from tests.cli.test_sessions import on_nats, sessions, traces  # noqa: F401

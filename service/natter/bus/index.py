@@ -70,12 +70,15 @@ class Index:
     async def subjects(self, pattern: str) -> list[str]:
         return list(await with_retries(self.js.subjects, self.names.index_stream, pattern))
 
-    async def sessions(self, pattern: str) -> set[SessionId]:
-        """Those that have a subject of the form `<kind>.<sender>` or `<kind>.<sender>.<thread>`."""
+    async def sessions(self, pattern: str, skip: int = 1) -> set[SessionId]:
+        """Those that have a subject of the form `<kind>.<sender>` or `<kind>.<sender>.<thread>`.
+
+        The kind has `skip` tokens.
+        """
         found = set()
         for subject in await self.subjects(pattern):
             with contextlib.suppress(ValueError):  # not natter's
-                found.add(SessionId(*map(from_token, subject.removeprefix(self.names.index("")).split(".")[1:])))
+                found.add(SessionId(*map(from_token, subject.removeprefix(self.names.index("")).split(".")[skip:])))
         return found
 
     async def put_approvals(self, session: SessionId, approvals: list[ToolApprovalRequested]) -> None:

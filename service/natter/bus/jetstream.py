@@ -65,6 +65,10 @@ class StoredMessage(Struct):
     time: datetime.datetime
     data: bytes = b""
 
+    @property
+    def timestamp(self) -> str:
+        return timestamp(self.time.timestamp())
+
 
 class _Found(Response):
     message: StoredMessage | None = None

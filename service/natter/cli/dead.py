@@ -24,7 +24,7 @@ from natter.cli.common import (
 
 if TYPE_CHECKING:
     from natter.bus.settings import NatsSettings
-    from natter.runtime.dead_letters import DeadLetters, Letter
+    from natter.cluster.dead_letters import DeadLetters, Letter
 
 dead = typer.Typer(name="dead", help="Input that was given up on, or had no usable sender.", no_args_is_help=True)
 
@@ -59,8 +59,8 @@ def replay(
 async def _opened(settings: "NatsSettings") -> AsyncIterator["DeadLetters"]:
     from natter.bus.jetstream import JetStream
     from natter.bus.streams import read_inbox
+    from natter.cluster.dead_letters import DeadLetters
     from natter.protocol.subjects import Names
-    from natter.runtime.dead_letters import DeadLetters
 
     async with connected(settings) as connection:
         js, names = JetStream(connection), Names(settings.prefix)

@@ -5,7 +5,7 @@ import datetime
 import time
 from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 
 from natter.agent.errors import JetStreamError
 from natter.bus.index import Index
@@ -15,6 +15,7 @@ from natter.bus.streams import Inbox, read_inbox
 from natter.cluster.membership import Members, read_members, read_unanswered_since
 from natter.cluster.ownership import Claim, read_claims
 from natter.cluster.timers import time_of
+from natter.cluster.tool_servers import ToolServerStatus
 from natter.protocol.subjects import Names
 
 ReplicaState = Literal["serving", "draining", "gone"]
@@ -69,6 +70,7 @@ class ReplicaStatus(Struct):
     name: str
     state: ReplicaState
     partitions: list[int]
+    tool_servers: list[ToolServerStatus] | UnsetType = UNSET
 
 
 class PartitionStatus(Struct):
@@ -86,13 +88,16 @@ class IndexStatus(Struct):
     """With a `problem`, nothing is counted. A timer is `overdue` if it is still stored 2 minutes after its time."""
 
     problem: str | None = None
-    sessions_awaiting_approval: int = 0
-    timers: int = 0
-    timers_overdue: int = 0
+    sessions_awaiting_approval: int | UnsetType = 0
+    timers: int | UnsetType = 0
+    timers_overdue: int | UnsetType = 0
 
 
-async def _read_index(js: JetStream, names: Names) -> IndexStatus:
-    if (index := await Index(js, names).check()).problem:
+async def _read_index(js: JetStream, names: Names, count_waits: bool) -> IndexStatus:
+    index = await Index(js, names).check()
+    if not count_waits:
+        return IndexStatus(index.problem, UNSET, UNSET, UNSET)
+    if index.problem:
         return IndexStatus(index.problem)
     now, times = time.time(), [time_of(subject) / 1000 for subject in await index.subjects(names.index("timer", ">"))]
     approvals = await index.subjects(names.index("approvals", ">"))
@@ -117,7 +122,7 @@ class Status(Struct):
     """While there are any, what needs the present format is refused."""
 
 
-async def read_status(js: JetStream, names: Names) -> Status:
+async def read_status(js: JetStream, names: Names, *, count_waits: bool = True) -> Status:
     inbox = await read_inbox(js, names)
     claims, members = await read_claims(js, names), await read_members(js, names)
     live = {claim.partition: claim for claim in claims if claim.replica in members.alive}
@@ -147,7 +152,7 @@ async def read_status(js: JetStream, names: Names) -> Status:
         "full" if await is_reserve_spent(js, names) else "nearly_full" if usage.is_nearly_full else "ok",
         usage.used_bytes,
         usage.limit_bytes,
-        await _read_index(js, names),
+        await _read_index(js, names, count_waits),
         sorted(members.older),
     )
 

@@ -8,7 +8,7 @@ import structlog
 from natter.agent.events import Reply
 from natter.protocol.inputs import Delete, Forget, Input, Open, Timer
 
-Action = Literal["approval", "command", "erasure"]
+Action = Literal["approval", "command", "erasure", "read"]
 Authority = Literal["sender", "operator", "expiry", "retention", "natter"]
 
 _UNFILTERED = structlog.make_filtering_bound_logger(logging.NOTSET)

@@ -10,6 +10,7 @@ from msgspec import Struct
 from natter.agent.text import cut
 from natter.bus.index import Index
 from natter.bus.jetstream import StoredMessage, with_retries
+from natter.bus.paging import newest
 from natter.protocol.subjects import SessionId
 from natter.session.entries import Custom, feedback_in
 from natter.session.journal import Item, Replied
@@ -83,30 +84,9 @@ class Flags:
         await self._js.publish(subject, msgspec.json.encode(flag))
 
     async def page(self, kind: FlagKind, before: int | None, limit: int) -> FlaggedThreads:
-        state = (await with_retries(self._js.info, self._stream)).state
-        end = state.last_seq if before is None else min(before - 1, state.last_seq)
-        found = await self._newest(self._subject(kind, "*.*"), max(state.first_seq - 1, 0), end, limit + 1)
+        found = await newest(self._js, self._stream, self._subject(kind, "*.*"), before, limit + 1)
         threads = [flag for stored in found[:limit] if (flag := _flag_in(stored))]
         return FlaggedThreads(threads, found[limit - 1].seq if len(found) > limit else None)
-
-    async def _newest(self, pattern: str, floor: int, end: int, count: int) -> list[StoredMessage]:
-        """A stream is only read forwards. Stretches widen while they hold too few, and are halved if too many."""
-        found: list[StoredMessage] = []
-        width, too_far = count, None
-        while end > floor and (wanted := count - len(found)) > 0:
-            start = max(floor, end - width) if too_far is None else (too_far + end) // 2
-            stretch: list[StoredMessage] = []
-            while len(stretch) <= wanted + count:
-                after = stretch[-1].seq if stretch else start
-                stored = await with_retries(self._js.next, self._stream, pattern, after) if after < end else None
-                if not stored or stored.seq > end:
-                    found, end, width = found + stretch[::-1], start, width * 2
-                    too_far = too_far if too_far is not None and too_far < end else None
-                    break
-                stretch.append(stored)
-            else:
-                too_far = stretch[count - 1].seq  # more than are wanted lie past it
-        return found[:count]
 
     def _subject(self, kind: FlagKind, tokens: str) -> str:
         return self._index.names.index("flag", kind, tokens)

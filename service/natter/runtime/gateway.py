@@ -12,6 +12,7 @@ import structlog
 from natter.agent.settings import split_address
 from natter.bus.connection import Connection
 from natter.bus.settings import connect_options
+from natter.client.admin import Admin
 from natter.client.client import Client
 from natter.gateways.http.app import Routes
 from natter.gateways.http.gateway import Gateway
@@ -50,7 +51,8 @@ async def running_gateway(config: GatewayConfig, pages: Routes = ()) -> AsyncIte
     async with contextlib.AsyncExitStack() as stack:
         tracing = load_tracing(config.tracing)
         stack.push_async_callback(tracing.aclose)
-        gateway = Gateway(config.gateway, config.limits, client, is_connected, tracing.request)
+        admin = Admin(connection, config.nats.prefix)
+        gateway = Gateway(config.gateway, config.limits, client, admin, is_connected, tracing.request)
         stack.push_async_callback(connection.close)
         connecting = asyncio.create_task(connect())
         stack.callback(connecting.cancel)

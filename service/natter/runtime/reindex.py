@@ -17,6 +17,7 @@ from natter.cluster.timers import store_timer
 from natter.protocol.responses import ThreadSummary
 from natter.protocol.subjects import Names, SessionId, to_token
 from natter.reports.recount import Recount
+from natter.reports.waiting import WaitingList, may_be_listed
 from natter.runtime.thread import approvals_of, summary_of
 from natter.session.images import ImageLimits
 from natter.session.journal import Deleted
@@ -55,13 +56,16 @@ class Reindex:
         self._index, self._partitions, self._js, self._names = index, partitions, index.js, index.names
         self._report = Report()
         self._with_approvals: set[SessionId] = set()
+        self._waiting_list = WaitingList(index)
+        self._waiting: set[SessionId] = set()
 
     async def run(self, sender_id: str | None = None) -> Report:
         """Of every sender, or of one."""
         token, names = to_token(sender_id) if sender_id else "*", self._names
         threads: dict[str, set[str]] = collections.defaultdict(set)
         self._with_approvals = await self._index.sessions(names.index("approvals", token, "*"))
-        for session in (*await stored_sessions(self._js, names, token), *self._with_approvals):
+        self._waiting = await self._waiting_list.sessions(token)
+        for session in (*await stored_sessions(self._js, names, token), *self._with_approvals, *self._waiting):
             threads[session.sender_id].add(session.thread_id)
         listed = {one.sender_id for one in await self._index.sessions(names.index("sender", token))}
         senders = iter(threads.keys() | listed)
@@ -123,6 +127,9 @@ class Reindex:
         if approvals or name in self._with_approvals:
             self._with_approvals.add(name)
             await self._index.put_approvals(name, approvals)
+        if may_be_listed(state) or name in self._waiting:
+            self._waiting.add(name)
+            await self._waiting_list.put(name, self._waiting_list.encode(name, state))
         summary = summary_of(name.thread_id, state) if name.named_thread else None
         facts = state.totals.tokens_on(timestamp()), state.deleted, wake_at is not None, len(approvals)
         found[name.thread_id] = _Indexed(journal.position, summary, *facts)

@@ -35,6 +35,7 @@ from natter.cluster.admission import Admission
 from natter.cluster.ownership import Ownership
 from natter.cluster.presence import Presence
 from natter.cluster.timers import Timers
+from natter.cluster.tool_servers import report_tool_servers
 from natter.conversation.agents import define_agents
 from natter.conversation.memory import Memories
 from natter.conversation.screening import input_guards
@@ -257,6 +258,8 @@ class Service:
         self._spawn(watch_streams(self._js, self.config.nats))
         if retention_days := self.config.session.retention_days:
             self._spawn(keep_sweeping(replica, retention_days))
+        if servers := [server.name for server in self.config.mcp]:
+            self._spawn(report_tool_servers(self._js, self._names, self.setup.replica, self.catalogue, servers))
         self._spawn(watch_loop_lag(self.metrics))
         log.info("serving", tools=len(self.catalogue.tools), http_port=self.http_port)
         done, _ = await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)

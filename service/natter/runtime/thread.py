@@ -25,6 +25,7 @@ from natter.protocol.inputs import Delete, Input, Timer
 from natter.protocol.responses import ThreadSummary
 from natter.protocol.subjects import SessionId
 from natter.reports.flags import Flags, changes_flags
+from natter.reports.waiting import WaitingList, may_be_listed
 from natter.session.journal import Deleted, Item
 from natter.session.session import Session
 from natter.session.state import State
@@ -56,6 +57,8 @@ class Thread:
         self._timer_at: float | None = None
         self._listed: list[str] | None = []
         """The calls whose approvals the index has; None if that is not known."""
+        self._for_operators: bytes | None = b""
+        """What the list of waiting threads has for this one; None if that is not known."""
         self._is_index_checked = False
         self._unflagged: list[Item] = []
 
@@ -90,6 +93,7 @@ class Thread:
         self.conversation = Conversation(replica.setup, self.name, session, self, self._actor.limits)
         self._journal, self._timer_at, self._is_index_checked = journal, None, False
         self._listed = None if session.state.may_wait else []
+        self._for_operators = None if may_be_listed(session.state) else b""
         replica.admission.count(self, self.size_bytes)
 
     async def resume(self, first: Input) -> None:
@@ -217,6 +221,8 @@ class Thread:
                 self._listed = None
                 await replica.index.put_approvals(self.name, approvals)
                 self._listed = listed
+        if may_be_listed(state):
+            await self._list_for_operators(state)
         if self._is_listed:
             await self.wait_for_lease()
             now, summary = timestamp(), summary_of(self.id, state) if self.name.named_thread else None
@@ -282,6 +288,7 @@ class Thread:
 
     async def erase_other_data(self, marker: Deleted, *, all_threads: bool) -> None:
         self.is_announced, self._timer_at, self._listed, self._unflagged = False, None, [], []
+        self._for_operators = b""
         if all_threads:
             await self._actor.erase_all(marker)
         else:
@@ -307,6 +314,14 @@ class Thread:
             except BusError as error:
                 log.warning("reports_not_stored", error=str(error))
         self._unflagged = []
+
+    async def _list_for_operators(self, state: State) -> None:
+        waiting = WaitingList(self._replica.index)
+        if (data := waiting.encode(self.name, state)) != self._for_operators:
+            self._for_operators = None
+            await self.wait_for_lease()
+            await waiting.put(self.name, data)
+            self._for_operators = data
 
     async def _read_record(self) -> None:
         record, limits = await self._actor.thread_list.read(), self._actor.limits

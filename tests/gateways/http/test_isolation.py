@@ -5,6 +5,7 @@ import re
 import urllib.parse
 
 from natter import ToolContext, tool
+from natter.bus.jetstream import JetStream
 from natter.testing import NatsServer
 from tests.gateways.http.door import Door, read_until
 from tests.rig import Rig, text_of
@@ -22,7 +23,7 @@ def quoted(text):
 async def test_every_route_under_v1_needs_a_token_and_those_of_operators_a_scope(door):
     await door.start()
     paths = (await door.request("GET", "/openapi.json", None)).body["paths"]
-    routes = [(method.upper(), re.sub(r"{.*?}", "x", path)) for path in paths for method in paths[path]]
+    routes = [(method.upper(), re.sub(r"{.*?}", "1", path)) for path in paths for method in paths[path]]
     near_misses = [door.token("ann", scope=one) for one in (None, "natter:operate2 natter", {"natter:operate": 1})]
 
     assert any(path.startswith("/v1/admin/") for _, path in routes)
@@ -157,6 +158,8 @@ USERS = """authorization { users: [
   { user: natter, password: secret, permissions { include "service.conf" } }
   { user: gateway, password: secret, permissions { include "gateway.conf" } }
 ] }"""
+OPERATORS_READS = ["inbox", "conversations", "conversations?sender=ann", "conversations?flag=error", "status", "usage"]
+OPERATORS_READS += ["dead-letters", "senders/ann/threads/t/timeline", "senders/ann/threads/t/explanation"]
 
 
 async def test_the_shipped_permissions_allow_what_the_gateway_does_and_no_more(scripted, provider):
@@ -175,16 +178,21 @@ async def test_the_shipped_permissions_allow_what_the_gateway_does_and_no_more(s
             async with door.stream("GET", f"{THREAD}/events", cursor=first.id) as frames:
                 assert (await read_until(frames, {"kind": "answer"}))[-1] == reply
             desk = door.token("desk", scope="natter:operate")
+            async with connected(service) as connection:
+                letter = {"reason": "none", "subject": "natter.chat", "timestamp": "", "body": "hi"}
+                await JetStream(connection).publish("natter.dead", json.dumps(letter).encode())
             answers = [
                 await door.request("POST", "/v1/admin/senders/ann/threads/t/commands", body=PAUSE, token=desk),
                 *[await door.request("GET", path) for path in ("/v1/threads", "/v1/memory", f"{THREAD}/history")],
+                *[await door.request("GET", f"/v1/admin/{path}", token=desk) for path in OPERATORS_READS],
+                await door.request("POST", "/v1/admin/dead-letters/1/replay?sender=bob", token=desk),
                 await door.request("DELETE", "/v1/me"),
             ]
 
-            assert [answer.status for answer in answers] == [200] * 5
+            assert {answer.status for answer in answers} == {200}
             assert "Violation" not in (server.folder / "nats.log").read_text()
             async with connected(login) as connection:
-                reading = ["$JS.API.STREAM.MSG.GET.NATTER_JOURNAL", "$JS.API.STREAM.MSG.GET.OBJ_NATTER_FILES"]
+                reading = ["$JS.API.STREAM.MSG.GET.NATTER_SNAPSHOTS", "$JS.API.STREAM.MSG.GET.OBJ_NATTER_FILES"]
                 writing = ["natter.journal.ann", "natter.reply.ann", "mcp.cellar", "$JS.API.STREAM.PURGE.NATTER_OUTBOX"]
                 listening = ["natter.chat.ann", "natter.dead.ann", "_INBOX_natter.>", "_INBOX.>"]
                 await assert_denied(connection, publish=reading + writing, subscribe=listening)

@@ -7,7 +7,15 @@ from litestar import Request, Response
 from litestar.exceptions import HTTPException
 from msgspec import Struct
 
-from natter.agent.errors import AgentError, BusError, NatterError, NoAnswer, PayloadTooLarge
+from natter.agent.errors import (
+    AgentError,
+    BusError,
+    NatterError,
+    NoAnswer,
+    PayloadTooLarge,
+    StorageError,
+    UnreadableSession,
+)
 from natter.agent.text import cut
 
 log = structlog.get_logger()
@@ -71,7 +79,9 @@ def problem_of(error: Exception) -> Problem:
             return Problem("invalid_message", "the request's body broke off")
         case HTTPException() if error.status_code < 500:
             return Problem(_CODES.get(error.status_code, "invalid_message"), cut(_detail(error), 500))
-        case BusError():
+        case UnreadableSession():
+            return Problem("internal", str(error))
+        case BusError() | StorageError():
             log.warning("gateway_nats_failed", error=str(error))
             if isinstance(error, NoAnswer):
                 return Problem("timeout", "natter did not answer in time; it is safe to try again with the same `id`")

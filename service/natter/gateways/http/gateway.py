@@ -11,6 +11,7 @@ from litestar.di import NamedDependency
 from litestar.params import SkipValidation
 
 from natter.agent.errors import ConfigError
+from natter.client.admin import Admin
 from natter.client.client import Client
 from natter.gateways.http.errors import HttpError
 from natter.gateways.http.login import Login, User
@@ -19,6 +20,7 @@ from natter.gateways.http.settings import GatewaySettings
 from natter.gateways.http.traces import RequestTrace
 from natter.gateways.http.uploads import Uploads
 from natter.protocol.inputs import Limits
+from natter.protocol.subjects import to_token
 
 _LONGEST_HOLD_S = 366 * 86400
 
@@ -56,11 +58,12 @@ class Gateway:
         settings: GatewaySettings,
         limits: Limits,
         client: Client,
+        admin: Admin,
         is_connected: Callable[[], bool],
         start_trace: Callable[[dict[str, str]], RequestTrace],
     ) -> None:
         self.settings, self.limits, self.client, self._is_connected = settings, limits, client, is_connected
-        self.login, self.start_trace = Login(settings), start_trace
+        self.admin, self.login, self.start_trace = admin, Login(settings), start_trace
         self.uploads = Uploads(limits.file_bytes, settings.upload_bytes_per_hour)
         self._held: set[asyncio.Timeout] = set()
         self._streams = _Allowance(settings.streams_per_user, "streams")
@@ -134,15 +137,26 @@ class Caller:
         except ConfigError as error:
             raise HttpError("invalid_message", str(error)) from None
 
-    def operate(self, sender_id: str, thread_id: str | None = None) -> Client:
-        """A client with an operator's rights over any sender, or over one thread of theirs."""
+    @property
+    def admin(self) -> Admin:
+        """What an operator reads across all senders."""
+        self._check_operator()
+        return self.gateway.admin
+
+    def operate(self, sender_id: str, thread_id: str) -> Client:
+        """A client with an operator's rights over a thread of any sender."""
+        self._check_operator()
+        try:
+            to_token(sender_id)
+            client = self.gateway.client.sender(self.user.sender_id, operator=True).thread(thread_id)
+        except (ConfigError, ValueError) as error:
+            raise HttpError("invalid_message", str(error)) from None
+        client.sender_id = sender_id  # an operator also decides for the senders that no frontend may speak as
+        return client
+
+    def _check_operator(self) -> None:
         if not self.user.is_operator:
             raise HttpError("forbidden", "this is for operators")
-        try:
-            client = self.gateway.client.sender(sender_id, operator=True)
-            return client if thread_id is None else client.thread(thread_id)
-        except ConfigError as error:
-            raise HttpError("invalid_message", str(error)) from None
 
 
 Calling = NamedDependency[SkipValidation[Caller]]

@@ -7,14 +7,17 @@ import msgspec
 from msgspec import Struct
 
 from natter.agent.errors import AgentError, PayloadTooLarge
-from natter.agent.text import parse_json
+from natter.agent.text import cut, parse_json
 from natter.bus.jetstream import JetStream, Response, StoredMessage
+from natter.bus.paging import newest
 from natter.bus.streams import Inbox
 from natter.cluster.router import channel_and_token
 from natter.protocol import envelopes
 from natter.protocol.subjects import Names, to_token
 
 _OLD_ID_CHARS = 200
+_SHOWN_CHARS = 2000
+_READ_AT_ONCE = 32
 
 
 class Letter(Struct, kw_only=True, omit_defaults=True):
@@ -32,6 +35,13 @@ class Letter(Struct, kw_only=True, omit_defaults=True):
     withheld: bool = False
 
 
+class Letters(Struct):
+    """Newest first, each with the start of its body."""
+
+    letters: list[Letter]
+    next: int | None
+
+
 class DeadLetters:
     def __init__(self, js: JetStream, names: Names, inbox: Inbox) -> None:
         self._js, self._names, self._inbox = js, names, inbox
@@ -43,6 +53,18 @@ class DeadLetters:
             after = stored.seq
             if letter := _letter_in(stored):
                 yield letter
+
+    async def page(self, before: int | None, limit: int) -> Letters:
+        """It is read in parts, since each letter may fill a message."""
+        letters: list[Letter] = []
+        while len(letters) <= limit:
+            count = min(limit + 1 - len(letters), _READ_AT_ONCE)
+            found = await newest(self._js, self._names.dead_stream, ">", before, count)
+            letters += [_shortened(letter) for stored in found if (letter := _letter_in(stored))]
+            if len(found) < count:
+                return Letters(letters, None)
+            before = found[-1].seq
+        return Letters(letters[:limit], letters[limit - 1].number)
 
     async def replay(self, number: int, sender_id: str | None = None) -> tuple[str, str]:
         """Moves the letter to the inbox, and returns its sender and its new ID. Raises `AgentError` if it cannot.
@@ -80,11 +102,17 @@ def _letter_in(stored: StoredMessage) -> Letter | None:
     return letter
 
 
+def _shortened(letter: Letter) -> Letter:
+    letter.body = letter.body and cut(letter.body, _SHOWN_CHARS)
+    letter.body_base64 = letter.body_base64 and letter.body_base64[:_SHOWN_CHARS]
+    return letter
+
+
 def _sender_of(letter: Letter, given: str | None) -> str:
     if letter.sender_id and given not in (None, letter.sender_id):
         raise AgentError("invalid_message", f"it is from {letter.sender_id!r}, and cannot be sent as someone else's")
     if not (sender_id := letter.sender_id or given):
-        raise AgentError("invalid_message", "it has no sender; name one with --sender")
+        raise AgentError("invalid_message", "it has no sender; name one with --sender, or with `sender` over HTTP")
     return sender_id
 
 
