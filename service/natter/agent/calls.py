@@ -12,12 +12,11 @@ import structlog
 from msgspec.structs import replace
 
 from natter.agent.callbacks import within
-from natter.agent.errors import Parked, TimedOut, ToolError
+from natter.agent.errors import NotApproved, Parked, TimedOut, ToolError
 from natter.agent.events import ToolExecutionEnd, ToolExecutionStart, ToolExecutionUpdate
 from natter.agent.guards import checked_question, checked_result
 from natter.agent.hooks import Ask, Block, HookChain, RunInfo
 from natter.agent.messages import (
-    NOT_APPROVED,
     Content,
     CustomMessage,
     File,
@@ -35,7 +34,12 @@ from natter.agent.tool import HEADER_NAME, Tool, ToolContext, ToolResult
 
 log = structlog.get_logger()
 
-_UNKNOWN = "outcome unknown: it may or may not have taken effect, and it was not tried again"
+_FATES = {
+    "succeeded": "the call had succeeded, but its result was not kept",
+    "not_run": "it was not run",
+    "stopped": "it was stopped",
+    "unknown": "outcome unknown: it may or may not have taken effect, and it was not tried again",
+}
 _EARLIER_ATTEMPT = Text("\nA restart cut an earlier attempt short, and that one's outcome is unknown.")
 _CHECK_FAILED = Block("a check that it has to pass failed")
 _NO_LIMIT = contextlib.nullcontext()
@@ -98,12 +102,12 @@ def close_calls(run: Run, why: str) -> None:
 
     def closed(call: ToolCall) -> ToolMessage:
         if call.id in run.live.returned or call.id in run.state.delivered:
-            fate = "the call had succeeded, but its result was not kept"
+            fate = "succeeded"
         elif call.id in run.state.awaited:
-            fate = _UNKNOWN
+            fate = "unknown"
         else:
-            fate = _fate(run.find_tool(call.name)) if call.id in run.state.started else "it was not run"
-        return _report(run, call, ToolResult.error(f"{why}; {fate}."))
+            fate = _fate(run.find_tool(call.name)) if call.id in run.state.started else "not_run"
+        return _report(run, call, _cut_short(why, fate))
 
     if late_id := run.state.late_call_id:
         run.add(_as_late(late := run.state.call(late_id), closed(late)))
@@ -113,7 +117,16 @@ def close_calls(run: Run, why: str) -> None:
 
 def _fate(tool: Tool | None) -> str:
     """Of a call that was started, and gave no result."""
-    return "it was stopped" if tool and tool.read_only else _UNKNOWN
+    return "stopped" if tool and tool.read_only else "unknown"
+
+
+def _cut_short(why: str, fate: str) -> ToolResult:
+    return _without_result(f"{why}; {_FATES[fate]}.", fate)
+
+
+def _without_result(text: str, outcome: str) -> ToolResult:
+    """An error to the model. Frontends learn from `outcome` that the tool itself did not fail."""
+    return ToolResult([Text(text)], is_error=True, details={"outcome": outcome})
 
 
 def _may_overlap(run: Run, calls: Sequence[ToolCall]) -> bool:
@@ -140,7 +153,7 @@ async def _call_tool(run: Run, call: ToolCall, slot: _Slot) -> ToolResult | None
     continuation = wait.continuation if (wait := run.state.awaited.get(call.id)) else None
     is_repeat = call.id in run.state.started and not (continuation and continuation.poll_s)
     if is_repeat and not ((known := await run.wait_for_tool(call.name)) and known.repeatable):
-        return ToolResult.error(f"The call was interrupted by a restart; {_UNKNOWN}.")
+        return _cut_short("The call was interrupted by a restart", "unknown")
     try:
         if not (prepared := await _prepare(run, call)):
             return None
@@ -151,6 +164,8 @@ async def _call_tool(run: Run, call: ToolCall, slot: _Slot) -> ToolResult | None
         if getattr(given, "waits_for", None):
             run.waits.await_result(call, tool, await checked_question(run, call, given), result.content)
             return None
+    except NotApproved as denial:
+        result = _without_result(str(denial), "denied")
     except ToolError as refusal:
         result = await _checked(run, call, ToolResult.error(str(refusal)))
     if is_repeat and getattr(result, "is_error", False) and known and not known.read_only:
@@ -177,7 +192,7 @@ async def _prepare(run: Run, call: ToolCall) -> tuple[Tool, ToolCall] | None:
     if not (decision := run.waits.decision(call)):
         return None
     if not decision.approved:
-        raise ToolError(f"{NOT_APPROVED}: {decision.reason or 'the user declined'}")
+        raise NotApproved(decision.reason or "the user declined")
     call = replace(call, arguments=shown.arguments if decision.arguments is None else decision.arguments)
     tool = await _find_tool(run, call, shown.server)
     if (ask := await _ask_hooks(run, call)) and ask.operator and not shown.operator:
@@ -246,7 +261,7 @@ async def _execute(run: Run, tool: Tool, call: ToolCall) -> ToolResult:
     except ToolError as error:
         return ToolResult.error(str(error))
     except TimedOut as error:
-        return ToolResult.error(f"The call timed out ({error}); {_fate(tool)}.")
+        return _cut_short(f"The call timed out ({error})", _fate(tool))
     except Exception as error:
         log.warning("tool_raised", tool_name=tool.name, error=type(error).__name__)
         return ToolResult.error(describe(error))

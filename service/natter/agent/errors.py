@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from natter.agent.messages import NOT_APPROVED
+
 Format1Code = Literal[
     "invalid_message",
     "too_large",
@@ -30,6 +32,11 @@ class ConfigError(NatterError):
 
 class ToolError(NatterError):
     """Raised by a tool or its argument checks. The model reads the message as an error result."""
+
+
+class NotApproved(ToolError):
+    def __init__(self, why: str) -> None:
+        super().__init__(f"{NOT_APPROVED}: {why}")
 
 
 class TimedOut(NatterError):

@@ -7,10 +7,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from natter.agent.errors import AgentError, ToolError
+from natter.agent.errors import AgentError, NotApproved, ToolError
 from natter.agent.events import ToolApprovalRequested, ToolApprovalResolved, ToolCallWaiting
 from natter.agent.hooks import Ask
-from natter.agent.messages import NOT_APPROVED, Content, Text, ToolCall, text_of
+from natter.agent.messages import Content, Text, ToolCall, text_of
 from natter.agent.state import (
     ApprovalAsked,
     ApprovalDecided,
@@ -59,7 +59,7 @@ class Waits:
         expires = time.time() + timeout_s
         asked = ApprovalAsked(call.id, call.name, call.arguments, expires, tool.server, reason, operator, outlasts)
         if problem := _SUPERSEDED if self._superseding(asked) else self._why_not(asked):
-            raise ToolError(f"{NOT_APPROVED}: {problem}")
+            raise NotApproved(problem)
         self._begin(asked)
 
     def decision(self, call: ToolCall) -> ApprovalDecided | None:

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from natter.agent.events import Failure
+from natter.agent.events import Failure, Status
 from natter.agent.messages import DEFAULT_THREAD, WaitsFor
 from natter.agent.model import ThinkingLevel
 from natter.agent.questions import Question
@@ -20,6 +20,15 @@ _NEVER_CUT = ("in_reply_to", "message_ids")
 _ANY_SHAPE = ("metadata", "arguments")  # outsiders can make these too bushy to be cut down
 
 
+class RunEnding(Struct, omit_defaults=True):
+    """How a run ended that gave no ordinary answer. The fields are those of its reply."""
+
+    run_id: str
+    status: Status
+    stop_reason: str
+    error: Failure | None = None
+
+
 class History(Struct):
     """The current branch, oldest first. For the next page, pass the last entry's ID as `after`."""
 
@@ -30,6 +39,8 @@ class History(Struct):
     truncated: bool = False
     feedback: dict[str, Feedback] = {}
     """By the IDs of this page's entries, like `labels`."""
+    endings: dict[str, RunEnding] = {}
+    """By the ID of the entry after which the run ended."""
 
 
 class RunView(Struct):

@@ -15,6 +15,7 @@ from natter.conversation.waits import wait_events
 from natter.protocol.responses import (
     History,
     PendingApproval,
+    RunEnding,
     RunView,
     SessionState,
     Stats,
@@ -92,7 +93,9 @@ def history_view(sender_id: str, tree: Tree, page: Page, show_reasoning: bool, m
         entries.append(shown)
     labels = {entry.id: tree.labels[entry.id] for entry in entries if entry.id in tree.labels}
     feedback = {entry.id: tree.feedback[entry.id] for entry in entries if entry.id in tree.feedback}
-    return History(sender_id, entries[::step], len(entries) < len(ahead), labels, feedback=feedback)
+    replies = {entry.id: tree.endings[entry.id] for entry in entries if entry.id in tree.endings}
+    endings = msgspec.convert(replies, dict[str, RunEnding], from_attributes=True)
+    return History(sender_id, entries[::step], len(entries) < len(ahead), labels, feedback=feedback, endings=endings)
 
 
 def _is_note(entry: Entry) -> bool:

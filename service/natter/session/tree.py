@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable
 
 from natter.agent.errors import AgentError
+from natter.agent.events import Reply
 from natter.agent.messages import AssistantMessage, Text, ToolCall, ToolMessage, open_calls
 from natter.agent.state import CallFinished, CallStarted, Joined
 from natter.agent.text import cut, new_id, timestamp
@@ -33,6 +34,8 @@ class Tree:
         self.name: str | None = None
         self.inputs: dict[str | None, Joined] = {}
         """The input that each entry came from, where the journal says."""
+        self.endings: dict[str | None, Reply] = {}
+        """The reply of the last run that ended at each entry with no ordinary answer."""
         self._run: Joined | None = None
         self._not_started: set[str] = set()
         self._kept_results: dict[str, ToolMessage] = {}
@@ -60,8 +63,11 @@ class Tree:
                 self._run = self._run or item
                 if not item.is_command:
                     self.inputs[self.leaf_id] = item
-            case Replied() if self._run and ends_run(item, self._run):
-                self._run = None
+            case Replied(reply=reply):
+                if reply.run_id and reply.stop_reason not in (None, "end_turn"):
+                    self.endings[self.leaf_id] = reply
+                if self._run and ends_run(item, self._run):
+                    self._run = None
             case MessageEntry(message=AssistantMessage(calls=calls)) if self._run:  # imported entries have no notes
                 self._not_started.update(call.id for call in calls)
             case CallStarted():
