@@ -85,7 +85,7 @@ async def test_the_clerk_answers_from_the_skill(rig, start_agent):
 
 
 async def test_the_command_fails_if_reserve_needs_no_approval(rig, start_agent):
-    await start_agent(tools={})
+    await start_agent(tools={}, agent={})
     options = ["--nats", rig.nats_url, "--prefix", rig.prefix, "--conversations", "1"]
     async with natter("demo", "customers", *options) as command:
         assert await command.finish() == 1
