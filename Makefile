@@ -9,8 +9,9 @@ SLOW_TESTS := tests/real_model tests/bench tests/deploy tests/mcp/official tests
 # Tests start many processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-# Without a nats-server of its own, a machine with Docker runs the official image.
-DEMO_EXTRAS = $(if $(NATS_SERVER)$(shell command -v nats-server),,$(if $(shell command -v docker),[docker]))
+# The chat page needs the gateway. Without a nats-server of its own, a machine with Docker runs the official image.
+COMMA := ,
+DEMO_EXTRAS = gateway $(if $(NATS_SERVER)$(shell command -v nats-server),,$(if $(shell command -v docker),docker))
 
 .PHONY: bench demo install test check check-deploy test-frontends test-mcp test-real-model test-sommelier chaos constraints vendor
 
@@ -64,23 +65,31 @@ constraints: | $(BIN)/python
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header --no-annotate \
 		--output-file constraints.txt pyproject.toml $(wildcard tests/real_model/requirements*.txt) $(ARGS)
 
-# Rebuilds the browser chat's NATS client and its licences.
-VENDOR := $(CURDIR)/service/natter/demo/web/page/vendor
-VENDORED := @nats-io/nats-core@3.5.0 @nats-io/nkeys@2.1.0 @nats-io/nuid@3.1.0 tweetnacl@1.0.3
+# Rebuilds the browser libraries and their licences.
+WEB_VENDOR := service/natter/gateways/http/web/vendor
+WEB_PINS := preact@11.3.0 htm@3.1.1 marked@18.4.4 dompurify@3.5.2 oauth4webapi@3.8.9 eventsource-parser@3.1.2
+NATS_VENDOR := tests/web/vendor
+NATS_PINS := @nats-io/nats-core@3.5.0 @nats-io/nkeys@2.1.0 @nats-io/nuid@3.1.0 tweetnacl@1.0.3
+BUNDLE := (cd build/vendor && node_modules/.bin/esbuild --bundle --minify --format=esm --legal-comments=none \
+	--banner:js='// Built by `make vendor`. LICENSES.txt has the versions and licences.')
+licences = for pin in $(1); do printf '===== %s\n\n' $$pin && cat build/vendor/node_modules/$${pin%@*}/LICENSE* && echo || exit 1; done
 vendor:
-	rm -rf build/vendor && mkdir -p build/vendor $(VENDOR)
-	npm install --prefix build/vendor --silent --no-save --ignore-scripts $(VENDORED) esbuild@0.28.2
-	cd build/vendor && echo 'export * from "@nats-io/nats-core";' | node_modules/.bin/esbuild --bundle --minify \
-		--format=esm --legal-comments=none --banner:js='// $(VENDORED). See LICENSES.txt.' > $(VENDOR)/nats-core.js
-	cd build/vendor/node_modules && for pin in $(VENDORED); do \
-		printf '===== %s\n\n' $$pin && cat $${pin%@*}/LICENSE && echo || exit 1; done > $(VENDOR)/LICENSES.txt
+	rm -rf build/vendor && mkdir -p build/vendor $(WEB_VENDOR) $(NATS_VENDOR)
+	npm install --prefix build/vendor --silent --no-save --ignore-scripts $(WEB_PINS) $(NATS_PINS) esbuild@0.28.2
+	echo 'export * from "preact"; export * from "preact/hooks"; export { default as htm } from "htm";' | $(BUNDLE) > $(WEB_VENDOR)/preact.js
+	echo 'export { Marked } from "marked"; export { default as DOMPurify } from "dompurify";' | $(BUNDLE) > $(WEB_VENDOR)/markdown.js
+	echo 'export * from "oauth4webapi";' | $(BUNDLE) > $(WEB_VENDOR)/oauth.js
+	echo 'export { createParser } from "eventsource-parser";' | $(BUNDLE) > $(WEB_VENDOR)/sse.js
+	echo 'export * from "@nats-io/nats-core";' | $(BUNDLE) > $(NATS_VENDOR)/nats-core.js
+	$(call licences,$(WEB_PINS)) > $(WEB_VENDOR)/LICENSES.txt
+	$(call licences,$(NATS_PINS)) > $(NATS_VENDOR)/LICENSES.txt
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("natter needs Python 3.11 or newer: set PYTHON")'
 	$(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }
 
 .venv/installed-demo: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.$(DEMO_EXTRAS)'
+	$(INSTALL) --editable '.[$(subst $() ,$(COMMA),$(strip $(DEMO_EXTRAS)))]'
 	@touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python

@@ -79,9 +79,9 @@ async def test_web_serves_the_page_and_all_ends_if_the_service_does(project):
     async with natter("dev", "--web", "--sender", "ann b", cwd=project) as dev, aiohttp.ClientSession() as http:
         children = await children_of(dev, "in a browser")
         site = re.search(r"(http://\S+)/\?sender=ann\+b ", dev.output)[1]
-        config = await (await http.get(f"{site}/config.js")).text()
-        async with http.ws_connect(re.search(r"ws://[\d.:]+", config)[0], origin=site) as websocket:
-            assert (await websocket.receive_bytes()).startswith(b"INFO")
+        assert "web/chat/main.js" in await (await http.get(site)).text()
+        threads = await http.get(f"{site}/v1/threads", headers={"Authorization": "Bearer ann%20b"})
+        assert (await threads.json())["sender_id"] == "ann b"
         next(child for child in children if "serve" in child.cmdline()).kill()
         assert await dev.finish() == 1
     assert "the service has ended; its log is .natter/natter/service.log" in dev.output and running(children) == []

@@ -23,6 +23,7 @@ from natter.cli.common import (
     one_line,
     run_until_signalled,
 )
+from natter.cli.gateway import require_gateway
 
 if TYPE_CHECKING:
     from natter.bus.settings import NatsSettings
@@ -44,6 +45,7 @@ def _demo(context: typer.Context, base_url: BaseUrl = None, model: ModelName = N
     if context.invoked_subcommand is None:
         command_config(None)
         if web:
+            require_gateway()
             run_until_signalled(_run_web(model_overrides(base_url, model)))
         else:
             exit_after(_run(model_overrides(base_url, model)))
@@ -105,14 +107,13 @@ async def _run(overrides: dict[str, str]) -> bool:
 
 
 async def _run_web(overrides: dict[str, str]) -> None:
+    from natter.demo.pages import serving_pages
     from natter.demo.replica import offer_crashes
     from natter.demo.stack import run_stack
-    from natter.demo.web.server import Site, serve_page
 
-    site = Site()
-    async with serve_page(site), run_stack(overrides, nats_config=site.nats_config, pace_s=_WEB_PACE_S) as stack:
+    async with run_stack(overrides, pace_s=_WEB_PACE_S) as stack, serving_pages(stack.nats_url) as site:
         _introduce(stack)
-        print(f"\nOpen {site.url} in a browser. Ctrl-C ends the demo.\n")
+        print(f"\nOpen {site} in a browser. Ctrl-C ends the demo.\n")
         await offer_crashes(stack.replica)
 
 

@@ -14,6 +14,7 @@ from natter.agent.errors import ConfigError
 from natter.cli.bridge import dev_bridges
 from natter.cli.chat import converse, exit_after, login_name
 from natter.cli.common import BaseUrl, ModelName, Web, command_config, model_overrides, one_line, run_until_signalled
+from natter.cli.gateway import require_gateway
 
 if TYPE_CHECKING:
     from natter.runtime.config import Config
@@ -67,13 +68,16 @@ def dev(
     port: Annotated[
         int, typer.Option(min=0, max=65535, metavar="N", show_default=False, help="NATS's port; by default a free one.")
     ] = 0,
+    web_port: Annotated[
+        int, typer.Option(min=0, max=65535, metavar="N", show_default=False, help="The HTTP gateway's port, likewise.")
+    ] = 0,
     base_url: BaseUrl = None,
     model: ModelName = None,
     servers: Annotated[
         Path | None, typer.Option(metavar="FILE", help="MCP servers to start; by default mcp.json or .mcp.json.")
     ] = None,
 ) -> None:
-    """Run your agent: a private NATS, the service and a chat.
+    """Run your agent: a private NATS, the service, an HTTP gateway and a chat.
 
     The conversations and the log are kept in .natter/ beside the configuration, so a conversation goes on after a
     restart. Delete that folder to start afresh. NATS listens on loopback with no login, in place of the server that
@@ -82,9 +86,10 @@ def dev(
     if not config.exists():
         raise ConfigError(f"there is no {config}; name your configuration with --config, or run `natter init`")
     overrides = _OVERRIDES | model_overrides(base_url, model)
-    job = _run(
-        config, command_config(config, overrides=overrides), overrides, sender or login_name(), port, web, servers
-    )
+    settings = command_config(config, overrides=overrides)
+    if web or web_port:
+        require_gateway()
+    job = _run(config, settings, overrides, sender or login_name(), port, web, web_port, servers)
     if web:
         run_until_signalled(job)
     else:
@@ -92,19 +97,25 @@ def dev(
 
 
 async def _run(
-    path: Path, config: "Config", overrides: dict[str, str], sender: str, port: int, web: bool, servers: Path | None
+    path: Path,
+    config: "Config",
+    overrides: dict[str, str],
+    sender: str,
+    port: int,
+    web: bool,
+    web_port: int,
+    servers: Path | None,
 ) -> bool:
     from natter.bus.settings import NatsSettings
     from natter.demo.replica import ReplicaProcess
-    from natter.demo.web.server import Site, serve_page
     from natter.testing import NatsServer
 
-    folder, prefix, site = path.parent / ".natter" / path.stem, config.nats.prefix, Site()
+    folder, prefix = path.parent / ".natter" / path.stem, config.nats.prefix
     async with contextlib.AsyncExitStack() as parts:
         try:
             folder.parent.mkdir(mode=0o700, exist_ok=True)
             (folder.parent / ".gitignore").write_text("*\n")
-            server = NatsServer(config=site.nats_config if web else "", detached=True, folder=folder, port=port)
+            server = NatsServer(detached=True, folder=folder, port=port)
             url = parts.enter_context(server).url
         except (OSError, RuntimeError) as error:
             raise ConfigError(f"cannot run NATS in {folder}: {getattr(error, 'strerror', error)}") from None
@@ -119,10 +130,9 @@ async def _run(
         flags = f"--nats {url}" if prefix == NatsSettings().prefix else f"--nats {url} --prefix {prefix}"
         print(f"NATS is at {url}. Other commands reach it like this: natter status {flags}")
         print(one_line(f"The conversations are kept in {folder}, and the log is {replica.log}."), flush=True)
+        print(await _start_pages(parts, url, config, web_port, sender), flush=True)
         if web:
-            await parts.enter_async_context(serve_page(site, prefix, config.agent.name))
-            query = urllib.parse.urlencode({"sender": sender}, errors="replace")
-            print(f"\nOpen {site.url}/?{query} in a browser. Ctrl-C stops everything.", flush=True)
+            print("Ctrl-C stops everything.", flush=True)
             await replica.watch()
         chat = asyncio.create_task(converse(NatsSettings(url=url, prefix=prefix), sender))
         tasks = [chat, asyncio.create_task(replica.watch())]
@@ -133,3 +143,16 @@ async def _run(
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _start_pages(parts: contextlib.AsyncExitStack, url: str, config: "Config", port: int, sender: str) -> str:
+    """Returns what to tell the user. The terminal's chat works without the extra."""
+    try:
+        require_gateway()
+    except ConfigError as error:
+        return f"There are no pages for a browser: {error}"
+    from natter.demo.pages import serving_pages
+
+    site = await parts.enter_async_context(serving_pages(url, config, port))
+    query = urllib.parse.urlencode({"sender": sender}, errors="replace")
+    return f"Open {site}/?{query} in a browser to chat there."

@@ -42,9 +42,7 @@ def real_model(environment: Mapping[str, str]) -> str | None:
 
 
 @contextlib.asynccontextmanager
-async def run_stack(
-    overrides: Mapping[str, str], *, nats_config: str = "", pace_s: float | None = None
-) -> AsyncIterator[Stack]:
+async def run_stack(overrides: Mapping[str, str], *, pace_s: float | None = None) -> AsyncIterator[Stack]:
     """The children are in sessions of their own, so that Ctrl-C is the chat's alone. All end with the block."""
     elsewhere = ("NATTER_NATS__", "NATTER_HTTP__")  # these would move the service off the demo's own NATS and port
     environment = {key: value for key, value in os.environ.items() if value and not key.startswith(elsewhere)}
@@ -52,7 +50,7 @@ async def run_stack(
     model = real_model(environment)
     async with contextlib.AsyncExitStack() as parts:
         folder = Path(parts.enter_context(tempfile.TemporaryDirectory(prefix="natter-demo-")))
-        nats = parts.enter_context(NatsServer(config=nats_config, detached=True))
+        nats = parts.enter_context(NatsServer(detached=True))
         shop = await parts.enter_async_context(open_shop(folder / "shop.db"))
         await parts.enter_async_context(ToolServer(nats.url, SUBJECT, shop.tools))
         settings = {

@@ -16,7 +16,7 @@ from litestar.openapi.plugins import JsonRenderPlugin
 from litestar.openapi.spec import Components, SecurityScheme
 from litestar.types import ASGIApp, ControllerRouterHandler, Message, Receive, Scope, Send
 
-from natter.gateways.http import admin, threads
+from natter.gateways.http import admin, threads, web
 from natter.gateways.http.errors import HttpError, error_response
 from natter.gateways.http.gateway import Caller, Gateway
 from natter.gateways.http.sdks import ag_ui, ai_sdk
@@ -31,10 +31,18 @@ USER_ROUTES: Routes = [threads.router, ai_sdk.router, ag_ui.router]
 """Under `/v1`, for anyone with a good token."""
 OPERATOR_ROUTES: Routes = [admin.router]
 """Under `/v1/admin`, for a token with the operator's scope."""
-OPEN_ROUTES: Routes = []
+OPEN_ROUTES: Routes = [web.router]
 """With no login, and so with no user's data."""
 
-_REQUEST_HEADERS = ["authorization", "content-type", "last-event-id", "cache-control", "user-agent", *TRACE_HEADERS]
+_REQUEST_HEADERS = [
+    "authorization",
+    "content-type",
+    "last-event-id",
+    "prefer",
+    "cache-control",
+    "user-agent",
+    *TRACE_HEADERS,
+]
 _RESPONSE_HEADERS = {b"cache-control": b"no-store", b"x-content-type-options": b"nosniff"}
 Connection = ASGIConnection[Any, Any, Any, Any]
 

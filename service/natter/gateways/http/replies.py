@@ -51,6 +51,11 @@ async def answer(caller: Caller, client: Client, body: dict[str, Any]) -> Respon
     return Response(outcome.data, status_code=status, media_type=MediaType.JSON)
 
 
+async def accept(caller: Caller, client: Client, body: dict[str, Any]) -> Response[Any]:
+    """202 as soon as the input is stored, for a client that follows the thread."""
+    return Response(await _stored(client, body, caller.trace), status_code=202)
+
+
 def stream(caller: Caller, client: Client, body: dict[str, Any]) -> EventStream:
     """The run's events and deltas, and then the reply. A refusal is an error response."""
 

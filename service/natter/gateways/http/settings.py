@@ -12,6 +12,23 @@ from natter.agent.settings import Count, Name, Seconds, Section, split_address
 Algorithm = Literal["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"]
 
 
+class PageSettings(Section, frozen=True):
+    """`[gateway.page]`: what the gateway's own pages show, and how they sign in."""
+
+    chat: bool = False
+    title: Name = "natter"
+    greeting: str = "How can I help?"
+    suggestions: list[str] = field(default_factory=list)
+    client_id: Name | None = None
+    scope: str = "openid"
+    login_parameters: dict[str, str] = field(default_factory=dict)
+    login_origins: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if not all(map(_is_origin, self.login_origins)):
+            raise ValueError("`login_origins` takes origins such as https://login.example.com, with no path and no *")
+
+
 class GatewaySettings(Section, frozen=True):
     listen: str = "127.0.0.1:8080"
     metrics_listen: str | None = None
@@ -29,6 +46,7 @@ class GatewaySettings(Section, frozen=True):
     claims: list[Name] = field(default_factory=list)
     development: bool = False
     allowed_origins: list[str] = field(default_factory=list)
+    page: PageSettings = field(default_factory=PageSettings)
 
     streams: Count = 10_000
     streams_per_user: Count = 16
@@ -53,6 +71,8 @@ class GatewaySettings(Section, frozen=True):
             raise ValueError("`jwks_url` must be an https:// URL, or http:// on loopback")
         if self.jwks_url and not (self.issuer and self.audience):
             raise ValueError("`jwks_url` needs `issuer` and `audience`")
+        if self.page.client_id and not _is_safe_to_fetch(self.issuer or ""):
+            raise ValueError("`page.client_id` needs an `issuer` that is an https:// URL, or http:// on loopback")
 
 
 def is_loopback(host: str | None) -> bool:

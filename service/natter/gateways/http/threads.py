@@ -73,7 +73,10 @@ async def list_memories(caller: Calling) -> MemoryList:
 async def send_message(
     caller: Calling, request: Request[Any, Any, Any], thread: FromPath[str], data: JSONBody[Message]
 ) -> Response[Any]:
-    """Answers with the reply. With `Accept: text/event-stream`, with the run's events and deltas before it."""
+    """Answers with the reply. With `Accept: text/event-stream`, with the run's events and deltas before it.
+
+    With `Prefer: respond-async`, with 202 as soon as the message is stored.
+    """
     return await _respond(caller, request, thread, data)
 
 
@@ -130,6 +133,8 @@ def follow(caller: Caller, follower: Follower) -> EventStream:
 
 async def _respond(caller: Caller, request: Request[Any, Any, Any], thread: str, data: Struct) -> Response[Any]:
     client, body = caller.thread(thread), as_input(data)
+    if "respond-async" in request.headers.get("prefer", "").lower():
+        return await replies.accept(caller, client, body)
     if MEDIA_TYPE in request.headers.get("accept", "").lower():
         return replies.stream(caller, client, body)
     return await replies.answer(caller, client, body)
