@@ -34,6 +34,20 @@ def is_turned_away(reply):
     return reply.get("kind") == "refusal" and reply["error"]["code"] in ("busy", "rate_limited")
 
 
+def one_for_each(replies, copies):
+    """A refusal uses no ID up, so each further copy of an input, sent for want of a receipt, may get one of its own."""
+    left = collections.Counter(input_id for reply in replies for input_id in reply["in_reply_to"])
+    spare, kept = {input_id: copies.get(input_id, 1) - 1 for input_id in left}, []
+    for reply in replies:
+        [input_id] = reply["in_reply_to"] if reply.get("kind") == "refusal" else [None]
+        if input_id and left[input_id] > 1 and spare[input_id] > 0:
+            left[input_id] -= 1
+            spare[input_id] -= 1
+        else:
+            kept.append(reply)
+    return kept
+
+
 def count_replies(sent, replies):
     """`sent` has one sender's IDs in order, and `replies` that sender's part of the outbox."""
     named = [input_id for reply in replies for input_id in reply["in_reply_to"]]
@@ -51,7 +65,8 @@ def count_forks(items):
     """A session that nobody navigates is one line, in which each message is heard once and answered once."""
     entries = [item for item in items if isinstance(item, Entry)]
     heard = [entry.message_id for entry in entries if isinstance(entry, MessageEntry) and entry.message_id]
-    answered = [input_id for item in items if isinstance(item, Replied) for input_id in item.reply.in_reply_to]
+    replies = [item.reply for item in items if isinstance(item, Replied)]
+    answered = [one for reply in replies for one in ([reply.id] if reply.kind == "refusal" else reply.in_reply_to)]
     astray = sum(child.parent_id != parent.id for parent, child in itertools.pairwise(entries))
     return astray + repeats(heard) + repeats(answered)
 
@@ -60,7 +75,7 @@ def repeats(values):
     return sum(count - 1 for count in collections.Counter(values).values())
 
 
-async def audit(js, names, sent, effects):
+async def audit(js, names, sent, effects, copies=None):
     """`sent` maps each sender to its IDs. `effects` has a value for each run of a tool with side effects."""
     counts = collections.Counter({"repeated side effects": repeats(effects)})
 
@@ -68,7 +83,7 @@ async def audit(js, names, sent, effects):
 
     async def check():
         for sender, ids in unchecked:
-            counts.update(count_replies(ids, await stored_replies(js, names, sender)))
+            counts.update(count_replies(ids, one_for_each(await stored_replies(js, names, sender), copies or {})))
             counts.update({"journal forks": count_forks(await journal_items(js, names, sender))})
 
     await asyncio.gather(*(check() for _ in range(50)))

@@ -26,10 +26,12 @@ from natter.testing.nats_binary import debian_nats_server
 from natter.tools.python import tool
 from tests.faults.audit import audit, is_turned_away, stored_replies
 from tests.faults.fleet import PATIENCE_S, Fleet, Link, account_with, nats_servers, sender_in, set_quota
+from tests.faults.visitors import Visitors
 from tests.faults.waiters import Waiters
 from tests.rig import Rig, text_of
 
-FAULTS = ("kill", "freeze", "drain", "server_restart", "stall", "stutter", "kill_in_outage", "overload", "full_store")
+_OLDER_FAULTS = ("kill", "freeze", "drain", "server_restart", "stall", "stutter", "kill_in_outage", "drop")
+FAULTS = (*_OLDER_FAULTS, "overload", "full_store", "gateway_kill")
 _TOOLS = ("buy", "look", "ticket", "refund")
 _SECONDS_A_FAULT = 5
 _UNANSWERED_A_SENDER = 3
@@ -44,6 +46,7 @@ class Traffic:
     def __init__(self, rig, seed, senders):
         self.sent, self.effects, self.unknown = collections.defaultdict(list), [], set()
         self.turned_away, self.forbidden, self._senders = collections.defaultdict(set), set(), senders
+        self.copies = collections.Counter()
         self._rig, self._seed, self._delays = rig, seed, random.Random(seed)
         self._accepted, self.answered, self._numbers = {}, {}, itertools.count()
 
@@ -57,7 +60,7 @@ class Traffic:
             return value
 
         async def note(message):
-            self._note(json.loads(message.data))
+            self.note(json.loads(message.data))
 
         self._rig.model.script = self._answer
         await self._rig.serve_tools(buy, tool(look, read_only=True), *more_tools, timeout_s=5)
@@ -117,9 +120,9 @@ class Traffic:
             await asyncio.sleep(pause_s)
             if polls % round(_LOOK_IN_OUTBOX_S / pause_s) == 0:
                 for reply in await stored_replies(js, names, sender):
-                    self._note(reply)
+                    self.note(reply)
 
-    def _note(self, reply):
+    def note(self, reply):
         if is_turned_away(reply):
             self.turned_away[reply["error"]["message"].partition(";")[0]].update(reply["in_reply_to"])
         self.answered |= dict.fromkeys(reply["in_reply_to"], datetime.fromisoformat(reply["timestamp"]).timestamp())
@@ -133,7 +136,12 @@ class Traffic:
         names, input_id = self._rig.names, f"m{next(self._numbers)}"
         own = names.control if "type" in fields else names.chat
         body = json.dumps({"id": input_id, "sender_id": sender} | fields).encode()
-        await with_retries(self._rig.js.publish, f"{names.prefix}.chat" if bare else own(to_token(sender)), body)
+
+        async def attempt():
+            self.copies[input_id] += 1
+            await self._rig.js.publish(f"{names.prefix}.chat" if bare else own(to_token(sender)), body)
+
+        await with_retries(attempt)
         return input_id
 
     async def _send(self, sender, verb, mode, bare):
@@ -149,18 +157,21 @@ class Traffic:
         self.unknown |= {one["tool_call_id"] for one in results if "outcome unknown" in text_of(one)}
         orders = [text_of(one).partition(" ") for one in fresh if one["role"] == "user"]
         calls = [call(verb, {"value": value}) for verb, _, value in orders if verb in _TOOLS]
+        calls += [call("ask_errands", {"task": task}) for verb, _, task in orders if verb == "delegate"]
         return sum(calls, say("")) if calls else "done"
 
 
 class Faults:
     """Each public method is one fault. The next begins when the partitions are spread evenly again."""
 
-    def __init__(self, rig, fleet, servers, links, traffic, seed, surge):
-        self.seconds = collections.defaultdict(list)
+    def __init__(self, rig, fleet, servers, links, traffic, visitors, seed, surge):
+        self.seconds, self._visitors, self._older = collections.defaultdict(list), visitors, {}
         self._fleet, self._servers, self._links, self._traffic = fleet, servers, links, traffic
         self._rig, self._rng, self._replicas, self._surge = rig, random.Random(seed), {}, surge
 
-    async def start(self, past):
+    async def start(self, past, older):
+        """`older` is the command of an older version, which is one of the replicas until `upgrade`."""
+        self._older = {self._links[0]: older} if older else {}
         for link in self._links:
             self._replace(link)
         await self._recover()
@@ -175,6 +186,11 @@ class Faults:
             await getattr(self, fault)(self._rng.choice(self._links))
             await self._recover()
 
+    async def upgrade(self):
+        self._older = {}
+        await self.drain(self._links[0])
+        await self._recover()
+
     async def kill(self, link):
         await self._time_takeover("kill", link, self._replicas[link].kill)
         self._replace(link)
@@ -188,6 +204,13 @@ class Faults:
         await self._time_takeover("stall", link, link.stall)
         await asyncio.sleep(0.5)
         link.resume()
+
+    async def drop(self, link):
+        """The replica runs on while its connection is closed, until about when the others take over, or just after."""
+        await link.drop(self._rng.uniform(0.05, 1.2))
+
+    async def gateway_kill(self, _):
+        await self._visitors.kill_gateway()
 
     async def stutter(self, link):
         """A freeze that ends just as the others are taking over."""
@@ -232,16 +255,20 @@ class Faults:
         strike()
         started = time.monotonic()
         await asyncio.gather(*(self._traffic.probe(one) for one in partitions if one <= _BARE_PARTITION))
+        fault += " beside the older version" if self._older else ""
         self.seconds[fault].append(time.monotonic() - started)
         print(f"  served again after {self.seconds[fault][-1]:.1f} s", file=sys.stderr, flush=True)
 
     def _replace(self, link):
-        self._replicas[link] = self._fleet.spawn(
-            nats={"url": link.urls, "stream_replicas": len(self._servers)},
-            agent={"max_steering": 1000, "max_follow_ups": 1000, "max_turns": 1000},
-            limits={"messages_per_minute": 1000},
-            tools={"operator_approval": ["refund"]},
-        )
+        sections = {
+            "nats": {"url": link.urls, "stream_replicas": len(self._servers)},
+            "agent": {"max_steering": 1000, "max_follow_ups": 1000, "max_turns": 1000},
+            "limits": {"messages_per_minute": 1000},
+        }
+        if link not in self._older:
+            sections["agent"]["helpers"] = ["errands"]
+            sections |= {"tools": {"operator_approval": ["refund"]}, "agents": {"errands": {"tools": ["buy"]}}}
+        self._replicas[link] = self._fleet.spawn(self._older.get(link), **sections)
 
     async def _recover(self):
         for replica in self._replicas.values():
@@ -249,32 +276,50 @@ class Faults:
         await self._fleet.spread_over(self._replicas.values())
 
 
-async def run_chaos(folder, *, servers, messages, faults, seed, kinds=FAULTS, senders=120, binary=None):
-    """Returns the figures of the run, and the count of each kind of broken promise."""
+async def run_chaos(folder, *, servers, messages, faults, seed, kinds=FAULTS, senders=120, binary=None, older=None):
+    """Returns the figures of the run, and the count of each kind of broken promise.
+
+    With `older`, one replica is of that version for the first quarter of the faults. Threads and waits begin after it.
+    """
     async with contextlib.AsyncExitStack() as stack:
         cluster = await stack.enter_async_context(nats_servers(servers, binary, account_with(_QUOTA)))
         rig = await stack.enter_async_context(Rig([server.url for server in cluster], "natter", watch=False))
         links = [await stack.enter_async_context(Link(cluster)) for _ in range(3)]
         traffic = Traffic(rig, seed, senders)
-        waiters = Waiters(rig, traffic, seed, senders // 12)
+        waiters = Waiters(rig, traffic, seed, min(senders // 12, 10))
         await traffic.start(waiters.tools)
         fleet = stack.enter_context(Fleet(rig, folder))
-        trouble = Faults(rig, fleet, cluster, links, traffic, seed, surge=messages // 10)
-        await trouble.start(past=senders // 12)
+        visitors = await stack.enter_async_context(Visitors(rig, traffic, seed, min(senders // 24, 5)))
+        trouble = Faults(rig, fleet, cluster, links, traffic, visitors, seed, surge=min(messages // 10, 1000))
+        await trouble.start(min(senders // 12, 10), older)
+        await visitors.start()
+        upgraded = asyncio.Event()
+
+        async def inflict():
+            if older:
+                await trouble.inflict(faults // 4, _OLDER_FAULTS)
+                await trouble.upgrade()
+            upgraded.set()
+            await trouble.inflict(faults - faults // 4 if older else faults, kinds)
+
         async with asyncio.TaskGroup() as tasks:
-            inflicting = tasks.create_task(trouble.inflict(faults, kinds))
+            inflicting = tasks.create_task(inflict())
+            tasks.create_task(visitors.flow(inflicting))
             tasks.create_task(traffic.flow(messages, faults * _SECONDS_A_FAULT, inflicting))
+            await upgraded.wait()
             tasks.create_task(waiters.flow(inflicting))
         await traffic.settle()
         of_waiters = await waiters.audit()
-        broken = await audit(rig.js, rig.names, traffic.sent, traffic.effects)
+        broken = await audit(rig.js, rig.names, traffic.sent, traffic.effects, traffic.copies)
         broken.update(of_waiters)
+        broken.update(await visitors.audit())
         broken["ran though denied"] = len(traffic.forbidden.intersection(traffic.effects))
         version = rig.connection.client.connected_server_version
         figures = {
             "nats": f"{version.major}.{version.minor}.{version.patch}",
             "servers": servers,
             "messages": sum(map(len, traffic.sent.values())),
+            "through the gateways": visitors.posted,
             "episodes in threads": dict(waiters.episodes),
             "faults": faults,
             "load average": round(os.getloadavg()[1], 1),
@@ -298,16 +343,19 @@ def main():
     parser.add_argument("--suite", nargs="+", default=["trixie", "forky"], help="Debian suites to take NATS from")
     parser.add_argument("--servers", nargs="+", type=int, default=[1, 3])
     parser.add_argument("--messages", type=int, default=10_000)
+    parser.add_argument("--senders", type=int, default=120)
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--older", help="the `natter` command of an older version, to run among the replicas at first")
     options = parser.parse_args()
     configure_logging(LogSettings(level="error"))
     failed = False
     for suite, servers in itertools.product(options.suite, options.servers):
         folder = Path(tempfile.mkdtemp(prefix="natter-chaos-"))
         print(f"{suite}, {servers} server(s); the replicas' logs are in {folder}", file=sys.stderr)
-        sizes = {"servers": servers, "messages": options.messages, "faults": options.faults}
-        outcome = run_until_signalled(run_chaos(folder, **sizes, seed=options.seed, binary=debian_nats_server(suite)))
+        sizes = {name: getattr(options, name) for name in ("messages", "senders", "faults")} | {"servers": servers}
+        programs = {"binary": debian_nats_server(suite), "older": options.older}
+        outcome = run_until_signalled(run_chaos(folder, **sizes, **programs, seed=options.seed))
         if isinstance(outcome, signal.Signals):
             sys.exit(f"stopped by {outcome.name}")
         figures, broken = outcome

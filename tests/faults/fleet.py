@@ -32,14 +32,14 @@ _ROOT = Path(__file__).parents[2]
 
 
 class Process:
-    """One `natter serve`."""
+    """One `natter serve`, of this checkout unless another `natter` command is given."""
 
-    def __init__(self, stem, sections):
+    def __init__(self, stem, sections, natter=None):
         config, self._log = stem.with_suffix(".toml"), stem.with_suffix(".log")
         config.write_text("".join(f"{name} = {_toml(value)}\n" for name, value in sections.items()))
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(_ROOT / "service"), str(_ROOT)])}
+        environment = os.environ | ({} if natter else {"PYTHONPATH": f"{_ROOT / 'service'}{os.pathsep}{_ROOT}"})
         with self._log.open("wb") as log:
-            command = [sys.executable, "-m", "natter", "serve", "--config", str(config)]
+            command = [*([natter] if natter else [sys.executable, "-m", "natter"]), "serve", "--config", str(config)]
             self._process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
         self._port = None
 
@@ -106,8 +106,9 @@ class Fleet(contextlib.AbstractContextManager):
         for process in self.processes:
             process.kill()
 
-    def spawn(self, **sections):
-        self.processes.append(Process(self._folder / f"replica{len(self.processes)}", self._rig.sections(**sections)))
+    def spawn(self, natter=None, /, **sections):
+        stem = self._folder / f"replica{len(self.processes)}"
+        self.processes.append(Process(stem, self._rig.sections(**sections), natter))
         return self.processes[-1]
 
     async def start(self, count, **sections):

@@ -3,7 +3,7 @@ import pytest
 from natter.agent.messages import Text, UserMessage
 from natter.agent.state import ApprovalDecided, ResultDelivered
 from natter.session.entries import MessageEntry
-from tests.faults.audit import count_forks, count_replies
+from tests.faults.audit import count_forks, count_replies, one_for_each
 from tests.faults.chaos import run_chaos
 from tests.faults.waiters import EPISODES, count_settled, count_unasked
 
@@ -21,6 +21,14 @@ def test_the_audit_sees_each_kind_of_wrong_reply():
     replies = [{"in_reply_to": ids, "status": "ok"} for ids in (["b"], ["a", "c"])]
     replies.append({"in_reply_to": ["c"], "status": "error"})
     assert count_replies(list("abcd"), replies) == {"lost": 1, "doubled": 1, "out of order": 1, "error replies": 1}
+
+
+def test_the_audit_allows_a_refusal_for_each_copy_of_an_input_and_no_more():
+    refusal, answer = {"in_reply_to": ["a"], "kind": "refusal"}, {"in_reply_to": ["a"], "kind": "answer"}
+    assert one_for_each([refusal, answer], {"a": 2}) == [answer]
+    assert one_for_each([refusal, answer], {"a": 1}) == [refusal, answer]
+    assert one_for_each([refusal, refusal, refusal], {"a": 2}) == [refusal, refusal]
+    assert one_for_each([answer, answer], {"a": 2}) == [answer, answer]
 
 
 def test_the_audit_sees_two_writers_in_one_journal():

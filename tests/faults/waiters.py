@@ -1,4 +1,4 @@
-"""The part of the chaos traffic that uses threads, calls that wait and timers, and its audit."""
+"""The part of the chaos traffic that uses threads, calls that wait, timers and helpers, and its audit."""
 
 import asyncio
 import collections
@@ -13,10 +13,10 @@ from natter.bus.index import Index, ThreadList
 from natter.bus.journal import JetStreamJournal
 from natter.protocol.subjects import SessionId
 from natter.session.session import Session
-from tests.faults.audit import count_forks, is_turned_away, journal_items, repeats, stored_replies
+from tests.faults.audit import count_forks, is_turned_away, journal_items, one_for_each, repeats, stored_replies
 from tests.faults.fleet import PATIENCE_S
 
-EPISODES = ("late_result", "race", "approval", "schedule")
+EPISODES = ("late_result", "race", "approval", "schedule", "helper")
 _THREADS = ("default", "first", "second")
 _SOON_S = 1.0
 
@@ -91,6 +91,14 @@ class Waiters:
         self._schedules[session.sender_id].add((sent, value))
         await self._traffic.answer_to(session.sender_id, sent, 0.1)
 
+    async def helper(self, session, value, rng):
+        """A helper buys something, at times while the sender writes again."""
+        asked = await self._send(session, content=f"delegate buy {value}")
+        if rng.random() < 0.5:
+            await asyncio.sleep(rng.uniform(0, 0.5))
+            await self._send(session, content="chat meanwhile")
+        await self._traffic.answer_to(session.sender_id, asked, 0.1)
+
     async def audit(self):
         """Counts broken promises, once all that was set going has had time to end."""
         counts, deadline = collections.Counter(), time.monotonic() + PATIENCE_S
@@ -99,7 +107,7 @@ class Waiters:
                 while (is_open := await self._is_open(session)) and time.monotonic() < deadline:
                     await asyncio.sleep(0.2)
                 counts.update({"threads left waiting": is_open})
-            replies = await stored_replies(self._rig.js, self._rig.names, sender)
+            replies = one_for_each(await stored_replies(self._rig.js, self._rig.names, sender), self._traffic.copies)
             counts.update(count_unasked(self.sent[sender], self._schedules[sender], replies))
             accepted = {one for reply in replies if reply["status"] == "ok" for one in reply["in_reply_to"]}
             firsts = {call_id: first for call_id, (sent, first) in self._firsts.items() if sent in accepted}
