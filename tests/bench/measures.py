@@ -110,14 +110,23 @@ async def crowd():
             for part in range(1, 6):
                 await world.talk(senders(20_000, f"p{part}-"), 1, at_once=100)
                 figures[f"at_{part * 20_000}_mb"] = world.memory_mb()
-            journal, outbox = await stream_bytes(world)
             figures["sessions_in_memory"] = sum(await world.metric("agent_sessions_active"))
-    return figures | {"journal_bytes_a_turn": journal / 100_000, "outbox_bytes_a_turn": outbox / 100_000}
+    return figures
 
 
-async def stream_bytes(world):
-    js = world.connection.client.jetstream()
-    return [(await js.stream_info(f"NATTER_{name}")).state.bytes for name in ("JOURNAL", "OUTBOX")]
+async def stored():
+    """Bytes that a sender's first turn stores, over 20,000: as NATS counts them, and on disk, compressed."""
+    figures = {}
+    with model_server() as url:
+        async with World(url) as world:
+            await world.talk(senders(20_000), 1, at_once=100)
+            await asyncio.sleep(2)
+            for name in ("JOURNAL", "OUTBOX"):
+                info = await world.connection.client.jetstream().stream_info(f"NATTER_{name}")
+                files = world.server.folder.glob(f"**/streams/NATTER_{name}/msgs/*")
+                figures[f"{name.lower()}_counted"] = info.state.bytes / 20_000
+                figures[f"{name.lower()}_on_disk"] = sum(file.stat().st_size for file in files) / 20_000
+    return figures
 
 
 async def listing():
@@ -155,4 +164,4 @@ async def cores_used(world, seconds):
     return (cpu_seconds(world.replicas) - before) / seconds
 
 
-MEASURES = {one.__name__: one for one in (turn, paced, alone, context, replicas, streams, crowd, listing, idle)}
+MEASURES = {one.__name__: one for one in (turn, paced, alone, context, replicas, streams, crowd, stored, listing, idle)}

@@ -39,6 +39,15 @@ async def test_a_restart_adds_subjects_and_keeps_what_an_operator_has_tuned(rig)
     assert (await rig.js.info(outbox)).config["max_msgs"] == 7
 
 
+async def test_a_new_journal_and_outbox_are_compressed_unless_an_operator_turns_that_off(rig):
+    await ensure_streams(rig.js, settings(rig))
+    journal, outbox = rig.names.journal_stream, rig.names.outbox_stream
+    plain = (await rig.js.info(outbox)).config | {"compression": "none"}
+    await rig.js.call(f"STREAM.UPDATE.{outbox}", plain, StreamInfo)
+    await ensure_streams(rig.js, settings(rig))
+    assert [(await rig.js.info(name)).config["compression"] for name in (journal, outbox)] == ["s2", "none"]
+
+
 async def test_a_running_replica_learns_of_a_subject_that_another_adds(rig):
     await rig.start()
     await ensure_streams(rig.js, settings(rig, inbox_subjects=[f"old{rig.prefix}"]))

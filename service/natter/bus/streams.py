@@ -83,6 +83,8 @@ async def plan_streams(js: JetStream, settings: NatsSettings) -> list[StreamChan
         else:
             if not size_key and account.tier(settings.stream_replicas).limits.max_bytes_required:
                 wanted["max_bytes"] = _MEMBERS_BYTES
+            if name in (names.journal_stream, names.outbox_stream):
+                wanted["compression"] = "s2"
             change = StreamChange(None, wanted | common, size_key)
         changes.append(change)
     if problems:
