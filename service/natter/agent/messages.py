@@ -291,6 +291,8 @@ def since_last_prompt(messages: Sequence[Message]) -> Sequence[Message]:
 
 
 def for_model(messages: Sequence[Message]) -> list[ModelMessage]:
+    if CustomMessage not in map(type, messages):  # no Python step for each message of a long history
+        return list(messages)  # type: ignore[arg-type]
     return [
         UserMessage(message.content) if type(message) is CustomMessage else message  # type: ignore[misc]
         for message in messages

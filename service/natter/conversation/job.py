@@ -60,7 +60,7 @@ class Job(ABC):
 
     @property
     def hooks(self) -> HookChain:
-        return self.agent.hooks
+        return self.setup.agent_of(self.session.state.branch).hooks
 
     @property
     def info(self) -> RunInfo:

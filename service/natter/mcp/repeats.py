@@ -122,6 +122,11 @@ def without_base64(text: str, declared: Collection[str] = ()) -> str:
     return _BASE64.sub(replace, text)
 
 
+def may_be_encoded(text: str) -> bool:
+    """Whether any of the text could be base64."""
+    return bool(_BASE64.search(text))
+
+
 def is_encoded_file(text: str) -> bool:
     """Whether the whole text is the base64, or the data URL, of a well-known type of file."""
     data = text.partition(";base64,")[2] if text.startswith("data:") else text

@@ -10,7 +10,7 @@ from natter.agent.messages import Content, File, Image, Text, image_type
 from natter.agent.text import decode_text, plain
 from natter.agent.tool import ToolResult
 from natter.mcp import wire
-from natter.mcp.repeats import ContentBlocks, is_encoded_file, payloads, walk, without_base64
+from natter.mcp.repeats import ContentBlocks, is_encoded_file, may_be_encoded, payloads, walk, without_base64
 
 NEEDS_INPUT = "The tool asked for more input, which cannot be given here, so the call was not completed."
 
@@ -54,6 +54,13 @@ def write_result(result: ToolResult) -> dict[str, Any]:
 
 def _read_content(blocks: list[Any], structured: Any) -> list[Content]:
     content = [_read_block(block) for block in blocks]
+    if (
+        structured is None
+        and len(content) == 1
+        and isinstance(content[0], Text)
+        and not may_be_encoded(content[0].text)
+    ):
+        return content  # as most results are
     images = _images_in([structured, [part.text for part in content if isinstance(part, Text)]], but=content)
     if structured is not None and (rest := ContentBlocks(blocks).rest_of(structured)) is not None:
         content.append(Text(_as_text(rest)))

@@ -45,6 +45,7 @@ _WRAPPED_FIELD: dict[type, str] = {
     CallFinished: "result",
     Replied: "reply",
 }
+_MAY_HOLD_IMAGES = _HOLDS_CONTENT | _WRAPPED_FIELD.keys()
 
 
 class Reference(NamedTuple):
@@ -78,7 +79,7 @@ def images_in(value: Any) -> list[Image | File]:
 
 def references_in(value: Any) -> list[Reference]:
     """Those of its images that are references."""
-    images = images_in(value)
+    images = type(value) in _MAY_HOLD_IMAGES and images_in(value)
     return [found for image in images if (found := _reference(image))] if images else []
 
 
