@@ -61,7 +61,7 @@ class Actor:
     @property
     def may_leave_memory(self) -> bool:
         """False while input or a timer waits that only this process knows of."""
-        return self.mailbox.is_empty and not any(thread.alarm.is_set for thread in self.threads.values())
+        return self.mailbox.is_empty and not any(thread.indexer.alarm.is_set for thread in self.threads.values())
 
     @property
     def size_bytes(self) -> int:
@@ -226,7 +226,9 @@ class Actor:
 
     def _evict_idle_threads(self) -> None:
         for thread in list(self.threads.values())[:-_IDLE_THREADS]:
-            if not (thread.is_working or thread.failure or thread.alarm.is_set or self.mailbox.inputs(thread.id)):
+            if not (
+                thread.is_working or thread.failure or thread.indexer.alarm.is_set or self.mailbox.inputs(thread.id)
+            ):
                 self._evict(thread, "memory")
 
     def _evict(self, thread: Thread, reason: EndReason) -> None:

@@ -31,8 +31,8 @@ from natter.protocol.responses import (
 )
 from natter.protocol.subjects import SessionId, check_native, from_token, is_allowed, to_token
 from natter.runtime.direct import Direct, may_go_direct
+from natter.runtime.indexer import summary_of
 from natter.runtime.replica import Replica
-from natter.runtime.thread import summary_of
 from natter.runtime.views import About, Page, ThreadPage, history_view, state_view, stats_view
 from natter.session.images import read_images
 from natter.session.session import Session

@@ -18,7 +18,7 @@ from natter.protocol.responses import ThreadSummary
 from natter.protocol.subjects import Names, SessionId, to_token
 from natter.reports.recount import Recount
 from natter.reports.waiting import WaitingList, may_be_listed
-from natter.runtime.thread import approvals_of, summary_of
+from natter.runtime.indexer import approvals_of, summary_of
 from natter.session.images import ImageLimits
 from natter.session.journal import Deleted
 from natter.session.session import Session

@@ -22,8 +22,8 @@ from natter.bus.storage import StorageFull, is_out_of_room, is_reserve_spent, sp
 from natter.bus.streams import read_inbox
 from natter.cluster.membership import read_members
 from natter.protocol.subjects import Names, SessionId, to_token
+from natter.runtime.indexer import summary_of
 from natter.runtime.reindex import Reindex, Report, stored_sessions
-from natter.runtime.thread import summary_of
 from natter.session.entries import Entry
 from natter.session.journal import Deleted, Header, Journal
 from natter.session.memories import MemoryKeeper

@@ -7,26 +7,22 @@ import asyncio
 import contextlib
 import dataclasses
 import time
+from collections.abc import Coroutine
 from typing import TYPE_CHECKING, cast
 
 import structlog
 
 from natter.agent.errors import AgentError, BusError, StorageError, Suspended, UnreadableSession
-from natter.agent.events import Event, MessageEnd, Reply, SessionStart, ToolApprovalRequested, ToolApprovalResolved
+from natter.agent.events import Event, MessageEnd, Reply, SessionStart, ToolApprovalResolved
 from natter.agent.messages import UserMessage
-from natter.agent.text import cut, timestamp
 from natter.bus.erasure import erase_thread_data
 from natter.bus.journal import JetStreamJournal
 from natter.bus.storage import STORAGE_FULL
 from natter.conversation.conversation import Conversation
-from natter.conversation.schedules import Alarm
-from natter.conversation.waits import wait_events
 from natter.protocol.inputs import Delete, Input, Timer
-from natter.protocol.responses import ThreadSummary
 from natter.protocol.subjects import SessionId
-from natter.reports.flags import Flags, changes_flags
-from natter.reports.waiting import WaitingList, may_be_listed
-from natter.session.journal import Deleted, Item
+from natter.runtime.indexer import Indexer
+from natter.session.journal import Deleted
 from natter.session.session import Session
 from natter.session.state import State
 
@@ -40,7 +36,6 @@ _BYTES_IN_MEMORY_FOR_EACH_STORED = 3
 _FAULTS_BEFORE_GIVING_UP = 3
 _HELD_POLL_S = 0.1
 _WATCHDOG_S = 60
-_NAME_CHARS = 200
 
 
 class Thread:
@@ -49,18 +44,12 @@ class Thread:
         self.conversation: Conversation | None = None
         self.failure: Exception | None = None
         self.is_announced = False
-        self.alarm = Alarm(self._ring)
+        self.indexer = Indexer(actor, name)
         self._actor, self._replica, self._mailbox = actor, actor.replica, actor.mailbox
         self._journal: JetStreamJournal | None = None
         self._discarding: asyncio.Task[None] | None = None
         self._faults = 0
-        self._timer_at: float | None = None
-        self._listed: list[str] | None = []
-        """The calls whose approvals the index has; None if that is not known."""
-        self._for_operators: bytes | None = b""
-        """What the list of waiting threads has for this one; None if that is not known."""
         self._is_index_checked = False
-        self._unflagged: list[Item] = []
 
     @property
     def is_working(self) -> bool:
@@ -85,15 +74,14 @@ class Thread:
             session = await Session.load(self.name.sender_id, journal, replica.image_limits)
         if journal.position:
             replica.metrics.recovery.observe(time.monotonic() - started)
-        if self._is_listed:
-            await self._read_record()
+        if self.indexer.is_listed:
+            await self.indexer.read_record()
         if await self._wait_for_holder(session, journal) or self._actor.is_suspended:
             return
-        session.on_stored = self._on_stored
+        session.on_stored = self.indexer.on_stored
         self.conversation = Conversation(replica.setup, self.name, session, self, self._actor.limits)
-        self._journal, self._timer_at, self._is_index_checked = journal, None, False
-        self._listed = None if session.state.may_wait else []
-        self._for_operators = None if may_be_listed(session.state) else b""
+        self._journal, self._is_index_checked = journal, False
+        self.indexer.on_loaded(session.state)
         replica.admission.count(self, self.size_bytes)
 
     async def resume(self, first: Input) -> None:
@@ -176,7 +164,7 @@ class Thread:
 
     def abandon(self) -> None:
         """Stops at once and writes nothing more."""
-        self.alarm.set(None)
+        self.indexer.alarm.set(None)
         if self._discarding:
             self._discarding.cancel()
         if self.conversation:
@@ -201,34 +189,8 @@ class Thread:
             await self._mailbox.settle(self.id, reply, owed.returns if owed else (), keep=keep)
             self._faults = 0
 
-    async def on_saved(self) -> None:
-        if not self.conversation or self._actor.is_handed_over:
-            return
-        state, replica = self.conversation.session.state, self._replica
-        may_wait = state.may_wait or self._listed != [] or self._timer_at is not None
-        deadline = state.next_deadline(self.conversation.waits.timer_at) if may_wait else None
-        if replica.index.problem:
-            self.alarm.set(deadline)
-            return
-        if self._unflagged:
-            await self._flag(self.conversation.session)
-        if may_wait:
-            await self.wait_for_lease()
-            if deadline is not None and deadline != self._timer_at:
-                await replica.timers.add(self.name, deadline)
-            self._timer_at, approvals = deadline, approvals_of(state)
-            if (listed := [one.call_id for one in approvals]) != self._listed:
-                self._listed = None
-                await replica.index.put_approvals(self.name, approvals)
-                self._listed = listed
-        if may_be_listed(state):
-            await self._list_for_operators(state)
-        if self._is_listed:
-            await self.wait_for_lease()
-            now, summary = timestamp(), summary_of(self.id, state) if self.name.named_thread else None
-            spent = (now[:10], state.totals.tokens_on(now)) if replica.setup.budget.daily_tokens else None
-            await self._actor.thread_list.put(self.id, summary, spent)
-            await self._read_record()
+    def on_saved(self) -> Coroutine[None, None, None]:
+        return self.indexer.update(self.conversation)
 
     def inputs_to_park(self, input_ids: list[str]) -> list[Input]:
         """An older replica would neither expire a parked call nor know where its reply has to go."""
@@ -287,45 +249,12 @@ class Thread:
         return await self._replica.ownership.wait_for_lease()
 
     async def erase_other_data(self, marker: Deleted, *, all_threads: bool) -> None:
-        self.is_announced, self._timer_at, self._listed, self._unflagged = False, None, [], []
-        self._for_operators = b""
+        self.is_announced = False
+        self.indexer.on_erased()
         if all_threads:
             await self._actor.erase_all(marker)
         else:
             await erase_thread_data(self._replica.index, self.name, self.wait_for_lease)
-
-    @property
-    def _is_listed(self) -> bool:
-        """Whether the sender's record has to know of it."""
-        replica = self._replica
-        return bool(self.name.named_thread or replica.setup.budget.daily_tokens) and not replica.index.problem
-
-    def _on_stored(self, items: list[Item]) -> None:
-        self._replica.recorder.tally.add(items)
-        if not self._replica.index.problem:
-            self._unflagged += filter(changes_flags, items)
-
-    async def _flag(self, session: Session) -> None:
-        """An older replica's `delete` would leave a flag behind. A reindex lists what is missed here."""
-        if not self._replica.setup.why_not_upgraded():
-            await self.wait_for_lease()
-            try:
-                await Flags(self._replica.index).update(self.name, self._unflagged, session.tree)
-            except BusError as error:
-                log.warning("reports_not_stored", error=str(error))
-        self._unflagged = []
-
-    async def _list_for_operators(self, state: State) -> None:
-        waiting = WaitingList(self._replica.index)
-        if (data := waiting.encode(self.name, state)) != self._for_operators:
-            self._for_operators = None
-            await self.wait_for_lease()
-            await waiting.put(self.name, data)
-            self._for_operators = data
-
-    async def _read_record(self) -> None:
-        record, limits = await self._actor.thread_list.read(), self._actor.limits
-        limits.day, limits.day_tokens = record.day, record.day_tokens
 
     async def _wait_for_holder(self, session: Session, journal: JetStreamJournal) -> bool:
         """Waits while the previous owner is finishing a step. True if it has written since."""
@@ -342,7 +271,7 @@ class Thread:
     async def _is_erased(self, one: Input, state: State) -> bool:
         if (
             self.name.named_thread
-            and self._is_listed
+            and self.indexer.is_listed
             and _is_before(one, (await self._actor.thread_list.read()).deleted)
         ):
             return True
@@ -376,14 +305,15 @@ class Thread:
     async def _catch_up(self, conversation: Conversation) -> None:
         """Input may come again because of a crash, before the index or the sender had all that followed from it."""
         if not self._is_index_checked:
-            self._is_index_checked, self._listed = True, None
+            self._is_index_checked = True
+            self.indexer.on_redelivery()
             if self.is_parked or conversation.session.state.helpers:
                 conversation.waits.announce()
             await conversation.writer.save(refresh=True)
 
     async def _on_timer(self, conversation: Conversation, timer: Input) -> None:
         self._replica.telemetry.timer_fired()
-        self._timer_at = self._listed = None
+        self.indexer.on_timer()
         await conversation.submit(timer)
         await conversation.writer.save(refresh=True)
         self._mailbox.keep(timer)
@@ -410,9 +340,6 @@ class Thread:
             self.is_announced = True
             conversation.writer.emit(SessionStart(restored=conversation.session.state.header is not None))
 
-    def _ring(self, timer: Timer) -> None:
-        self._actor.ring(Input(thread_id=self.id, command=timer, arrived=time.time_ns()))
-
     async def _give_up(self, reason: str) -> None:
         """Leaves the journal as it is. The dead letters keep the input for when the session can be served."""
         self._mailbox.ack_kept(self.id)
@@ -423,19 +350,6 @@ class Thread:
             with contextlib.suppress(KeyError):  # a copy of one that was just refused
                 await self._mailbox.dead_letter(one, reason)
                 await self._mailbox.refuse(one, AgentError("internal", reason))
-
-
-def summary_of(thread_id: str, state: State) -> ThreadSummary | None:
-    """None for a thread in which nothing has happened."""
-    if state.header is None:
-        return None
-    name, running = state.name and cut(state.name, _NAME_CHARS), bool(state.run and not state.run.is_parked)
-    running |= any(helper.is_working for helper in state.helpers.values())
-    return ThreadSummary(thread_id, name, state.updated_at or state.header.timestamp, running, bool(state.shown_waits))
-
-
-def approvals_of(state: State) -> list[ToolApprovalRequested]:
-    return [one for one in wait_events(state) if isinstance(one, ToolApprovalRequested)]
 
 
 def _place(direct: Input, state: State) -> None:
