@@ -17,6 +17,7 @@ OFFER = msgspec.json.encode([wine for wine in catalogue() if wine.id in (3, 5, 6
         ("Something crisp and salty", {"query": "crisp and salty"}),
         ("What can I serve with lamb?", {"query": "lamb"}),
         ("pinot noir, please", {"grape": "Pinot Noir"}),
+        ("A full-bodied Burgundy", {"region": "Burgundy", "min_body": 4}),
         ("What do you have?", {}),
         ("I want to buy a white", {"type": "white"}),
     ],

@@ -27,6 +27,10 @@ class SqliteDatabase:
         with contextlib.closing(sqlite3.connect(self.file)) as db, db:
             return db.execute(statement).fetchall()
 
+    async def forget_profiles(self):
+        await self.execute("DROP TRIGGER wine_removed")
+        await self.execute("DROP TABLE profiles")
+
     @contextlib.asynccontextmanager
     async def down(self):
         away = self.file.rename(self.file.with_name("away"))
@@ -58,6 +62,15 @@ class TestSearch:
             ({"grape": "Shiraz"}, []),
             ({"grape": "Shiraz", "min_stock": 0}, [7]),
             ({"type": "red", "country": "France", "max_price": 20}, [3]),
+            ({"region": "piedmont"}, [1, 2]),
+            ({"region": "RIAS  BAIXAS"}, [8]),
+            ({"winery": "slate owl"}, [9]),
+            ({"min_vintage": 2017, "max_vintage": 2017}, [16, 15]),
+            ({"min_sweetness": 2, "max_sweetness": 3}, [14, 9, 15]),
+            ({"min_tannin": 3, "max_tannin": 4}, [6, 5]),
+            ({"min_acidity": 3, "max_acidity": 3}, [13, 5, 11]),
+            ({"min_body": 4, "max_body": 4}, [5, 16, 11]),
+            ({"query": "beef", "min_tannin": 5}, [2]),
             ({"query": " ", "country": "", "limit": 1}, [13]),
         ],
     )
@@ -80,6 +93,7 @@ class TestSearch:
     )
     async def test_a_wish_is_only_ever_text(self, shop, text):
         assert await found(shop, country=text) == await found(shop, grape=text) == []
+        assert await found(shop, region=text) == await found(shop, winery=text) == []
         assert await found(shop, query=text, country="Atlantis") == []
         assert 9 in await found(shop, query=f"curry {text}", country="Germany")
 
@@ -93,7 +107,28 @@ class TestSearch:
         await database.execute("DELETE FROM wines WHERE id = 17")
         assert 17 not in await found(shop, query="sushi")
 
-    @pytest.mark.parametrize("wrong", [{"query": "x" * 201}, {"type": "blue"}, {"limit": 51}, {"max_price": -1}])
+    async def test_a_database_without_profiles_gets_those_of_its_sample_wines(self, shop, database):
+        await database.forget_profiles()
+        await database.execute("UPDATE wines SET name = 'Our own' WHERE id = 2")
+        async with database.open() as upgraded:
+            assert await found(upgraded, region="Piedmont") == [1]
+            wines = await use(upgraded, "search_wines", country="Italy")
+            assert [(wine["winery"], wine["tannin"]) for wine in wines] == [("Three Lanterns Estate", 2), (None, None)]
+            await database.execute("DELETE FROM wines WHERE id = 1")
+            assert await database.execute("SELECT count(*) FROM profiles") == [(14,)]
+
+    @pytest.mark.parametrize(
+        "wrong",
+        [
+            {"query": "x" * 201},
+            {"type": "blue"},
+            {"limit": 51},
+            {"max_price": -1},
+            {"min_body": 6},
+            {"min_vintage": 19},
+            {"min_tannin": 4, "max_tannin": 2},
+        ],
+    )
     async def test_a_wrong_argument_is_named(self, shop, wrong):
         with pytest.raises(ToolError, match=f"Invalid arguments.*{next(iter(wrong))}"):
             await found(shop, **wrong)

@@ -66,6 +66,9 @@ class PostgresDatabase:
         finally:
             await db.close()
 
+    async def forget_profiles(self):
+        await self.execute("DROP TABLE profiles, queries")
+
     @contextlib.asynccontextmanager
     async def down(self):
         self.server.crash()
@@ -123,11 +126,39 @@ async def test_it_finds_by_meaning_what_a_search_by_words_cannot(shop, tmp_path)
 
 
 async def test_the_most_recent_queries_are_not_embedded_again(shop, endpoint, monkeypatch):
-    monkeypatch.setattr("natter.demo.postgres_index.CACHED_QUERIES", 2)
+    monkeypatch.setattr("natter.demo.postgres_cache.CACHED_QUERIES", 2)
     endpoint.requests.clear()
     for query in ["fish", "lamb", " fish ", "duck", "fish", "lamb"]:
         await found(shop, query=query)
     assert [request["input"][1:] for request in endpoint.requests] == [["fish"], ["lamb"], ["duck"], ["lamb"]]
+
+
+async def test_servers_share_the_cache_and_stock_and_price_stay_fresh(shop, database, endpoint):
+    async with database.open() as other:
+        first, second = await found(shop, query="grilled fish", limit=2)
+        await database.execute(f"UPDATE wines SET stock = 0 WHERE id = {first}")
+        await database.execute(f"UPDATE wines SET price = 99 WHERE id = {second}")
+        endpoint.requests.clear()
+        (wine,) = await use(other, "search_wines", query="Some grilled FISH, please!", limit=1)
+        assert (wine["id"], wine["price"], endpoint.requests) == (second, 99, [])
+        assert len(await found(other, query="grilled fish", type="red", limit=50)) == 6
+
+
+async def test_a_similar_query_gets_the_stored_ranking_until_a_wines_text_changes(shop, database):
+    await found(shop, query="a wine for grilled fish")
+    await database.execute("UPDATE queries SET ranking = '{16, 1}'")
+    assert await found(shop, query="wine to go with grilled fish") == [16, 1]
+    assert await found(shop, query="a wine for grilled steak") != [16, 1]
+    await database.execute("UPDATE wines SET notes = '' WHERE id = 3")
+    assert set(await found(shop, query="wine to go with grilled fish", limit=2)) == {8, 12}
+
+
+async def test_searches_that_race_keep_the_cache_within_its_size(shop, database, monkeypatch):
+    monkeypatch.setattr("natter.demo.postgres_cache.CACHED_QUERIES", 3)
+    results = await asyncio.gather(*[found(shop, query=query) for query in [*FITTING] * 2])
+    await found(shop, query="fish")
+    assert results[: len(FITTING)] == results[len(FITTING) :]
+    assert await database.execute("SELECT count(*) FROM queries") == [(3,)]
 
 
 @pytest.mark.parametrize(

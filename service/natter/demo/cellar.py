@@ -6,15 +6,33 @@ from typing import Literal, Protocol
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from natter.agent.errors import ToolError
 
 WineType = Literal["red", "white", "rose", "sparkling", "sweet"]
 
 NOT_ENOUGH = "Not enough stock"
+RANGES = ("vintage", "sweetness", "tannin", "acidity", "body")
+PROFILE_COLUMNS = "winery, region, sweetness, tannin, acidity, body"
+# A table of its own, so that servers and scripts which know only `wines` can share the database.
+PROFILES = """
+CREATE TABLE profiles (
+    wine_id integer PRIMARY KEY REFERENCES wines ON DELETE CASCADE, winery text, region text,
+    sweetness integer CHECK (sweetness BETWEEN 1 AND 5), tannin integer CHECK (tannin BETWEEN 1 AND 5),
+    acidity integer CHECK (acidity BETWEEN 1 AND 5), body integer CHECK (body BETWEEN 1 AND 5)
+)
+"""
+ADD_PROFILE = f"""
+INSERT INTO profiles ({PROFILE_COLUMNS}, wine_id) SELECT $1, $2, $3, $4, $5, $6, id FROM wines
+WHERE id = $7 AND name = $8
+"""
+_PROFILE_START = 10
 
 
 class Wine(Struct, frozen=True):
+    """The fields from `winery` on are its profile, which it may lack. The four tastes go from 1 to 5."""
+
     id: int
     name: str
     vintage: int
@@ -25,6 +43,22 @@ class Wine(Struct, frozen=True):
     stock: int
     goes_with: str
     notes: str
+    winery: str | None = None
+    region: str | None = None
+    sweetness: int | None = None
+    tannin: int | None = None
+    acidity: int | None = None
+    body: int | None = None
+
+    @property
+    def row(self) -> tuple[object, ...]:
+        """For the table `wines`."""
+        return astuple(self)[:_PROFILE_START]
+
+    @property
+    def profile_row(self) -> tuple[object, ...]:
+        """For `ADD_PROFILE`."""
+        return (*astuple(self)[_PROFILE_START:], self.id, self.name)
 
 
 class Filters(Struct, frozen=True):
@@ -37,6 +71,24 @@ class Filters(Struct, frozen=True):
     max_price: float | None
     min_stock: int
     limit: int
+    winery: str | None
+    region: str | None
+    min_vintage: int | None
+    max_vintage: int | None
+    min_sweetness: int | None
+    max_sweetness: int | None
+    min_tannin: int | None
+    max_tannin: int | None
+    min_acidity: int | None
+    max_acidity: int | None
+    min_body: int | None
+    max_body: int | None
+
+    def __post_init__(self) -> None:
+        for name in RANGES:
+            least, most = getattr(self, f"min_{name}"), getattr(self, f"max_{name}")
+            if least is not None and most is not None and least > most:
+                raise ToolError(f"Invalid arguments: min_{name} is above max_{name}.")
 
 
 class Order(Struct, frozen=True):

@@ -33,6 +33,15 @@ _COUNTRIES = {wine.country.lower(): wine.country for wine in _WINES} | {
     "australian": "Australia",
 }
 _GRAPES = {wine.grape.lower(): wine.grape for wine in _WINES}
+_REGIONS = {wine.region.lower(): wine.region for wine in _WINES if wine.region and wine.region.lower() not in _TYPES}
+_STYLES = {
+    "off-dry": {"min_sweetness": 2, "max_sweetness": 3},
+    "dry": {"max_sweetness": 2},
+    "tannic": {"min_tannin": 4},
+    "high acidity": {"min_acidity": 4},
+    "full-bodied": {"min_body": 4},
+    "light-bodied": {"max_body": 2},
+}
 _FOODS = {name: name for wine in _WINES for food in wine.goes_with.split(", ") for name in (food, food.split()[-1])}
 _PLACES = {"first": 0, "cheapest": 0, "second": 1, "third": 2, "fourth": 3, "fifth": 4, "last": -1}
 _NUMBERS = {"two": 2, "three": 3, "four": 4, "five": 5, "six": 6, "ten": 10, "twelve": 12, "dozen": 12}
@@ -106,6 +115,8 @@ def choose_call(wish: str, earlier_results: Iterable[str]) -> Call | None:
         "grape": _first_named(wish, _GRAPES),
         "query": _first_named(wish, _FOODS) or (described[1][:200] if described else None),
         "max_price": int(price[1]) if price else None,
+        "region": _first_named(wish, _REGIONS),
+        **(_first_named(wish, _STYLES) or {}),
     }
     wanted: dict[str, object] = {key: value for key, value in filters.items() if value is not None}
     return ("search_wines", wanted) if wanted or _BROWSE.search(wish) or _ORDER.search(wish) else None

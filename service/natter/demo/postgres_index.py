@@ -1,6 +1,5 @@
 """Keeps the wines' vectors in pgvector, all made by one model, and makes vectors of queries to match."""
 
-import collections
 from typing import NamedTuple
 
 import asyncpg
@@ -11,7 +10,6 @@ from natter.demo.cellar import Unavailable
 from natter.demo.embeddings import Embeddings, Fingerprint, Vector
 from natter.demo.postgres_pool import Pool, Transaction
 
-CACHED_QUERIES = 256
 _BATCH = 31  # with the probe, the 32 texts that some endpoints stop at
 
 # A wine is as near as its nearest passage. In one text, its name and origin would drown the dish that was asked for.
@@ -49,23 +47,13 @@ class Query(NamedTuple):
 class Index:
     def __init__(self, pool: Pool, embeddings: Embeddings) -> None:
         self._pool, self._embeddings = pool, embeddings
-        self._cache: collections.OrderedDict[str, Query] = collections.OrderedDict()
 
-    async def query(self, text: str) -> Query:
-        """First embeds the wines that are new or changed. No transaction is open while the endpoint works."""
+    async def update(self) -> None:
+        """Embeds the wines that are new or changed."""
         async with self._pool.transaction() as db:
-            model_id = await db.fetchval("SELECT id FROM embedding_model")
             stale = await db.fetch(_STALE)
         for start in range(0, len(stale), _BATCH):
             await self._add(stale[start : start + _BATCH])
-        query = self._cache.get(text)
-        if query is None or query.model_id != model_id:
-            query = await self._embed_query(text)
-        self._cache[text] = query
-        self._cache.move_to_end(text)
-        if len(self._cache) > CACHED_QUERIES:
-            self._cache.popitem(last=False)
-        return query
 
     async def _add(self, passages: list[asyncpg.Record]) -> None:
         model, vectors = await self._embeddings.embed([row["passage"] for row in passages])
@@ -73,7 +61,7 @@ class Index:
             model_id, pairs = await _id_of(db, model), zip(passages, vectors, strict=True)
             await db.executemany(_STORE, [(*row, model_id, _as_text(vector)) for row, vector in pairs])
 
-    async def _embed_query(self, text: str) -> Query:
+    async def embed(self, text: str) -> Query:
         model, (vector,) = await self._embeddings.embed([text])
         async with self._pool.transaction() as db:
             return Query(await _id_of(db, model), _as_text(vector))

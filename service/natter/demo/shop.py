@@ -24,6 +24,8 @@ MAX_WINES = 50
 
 _Words = Annotated[str, Meta(max_length=200)]
 _Euros = Annotated[float, Meta(ge=0, le=1e6)]
+_Year = Annotated[int, Meta(ge=1000, le=9999)]
+_Level = Annotated[int, Meta(ge=1, le=5)]
 
 
 class Shop:
@@ -45,9 +47,36 @@ class Shop:
         max_price: Annotated[_Euros | None, "In euros a bottle"] = None,
         min_stock: Annotated[int, Meta(ge=0, le=1_000_000), "Bottles needed; 0 also finds what is sold out"] = 1,
         limit: Annotated[int, Meta(ge=1, le=MAX_WINES)] = 5,
+        winery: Annotated[_Words | None, "Its name, or a part of it"] = None,
+        region: Annotated[_Words | None, "In English, such as Burgundy"] = None,
+        min_vintage: Annotated[_Year | None, "For one year, give it as max_vintage too"] = None,
+        max_vintage: _Year | None = None,
+        min_sweetness: Annotated[_Level | None, "1 is dry, 3 off-dry, 5 very sweet"] = None,
+        max_sweetness: _Level | None = None,
+        min_tannin: Annotated[_Level | None, "1 is none, 5 very firm"] = None,
+        max_tannin: _Level | None = None,
+        min_acidity: Annotated[_Level | None, "1 is soft, 5 very crisp"] = None,
+        max_acidity: _Level | None = None,
+        min_body: Annotated[_Level | None, "1 is light, 5 full"] = None,
+        max_body: _Level | None = None,
     ) -> list[Wine]:
         """Finds wines in the made-up catalogue: the best match for the query first, or without one the cheapest."""
-        filters = Filters(type, _text(country) or None, _text(grape) or None, min_price, max_price, min_stock, limit)
+        country, grape, winery, region = (_text(name) or None for name in (country, grape, winery, region))
+        tastes = (min_sweetness, max_sweetness, min_tannin, max_tannin, min_acidity, max_acidity, min_body, max_body)
+        filters = Filters(
+            type,
+            country,
+            grape,
+            min_price,
+            max_price,
+            min_stock,
+            limit,
+            winery,
+            region,
+            min_vintage,
+            max_vintage,
+            *tastes,
+        )
         return await self._cellar.search(filters, _text(query))
 
     async def reserve(

@@ -8,10 +8,22 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from msgspec.structs import asdict, astuple
+from msgspec.structs import asdict
 
 from natter.agent.errors import ToolError
-from natter.demo.cellar import Filters, Order, Reservation, Unavailable, Wine, catalogue, check_stock
+from natter.demo.cellar import (
+    ADD_PROFILE,
+    PROFILE_COLUMNS,
+    PROFILES,
+    RANGES,
+    Filters,
+    Order,
+    Reservation,
+    Unavailable,
+    Wine,
+    catalogue,
+    check_stock,
+)
 
 _LOCK_WAIT_S = 10
 _FILLERS = {"a", "an", "and", "at", "for", "from", "i", "in", "of", "or", "that", "the", "to", "wine", "with"}
@@ -37,6 +49,9 @@ AFTER UPDATE OF id, name, type, grape, country, goes_with, notes ON wines BEGIN
     REPLACE INTO words (rowid, description) SELECT * FROM descriptions WHERE id = new.id;
 END;
 """
+_FORGET_PROFILES = """
+CREATE TRIGGER wine_removed AFTER DELETE ON wines BEGIN DELETE FROM profiles WHERE wine_id = old.id; END
+"""
 _FILTERS = """
     stock >= :min_stock
     AND (:type IS NULL OR type = :type)
@@ -44,10 +59,16 @@ _FILTERS = """
     AND (:grape IS NULL OR casefold(grape) = casefold(:grape))
     AND (:min_price IS NULL OR price >= :min_price)
     AND (:max_price IS NULL OR price <= :max_price)
-"""
-_CHEAPEST = f"SELECT * FROM wines WHERE {_FILTERS} ORDER BY price, id LIMIT :limit"
+    AND (:winery IS NULL OR instr(unaccented(winery), unaccented(:winery)))
+    AND (:region IS NULL OR instr(unaccented(region), unaccented(:region)))
+""" + "".join(
+    f" AND (:min_{name} IS NULL OR {name} >= :min_{name}) AND (:max_{name} IS NULL OR {name} <= :max_{name})"
+    for name in RANGES
+)
+_WINES = f"SELECT wines.*, {PROFILE_COLUMNS} FROM wines LEFT JOIN profiles ON wine_id = id"
+_CHEAPEST = f"{_WINES} WHERE {_FILTERS} ORDER BY price, id LIMIT :limit"
 _BEST_MATCH = f"""
-SELECT wines.* FROM words JOIN wines ON id = words.rowid
+{_WINES} JOIN words ON id = words.rowid
 WHERE words MATCH :words AND {_FILTERS} ORDER BY rank, price, id LIMIT :limit
 """
 _RESERVATION = """
@@ -85,7 +106,13 @@ class SqliteCellar:
         with self._connection(mode="rwc") as db:
             db.executescript(f"BEGIN IMMEDIATE; {_SCHEMA}")
             if not db.execute("SELECT 1 FROM wines").fetchone():
-                db.executemany("INSERT INTO wines VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", map(astuple, catalogue()))
+                db.executemany(
+                    "INSERT INTO wines VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", [wine.row for wine in catalogue()]
+                )
+            if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'profiles'").fetchone():
+                db.execute(PROFILES)
+                db.execute(_FORGET_PROFILES)  # SQLite cascades only for a connection that asks for it
+                db.executemany(ADD_PROFILE.replace("$", "?"), [wine.profile_row for wine in catalogue()])
 
     def _search(self, filters: Filters, query: str) -> list[Wine]:
         with self._connection() as db:
@@ -110,9 +137,14 @@ class SqliteCellar:
             with contextlib.closing(sqlite3.connect(address, timeout=_LOCK_WAIT_S, uri=True)) as db, db:
                 db.row_factory = sqlite3.Row
                 db.create_function("casefold", 1, lambda text: text and text.casefold(), deterministic=True)
+                db.create_function("unaccented", 1, _unaccented, deterministic=True)
                 yield db
         except sqlite3.Error as error:
             raise Unavailable(f"The shop's database is unavailable: {error}.") from None
+
+
+def _unaccented(text: str | None) -> str | None:
+    return text and re.sub(r"[\u0300-\u036f]", "", unicodedata.normalize("NFD", text.lower()))
 
 
 def _any_word_of(query: str) -> str:
