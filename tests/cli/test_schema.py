@@ -6,7 +6,9 @@ from pathlib import Path
 
 import jsonschema_rs
 import pytest
+import yaml
 
+import natter.demo
 from natter.cli.schema import Subject, schema
 from tests.agents import look
 
@@ -27,6 +29,13 @@ def test_the_shipped_configurations_fit_and_wrong_ones_do_not(capsys):
         validator.validate(tomllib.loads(path.read_text()))
     for wrong in [{"agnet": {}}, {"agent": {"max_turns": 0}}, {"llm": {"api": "x"}}, {"nats": {"prefix": "a b"}}]:
         assert not validator.is_valid(wrong), wrong
+
+
+def test_the_sommeliers_evals_fit_and_a_misspelt_check_does_not(capsys):
+    validator = jsonschema_rs.validator_for(printed(Subject.evals, capsys))
+
+    validator.validate(yaml.safe_load(Path(natter.demo.__file__).with_name("evals.yaml").read_text()))
+    assert not validator.is_valid({"cases": [{"name": "a", "expect": {"contians": "x"}}]})
 
 
 async def test_what_passes_over_nats_fits_its_definition(rig, capsys):

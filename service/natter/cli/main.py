@@ -15,6 +15,7 @@ from natter.cli.dead import dead
 from natter.cli.demo import demo
 from natter.cli.dev import dev, init
 from natter.cli.doctor import doctor
+from natter.cli.evals import case, evaluate
 from natter.cli.explain import explain
 from natter.cli.gateway import gateway
 from natter.cli.memory import memory
@@ -45,10 +46,12 @@ app.command()(watch)
 app.command()(status)
 app.command()(usage)
 app.command()(explain)
+app.command("eval")(evaluate)
 app.add_typer(approvals)
 app.add_typer(dead)
 app.add_typer(demo)
 app.command()(doctor)
+sessions.command()(case)
 app.add_typer(sessions)
 app.add_typer(memory)
 app.command()(schema)

@@ -21,8 +21,8 @@ from natter.session.state import State
 from natter.tools.catalogue import LOAD_SKILL
 from natter.tools.schema import ArgumentSchema
 
-_HANDOFF = "transfer_to_"
-_HELPER = "ask_"
+HANDOFF_PREFIX = "transfer_to_"
+HELPER_PREFIX = "ask_"
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,50}")  # it has to fit into a tool's name
 _MAX_TASK_CHARS = 50_000
 _NOTHING = ArgumentSchema({})
@@ -135,7 +135,7 @@ def _without(tools: tuple[Tool, ...], names: frozenset[str]) -> tuple[Tool, ...]
 
 def handed_to(setup: Setup, branch: Branch) -> str | None:
     """The agent that the last batch of calls hands over to, unless it has taken over. Of several, the last stands."""
-    names = {_HANDOFF + name for name in setup.agents}
+    names = {HANDOFF_PREFIX + name for name in setup.agents}
     handoffs = [one.tool_name for one in last_batch(branch.messages)[1] if one.tool_name in names and not one.is_error]
     return setup.agent_of(branch).handoffs.get(handoffs[-1]) if handoffs else None
 
@@ -146,7 +146,7 @@ def _handoff(name: str, agent: NamedAgent) -> Tool:
 
     description = f"Hands the conversation over to the agent {name}. {agent.description}".strip()
     label = f"Hand over to {name}"
-    return Tool(_HANDOFF + name, description, _NOTHING.schema, execute, _NOTHING.prepare, label, read_only=True)
+    return Tool(HANDOFF_PREFIX + name, description, _NOTHING.schema, execute, _NOTHING.prepare, label, read_only=True)
 
 
 def _helper(name: str, agent: NamedAgent) -> Tool:
@@ -156,4 +156,4 @@ def _helper(name: str, agent: NamedAgent) -> Tool:
         return ToolResult([], waits_for="helper")
 
     description = f"Gives the agent {name} a task, and returns its answer. {agent.description}".strip()
-    return Tool(_HELPER + name, description, _TASK.schema, execute, _TASK.prepare, f"Ask {name}", read_only=True)
+    return Tool(HELPER_PREFIX + name, description, _TASK.schema, execute, _TASK.prepare, f"Ask {name}", read_only=True)

@@ -12,6 +12,7 @@ from natter.bus.connection import Connection
 from natter.bus.index import Index
 from natter.bus.jetstream import JetStream
 from natter.bus.journal import JetStreamJournal
+from natter.conversation.prompts import Prompt
 from natter.protocol.subjects import Names, SessionId, check_thread, to_token
 from natter.reports.explain import Explanation, find_run, rebuild
 from natter.reports.flags import FlaggedThreads, FlagKind, Flags
@@ -89,10 +90,17 @@ class Reports:
             return Explanation(sender_id, thread_id, run.id, None, steps, [])
         if not 1 <= turn <= len(run.calls):
             raise AgentError("not_found", f"this run has no turn {turn}; its last is {len(run.calls)}")
-        version = run.calls[turn - 1].info.version
-        prompt = await read_prompt(self._js, self._names, version) if version else None
-        request, caveats = rebuild(run, turn, prompt, tree)
+        request, caveats = rebuild(run, turn, await self.prompt(run.calls[turn - 1].info.version), tree)
         return Explanation(sender_id, thread_id, run.id, request, steps, caveats)
+
+    async def prompt(self, version: str) -> Prompt | None:
+        return await read_prompt(self._js, self._names, version) if version else None
+
+    async def helpers(self, sender_id: str, thread_id: str) -> dict[str, Step]:
+        """The steps of all the thread's helpers, by the IDs of their calls."""
+        session = _session(sender_id, thread_id)
+        steps = await self._with_helpers(session, Steps(await self._all_items(session.token)))
+        return {step.id: step for step in steps if step.kind == "helper"}
 
     async def _with_helpers(self, session: SessionId, fold: Steps, shown: set[str] | None = None) -> list[Step]:
         """The steps with these IDs, or all, and within each helper its own."""

@@ -118,7 +118,7 @@ class Service:
                 max_bytes=config.limits.file_bytes,
             ),
             replica=_replica_name(),
-            servers=_server_texts(self.catalogue, self._resources),
+            servers=server_texts(self.catalogue, self._resources),
         )
         self.setup.agents = define_agents(self.setup, config.agents)
         self.sessions: Actors | None = None
@@ -342,7 +342,7 @@ def _replica_name() -> str:
     return f"{re.sub(r'[^A-Za-z0-9]+', '-', socket.gethostname())[-40:]}-{new_id()[:8]}"
 
 
-def _server_texts(catalogue: Catalogue, resources: "ResourceLibrary | None") -> ServerTexts | None:
+def server_texts(catalogue: Catalogue, resources: "ResourceLibrary | None") -> ServerTexts | None:
     offers = [source.offers for source in catalogue.sources if isinstance(source, McpServer)]
     return ServerTexts(offers, lambda: resources.templates if resources else ()) if offers else None
 

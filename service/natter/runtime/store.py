@@ -22,6 +22,7 @@ from natter.bus.storage import StorageFull, is_out_of_room, is_reserve_spent, sp
 from natter.bus.streams import read_inbox
 from natter.cluster.membership import read_members
 from natter.protocol.subjects import Names, SessionId, to_token
+from natter.reports.reader import Reports
 from natter.runtime.indexer import summary_of
 from natter.runtime.reindex import Reindex, Report, stored_sessions
 from natter.session.entries import Entry
@@ -63,6 +64,10 @@ class JetStreamStore(Store):
     def memories(self) -> MemoryKeeper:
         """The same that the service keeps."""
         return JetStreamKeeper(self._js, self._names)
+
+    @property
+    def reports(self) -> Reports:
+        return Reports(self._js.connection, self._names.prefix)
 
     async def list(self) -> list[str]:
         return sorted({session.sender_id for session in await self.sessions()})
