@@ -9,9 +9,9 @@ SLOW_TESTS := tests/real_model tests/bench tests/deploy tests/mcp/official tests
 # Tests start many processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-# The chat page needs the gateway. Without a nats-server of its own, a machine with Docker runs the official image.
+# The chat page needs the gateway, and a PDF needs files. Without a nats-server of its own, a machine with Docker runs the official image.
 COMMA := ,
-DEMO_EXTRAS = gateway $(if $(NATS_SERVER)$(shell command -v nats-server),,$(if $(shell command -v docker),docker))
+DEMO_EXTRAS = gateway files $(if $(NATS_SERVER)$(shell command -v nats-server),,$(if $(shell command -v docker),docker))
 
 .PHONY: bench demo install test check check-deploy test-frontends test-mcp test-real-model test-sommelier chaos constraints vendor
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from natter import Client
 from natter.agent.errors import ToolError
 from natter.demo import customer
 from natter.demo.model import scripted_model
@@ -57,6 +58,14 @@ class TestCustomers:
         answered, sent, approved, declined, bottles = map(int, re.findall(r"\d+", command.output)[1:6])
         assert answered == sent >= 16 and approved + declined == 8 and declined > 0
         assert await database.execute("SELECT count(*), sum(bottles) FROM reservations") == [(approved, bottles)]
+
+
+async def test_it_remembers_a_taste_in_another_thread_and_reads_a_menu(rig, start_agent):
+    await start_agent()
+    assert await rig.answer("ann", "I love Malbec.") == "I will remember that."
+    async with Client("ann", rig.nats_url, prefix=rig.prefix) as client:
+        assert (await client.thread("dinner").ask("What do you recommend?")).text.count("Argentina") == 1
+        assert "lamb" in (await client.ask("What goes with this?", files=["config/menu.pdf"])).text
 
 
 async def test_a_large_order_waits_for_the_shop_while_the_chat_goes_on_and_a_reminder_arrives(rig, start_agent, shop):  # noqa: F811

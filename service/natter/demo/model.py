@@ -54,6 +54,8 @@ _REMIND = re.compile(r"\bremind me\b", re.IGNORECASE)
 _DELAY = re.compile(r"\s*\bin (\d{1,3}|an?) (second|minute|hour|day)s?\b", re.IGNORECASE | re.ASCII)
 _SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400}
 _NOT_FROM_THE_USER = re.compile(r"\[Not from the user: (?:(a reminder)[^\]]*\]|.*?\]\n)\s*(.*)", re.DOTALL)
+_TASTE = re.compile(r"\Ai (?:love|prefer) [\w ]{1,100}(?=\.?\Z)", re.IGNORECASE)
+_REMEMBERED = re.compile(r'\A\[Not from the user: facts .*"text":"I \w+ ([\w ]+)"', re.DOTALL | re.IGNORECASE)
 _SERVING = re.compile(r"\b(serve|serving|temperature|chill|decant|glasses)\b")
 _SERVING_ADVICE = re.compile(r"\A<skill .*^## Serving$(.*?)^(?:##|</skill>)", re.DOTALL | re.MULTILINE)
 _RESULT: msgspec.json.Decoder[list[Wine] | Reservation] = msgspec.json.Decoder(list[Wine] | Reservation)
@@ -92,17 +94,20 @@ def _answer(pace_s: float, request: dict[str, Any]) -> Answer:
     if news := _NOT_FROM_THE_USER.match(last.text):  # a reminder is due, or the shop has decided on an order
         return say(f"A reminder: {news[2]}" if news[1] else explain(news[2]), pace_s=pace_s)
     results = (message.text for message in reversed(earlier) if message.role == "tool")
-    if request.get("tools") and (chosen := choose_call(last.text, results)):
+    taste = next((found[1] for message in earlier if (found := _REMEMBERED.match(message.text))), "")
+    if request.get("tools") and (chosen := choose_call(last.text, results, taste)):
         return call(*chosen)
     return say(HELP, pace_s=pace_s)
 
 
-def choose_call(wish: str, earlier_results: Iterable[str]) -> Call | None:
+def choose_call(wish: str, earlier_results: Iterable[str], taste: str = "") -> Call | None:
     """The tool and its arguments, if the wish has a keyword. `earlier_results` come newest first."""
     if _REMIND.search(wish) and (delay := _DELAY.search(wish)):
         seconds = (int(delay[1]) if delay[1].isdecimal() else 1) * _SECONDS[delay[2].casefold()]
         text = _REMIND.split(_DELAY.sub("", wish), 1)[-1].strip().removeprefix("to ")
         return "set_reminder", {"text": text, "at": timestamp(time.time() + seconds)}
+    if told := _TASTE.match(wish):
+        return "remember", {"text": told[0]}
     wish = wish.lower()
     if _ORDER.search(wish) and (wine := _wine_meant(wish, earlier_results)):
         return "reserve", {"wine_id": wine.id, "bottles": _bottles(wish.replace(_short_name(wine), ""))}
@@ -119,7 +124,9 @@ def choose_call(wish: str, earlier_results: Iterable[str]) -> Call | None:
         **(_first_named(wish, _STYLES) or {}),
     }
     wanted: dict[str, object] = {key: value for key, value in filters.items() if value is not None}
-    return ("search_wines", wanted) if wanted or _BROWSE.search(wish) or _ORDER.search(wish) else None
+    if not (wanted or _BROWSE.search(wish) or _ORDER.search(wish)):
+        return None
+    return ("search_wines", wanted) if wanted or not taste else choose_call(f"something with {taste}", ())
 
 
 def explain(result: str) -> str:
@@ -127,6 +134,8 @@ def explain(result: str) -> str:
         return f"This is how we serve wine:\n\n{advice[1].strip()}"
     if result.startswith('{"schedule_id"'):
         return "I will remind you."
+    if result.startswith("Saved with the id"):
+        return "I will remember that."
     match _read(result):
         case Reservation(id=number, name=name, bottles=bottles, total=total):
             return f"I have set aside {bottles} x **{name}**, €{total:.2f} in all. Your reservation is number {number}."

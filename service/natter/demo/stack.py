@@ -61,6 +61,7 @@ async def run_stack(overrides: Mapping[str, str], *, pace_s: float | None = None
             "NATTER_TOOLS__APPROVAL": "reserve",
             "NATTER_TOOLS__PYTHON": json.dumps(["natter.tools.reminders", "natter.tools.clock"]),
             "NATTER_AGENT__HOOKS": "natter.demo.orders",
+            "NATTER_MEMORY__ENABLED": "true",
             "NATTER_MCP__0__NAME": "cellar",
             "NATTER_MCP__0__SUBJECT": SUBJECT,
         }
