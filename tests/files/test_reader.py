@@ -85,6 +85,8 @@ async def test_a_photo_that_fits_is_untouched_and_one_with_too_many_bytes_is_pac
     small = photo((400, 300))
     assert await read(small) == Image.from_bytes(small)
     noise = Pillow.frombytes("RGB", (1200, 1200), random.Random(0).randbytes(1200 * 1200 * 3))
+    webp = saved(noise.crop((0, 0, 500, 500)), "WEBP")  # its header alone does not tell
+    assert await read(webp) == Image.from_bytes(webp)
     packed = await read(saved(noise, "PNG", compress_level=0))
     assert len(packed.url) < 5_000_000 and opened(packed.url).size == (1200, 1200)
 

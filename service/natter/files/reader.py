@@ -27,7 +27,6 @@ _MAX_NAME_CHARS = 200
 _PHOTO_BYTES = 3_750_000  # 5 MB as base64, the lowest limit among providers
 _WHOLE_PDF_BYTES = 10 << 20
 _HEADER_CHARS = 128 << 10
-_ORIENTATION = 0x0112
 _TEXT_SUFFIXES = (".txt", ".md", ".markdown", ".csv", ".tsv", ".json", ".jsonl")
 _NO_TEXT = "(This page has no text. It may be blank, or a scan.)"
 _WORKER_VARIABLES = ("PYTHON", "LD_LIBRARY_PATH", "HOME", "SYSTEMROOT")  # and none of the service's secrets
@@ -190,16 +189,14 @@ def _text(data: bytes, name: str, is_named_text: bool) -> str:
 
 
 def _fits(url_start: str, side: int) -> bool | None:
-    """Whether the photo is upright and small enough, by its header alone. None if that makes no sense."""
+    """Spares most photos a worker. None if the header makes no sense."""
     from PIL import Image as Pillow
     from PIL import UnidentifiedImageError
 
     encoded = url_start.partition(",")[2]
     try:
         data = base64.b64decode(encoded[: len(encoded) // 4 * 4])
-        photo = Pillow.open(io.BytesIO(data), formats=["JPEG", "PNG", "GIF", "WEBP"])
-        (exif := Pillow.Exif()).load(photo.info.get("exif", b""))
-        return max(photo.size) <= side and exif.get(_ORIENTATION, 1) <= 1
+        return worker.fits(Pillow.open(io.BytesIO(data), formats=worker.PHOTO_FORMATS), side)
     except UnidentifiedImageError:
         return None
     except Pillow.DecompressionBombError:

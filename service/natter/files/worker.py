@@ -9,7 +9,12 @@ import io
 import json
 import os
 import sys
+from typing import TYPE_CHECKING
 
+if TYPE_CHECKING:
+    from PIL import Image
+
+PHOTO_FORMATS = ["JPEG", "PNG", "GIF", "WEBP"]
 REFUSED = 3
 """The exit status when standard output holds the cause instead of the result."""
 
@@ -36,16 +41,26 @@ def pdf_pages(data: bytes, max_chars: int) -> bytes:
     return json.dumps(pages).encode()
 
 
+def fits(photo: "Image.Image", side: int) -> bool:
+    """Whether it is upright and small enough, by its header alone."""
+    from PIL import ExifTags, Image
+
+    (exif := Image.Exif()).load(photo.info.get("exif", b""))
+    return max(photo.size) <= side and exif.get(ExifTags.Base.Orientation) not in range(2, 9)
+
+
 def scaled_photo(data: bytes, side: int, max_bytes: int) -> bytes:
-    """Upright and within both limits, without its metadata. Nothing, if even its header cannot be read."""
+    """Upright and within both limits. Nothing, if even its header cannot be read."""
     from PIL import Image, ImageOps
 
     Image.MAX_IMAGE_PIXELS = None  # the limit on memory stands in; a large JPEG is decoded at a fraction of its size
     try:
-        source = Image.open(io.BytesIO(data), formats=["JPEG", "PNG", "GIF", "WEBP"])
+        source = Image.open(io.BytesIO(data), formats=PHOTO_FORMATS)
     except (OSError, ValueError):
         return b""
     try:
+        if fits(source, side) and len(data) <= max_bytes:
+            return data
         is_lossless, scale = source.format in ("PNG", "GIF"), min(1, side / max(source.size))
         source.draft(None, (max(1, int(source.width * scale)), max(1, int(source.height * scale))))
         ImageOps.exif_transpose(source, in_place=True)
