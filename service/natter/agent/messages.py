@@ -19,6 +19,9 @@ PERSON = "person"
 NOT_APPROVED = "The call was not approved, and was not run"
 """How the result of a denied call starts."""
 
+MOMENT = "natter.moment"
+"""The `custom_type` of a note with the time and chosen metadata. Its `details` are that metadata."""
+
 READ_FILE = "read_attachment"
 PAGE_CHARS = 10_000
 
@@ -275,7 +278,7 @@ def last_prompts(messages: Sequence[Message]) -> list[int]:
     found = []
     for index in reversed(range(len(messages))):
         message = messages[index]
-        if isinstance(message, UserMessage | CustomMessage):
+        if isinstance(message, UserMessage) or (isinstance(message, CustomMessage) and message.custom_type != MOMENT):
             found.append(index)
         elif isinstance(message, AssistantMessage) and not message.calls and not message.is_empty:
             break

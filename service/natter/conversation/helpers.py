@@ -179,8 +179,9 @@ class _Helper:
     async def load(self) -> "Conversation":
         await self._writer.save()  # no helper acts before its parent's journal has it
         setup, session = self._helpers.setup, await self._host.load_helper(self._start.helper_id)
-        agents = _guarded_by(setup.agent_of(self._parent.session.state.branch).hooks, setup.agents)
-        setup = dataclasses.replace(setup, depth=setup.depth + 1, agents=agents)
+        parent = self._parent.session.state
+        agents = _guarded_by(setup.agent_of(parent.branch).hooks, setup.agents)
+        setup = dataclasses.replace(setup, depth=setup.depth + 1, agents=agents, known_metadata=parent.known_metadata)
         self.conversation = type(self._parent)(setup, self._writer.name, session, self, self._helpers.limits)
         if self._helpers.is_suspended:
             self.conversation.suspend()

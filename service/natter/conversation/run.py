@@ -43,6 +43,7 @@ from natter.conversation.context import RunContext
 from natter.conversation.discovery import activate
 from natter.conversation.files import RunFiles
 from natter.conversation.job import Job, joined
+from natter.conversation.moment import note_moment
 from natter.conversation.queue import InputQueue
 from natter.conversation.schedules import Scheduler
 from natter.conversation.setup import Setup, findable_tools
@@ -82,6 +83,7 @@ class AgentRun(Job):
         self.seconds = 0.0
         self._queue, self._fresh = queue, fresh
         self._inherited: dict[str, Any] | None = None
+        self._is_woken = bool(cause or state.parked_on)
         if not state.parked_on:
             self.emit(AgentStart(self.input_ids, not (fresh or cause), self.inputs[0].cause))
             waits.announce()
@@ -182,7 +184,10 @@ class AgentRun(Job):
         if not self.session.state.paused:
             self._check_limits()
         open_turn(self, self.state.turns + 1)
-        for one in self._fresh or await (queue.take_next if gave_way else queue.take_steering)(self.writer):
+        admitted = self._fresh or await (queue.take_next if gave_way else queue.take_steering)(self.writer)
+        if self.setup.settings.prompt_time or self.setup.settings.prompt_metadata:
+            self._note_moment(admitted)
+        for one in admitted:
             self._admit(one)
         assert self.session.state.run
         self._fresh, self.state = (), self.session.state.run
@@ -226,6 +231,12 @@ class AgentRun(Job):
             check_retries(self)
         if self.state.turns > settings.max_repeats:
             check_repeats(self.messages, settings.max_repeats)
+
+    def _note_moment(self, admitted: Sequence[Input]) -> None:
+        is_due, self._is_woken = self._is_woken or bool(admitted), False
+        if is_due or self.state.turns:  # before the first turn, `before_run` expects the sender's messages last
+            metadata = merged_metadata(joined(self.run_id, one) for one in admitted)
+            note_moment(self.setup, self.session, metadata, is_due=is_due)
 
     def _admit(self, one: Input) -> None:
         if one.message:

@@ -14,6 +14,7 @@ from natter.agent.hooks import HookChain, RunInfo
 from natter.agent.messages import AssistantMessage, Content, CustomMessage, File, Image, Text, ToolMessage, text_of
 from natter.agent.text import parse_json
 from natter.conversation.commands import appended_message, result_content
+from natter.conversation.moment import chosen_metadata
 from natter.conversation.setup import Setup
 from natter.protocol.inputs import Append, Approve, Compact, GiveFeedback, Input, Resolve, Schedule, SetLabel, SetName
 
@@ -39,6 +40,8 @@ async def screen(setup: Setup, hooks: HookChain, sender_id: str, one: Input) -> 
     """
     info = RunInfo(sender_id, "", [one.id], one.metadata or {}, one.thread_id)
     before = one.message, one.command
+    if not one.from_operator and (chosen := chosen_metadata(setup.settings, info.metadata)):
+        await _screen_definition(hooks, info, "metadata", msgspec.json.encode(chosen).decode())
     if one.command:
         await _screen_command(setup, hooks, info, one)
     elif one.message and "check_input" in hooks:

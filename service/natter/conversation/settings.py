@@ -1,5 +1,6 @@
 """The `[agent]` and `[budget]` sections."""
 
+import zoneinfo
 from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, field
@@ -28,6 +29,9 @@ class NamedAgent(Section, frozen=True):
 class AgentSettings(Section, frozen=True):
     name: Name = "natter"
     system_prompt: str = "You are a helpful assistant."
+    prompt_time: bool = False
+    timezone: Name = "UTC"
+    prompt_metadata: tuple[Name, ...] = ()
     max_turns: Count = 25
     max_repeats: Count = 5
     max_output_retries: Annotated[int, Meta(ge=0)] = 2
@@ -55,6 +59,15 @@ class AgentSettings(Section, frozen=True):
     helpers: tuple[Name, ...] = ()
     max_handoffs: Count = 5
     max_helper_depth: Annotated[int, Meta(ge=1, le=8)] = 2
+
+    def __post_init__(self) -> None:
+        if self.prompt_time or self.timezone != "UTC":
+            try:
+                zoneinfo.ZoneInfo(self.timezone)
+            except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+                raise ValueError(
+                    f"`timezone` {self.timezone!r} is not an IANA time zone, such as Europe/Rome"
+                ) from None
 
 
 class Budget(Section, frozen=True):

@@ -130,6 +130,8 @@ class Setup:
     agents: Mapping[str, AgentDefinition] = field(default_factory=dict)
     depth: int = 0
     """0 for a thread, 1 for its helpers, 2 for theirs."""
+    known_metadata: dict[str, Any] = field(default_factory=dict)
+    """For a helper: what the model that asked it was told of the sender."""
 
     def agent_of(self, branch: Branch) -> AgentDefinition:
         """A stored handoff may name an agent that the operator has since removed."""

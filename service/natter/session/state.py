@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from natter.agent.messages import AssistantMessage, ToolMessage, Usage
+from natter.agent.messages import MOMENT, AssistantMessage, ToolMessage, Usage
 from natter.agent.state import (
     CALL_RESULT,
     ApprovalAsked,
@@ -138,6 +138,8 @@ class State(Struct):
     paused: bool = False
     has_notes: bool = False
     helpers: dict[str, Helper] = {}
+    known_metadata: dict[str, Any] = {}
+    """What the model was last told of the sender's metadata, on any branch."""
 
     def apply(self, item: Item, position: int) -> "State":
         """The state after the item, which lies past `position`. Only a deletion gives a new object."""
@@ -279,6 +281,8 @@ class State(Struct):
             self.run.prepared = None
         elif isinstance(entry, CustomMessageEntry):
             self.has_notes |= entry.custom_type == NOTE
+            if entry.custom_type == MOMENT and isinstance(entry.details, dict):
+                self.known_metadata = entry.details
             if entry.custom_type == CALL_RESULT and self.run and self.run.late_call_id:
                 self.run.close_call(self.run.late_call_id)
                 self.run.late_call_id = None
