@@ -10,8 +10,9 @@ import pytest
 from natter import Client
 from natter.agent.errors import ToolError
 from natter.demo import customer
-from natter.demo.model import scripted_model
+from natter.demo.model import APOLOGY, scripted_model
 from natter.demo.shop import SUBJECT
+from natter.demo.stack import COMPLAINTS
 from natter.testing import NatsServer, ToolServer
 from tests.cli.program import natter
 from tests.demo.support import stock
@@ -66,6 +67,16 @@ async def test_it_remembers_a_taste_in_another_thread_and_reads_a_menu(rig, star
     async with Client("ann", rig.nats_url, prefix=rig.prefix) as client:
         assert (await client.thread("dinner").ask("What do you recommend?")).text.count("Argentina") == 1
         assert "lamb" in (await client.ask("What goes with this?", files=["config/menu.pdf"])).text
+
+
+async def test_a_complaint_goes_to_a_second_agent_which_hands_back(rig, start_agent):
+    await start_agent()
+
+    replies = [await rig.ask("ann", text) for text in ("My Malbec was corked.", "I want a refund!", "A red under 30?")]
+
+    assert [reply["agent"] for reply in replies] == ["complaints", "complaints", "default"]
+    assert text_of(replies[0]) == APOLOGY and "From our made-up cellar" in text_of(replies[2])
+    assert CONFIG["agents"] == {"complaints": COMPLAINTS}
 
 
 async def test_a_large_order_waits_for_the_shop_while_the_chat_goes_on_and_a_reminder_arrives(rig, start_agent, shop):  # noqa: F811

@@ -56,6 +56,8 @@ _SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400}
 _NOT_FROM_THE_USER = re.compile(r"\[Not from the user: (?:(a reminder)[^\]]*\]|.*?\]\n)\s*(.*)", re.DOTALL)
 _TASTE = re.compile(r"\Ai (?:love|prefer) [\w ]{1,100}(?=\.?\Z)", re.IGNORECASE)
 _REMEMBERED = re.compile(r'\A\[Not from the user: facts .*"text":"I \w+ ([\w ]+)"', re.DOTALL | re.IGNORECASE)
+_COMPLAINT = re.compile(r"\b(complain\w*|corked|broken|refund|spoil[te]d?)\b", re.IGNORECASE)
+_HANDED_OVER = "The conversation is now with the agent"
 _SERVING = re.compile(r"\b(serve|serving|temperature|chill|decant|glasses)\b")
 _SERVING_ADVICE = re.compile(r"\A<skill .*^## Serving$(.*?)^(?:##|</skill>)", re.DOTALL | re.MULTILINE)
 _RESULT: msgspec.json.Decoder[list[Wine] | Reservation] = msgspec.json.Decoder(list[Wine] | Reservation)
@@ -65,6 +67,7 @@ HELP = (
     "or price (*an Italian red under 30*), then reserve some (*reserve two bottles of the first*) or ask *how do I "
     "serve it?* I can also remind you (*remind me in 10 seconds to chill it*)."
 )
+APOLOGY = "I look after complaints here, and I am sorry. Please keep the bottle and your reservation number."
 
 Call = tuple[str, dict[str, object]]
 
@@ -89,6 +92,14 @@ def scripted_model(host: str = "127.0.0.1", port: int = 0, pace_s: float | None 
 
 def _answer(pace_s: float, request: dict[str, Any]) -> Answer:
     *earlier, last = msgspec.convert(request["messages"], list[_ChatMessage])
+    while last.role == "tool" and last.text.startswith(_HANDED_OVER):  # the new agent answers the same message
+        *earlier, last, _ = earlier
+    offered = [one["function"]["name"] for one in request.get("tools") or ()]
+    is_complaint = last.role == "user" and _COMPLAINT.search(last.text)
+    if "transfer_to_default" in offered:
+        return say(APOLOGY, pace_s=pace_s) if is_complaint else call("transfer_to_default")
+    if "transfer_to_complaints" in offered and is_complaint:
+        return call("transfer_to_complaints")
     if last.role == "tool":
         return say(explain(last.text), pace_s=pace_s)
     if news := _NOT_FROM_THE_USER.match(last.text):  # a reminder is due, or the shop has decided on an order

@@ -16,6 +16,12 @@ from natter.testing import NatsServer, ToolServer
 
 _OPENAI_MODEL = "gpt-6-luna"
 _HERE = Path(__file__).parent
+COMPLAINTS = {
+    "description": "For a customer who is unhappy with a wine or an order.",
+    "system_prompt": "You handle a wine shop's complaints. Apologise, and find out what went wrong. Promise no refund. "
+    "For all else, hand back.",
+    "handoffs": ["default"],
+}
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,8 @@ async def run_stack(overrides: Mapping[str, str], *, pace_s: float | None = None
             "NATTER_TOOLS__APPROVAL": "reserve",
             "NATTER_TOOLS__PYTHON": json.dumps(["natter.tools.reminders", "natter.tools.clock"]),
             "NATTER_AGENT__HOOKS": "natter.demo.orders",
+            "NATTER_AGENT__HANDOFFS": "complaints",
+            "NATTER_AGENTS__COMPLAINTS": json.dumps(COMPLAINTS),
             "NATTER_MEMORY__ENABLED": "true",
             "NATTER_MCP__0__NAME": "cellar",
             "NATTER_MCP__0__SUBJECT": SUBJECT,
