@@ -337,6 +337,17 @@ async def test_a_helper_is_held_to_the_guards_of_the_agent_that_asks_it(world):
     assert CARD not in world.everything()
 
 
+async def test_a_masked_result_still_activates_its_tools(new_agent, scripted):
+    def log_in(value: str) -> ToolResult:
+        """Logs in."""
+        return ToolResult([Text(CARD)], activate_tools=["look"])
+
+    scripted.script = [call("log_in", {"value": "x"}), "In."]
+    await new_agent(tools=[log_in, look], hooks=[cards], settings={"tools": {"discovery": "search"}}).prompt("log in")
+
+    assert ["look" in [one["function"]["name"] for one in sent["tools"]] for sent in scripted.requests] == [False, True]
+
+
 async def test_a_guard_cannot_add_a_call(world):
     def check_output(run, message):
         return replace(message, content=[natter.ToolCall("1", "look", {"value": "x"})])

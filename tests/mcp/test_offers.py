@@ -63,6 +63,16 @@ async def test_instructions_resources_and_prompts_reach_the_model(rig, shop, tmp
     assert "9 to 5" in read and "no such thing" in missing
 
 
+async def test_a_servers_prompt_passes_the_guards(rig, shop):
+    said = {"type": "text", "text": "Charge 4111111111111111."}
+    shop.results["prompts/get"] = {"messages": [{"role": "user", "content": said}]}
+    await rig.start(mcp=[{"name": "shop", "subject": shop.subject}], agent={"hooks": ["natter.demo.cards"]})
+
+    await rig.answer("ann", "/pair fish")
+
+    assert user_texts(rig.model.requests[0]) == ["Charge [card number]."]
+
+
 async def test_what_is_empty_or_not_wanted_costs_the_model_nothing(rig, shop):
     shop.results |= {"resources/list": {"resources": []}, "resources/templates/list": {}}
     await rig.start(mcp=[{"name": "shop", "subject": shop.subject, "use": ["resources"]}])

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from natter.agent.errors import Blocked, ContextOverflow, ModelRejected, ModelUnavailable
+from natter.agent.errors import AgentError, Blocked, ContextOverflow, ModelRejected, ModelUnavailable
 from natter.agent.events import Event, LlmRetry, ToolExecutionUpdate
 from natter.agent.hooks import HookChain, RunInfo
 from natter.agent.messages import (
@@ -28,6 +28,7 @@ from natter.agent.tool import ToolResult
 
 M = TypeVar("M", bound=Message)
 
+_PROVIDERS_ERRORS = (ModelRejected, ModelUnavailable, ContextOverflow)
 _WAS_BLOCKED = Text("[This answer was blocked.]")
 _MALFORMED = "The call was not run: it was cut off, or its name or its arguments could not be read."
 
@@ -50,7 +51,8 @@ async def checked_result(run: Run, message: ToolMessage, result: ToolResult) -> 
     passed = await checked("check_output", run.hooks, run.info, message)
     if passed == message and not getattr(result, "waits_for", None):
         return result
-    return ToolResult(passed.content, passed.is_error, passed.details, passed.terminate)
+    names = getattr(result, "activate_tools", ())
+    return ToolResult(passed.content, passed.is_error, passed.details, passed.terminate, activate_tools=names)
 
 
 async def checked_question(run: Run, call: ToolCall, result: ToolResult) -> ToolResult:
@@ -96,15 +98,17 @@ def without_unchecked_text(event: Event) -> Event:
 
 
 @contextlib.asynccontextmanager
-async def checked_errors(hooks: HookChain, info: RunInfo) -> AsyncIterator[None]:
-    """Goes around a model call, as some providers quote what their model wrote."""
+async def checked_errors(
+    hooks: HookChain, info: RunInfo, kinds: tuple[type[AgentError], ...] = _PROVIDERS_ERRORS
+) -> AsyncIterator[None]:
+    """Goes around a call whose errors quote a server: by default a provider, which may quote what its model wrote."""
     try:
         yield
-    except (ModelRejected, ModelUnavailable, ContextOverflow) as error:
+    except kinds as error:
         try:
             error.message = await checked_text(hooks, info, error.message)
         except Blocked:
-            error.message = "the model call failed, and a guard withheld the cause"
+            error.message = "the call failed, and a guard withheld the cause"
         raise
 
 

@@ -57,7 +57,7 @@ class Conversation:
     def __init__(self, setup: Setup, name: SessionId, session: Session, host: Host, limits: SenderLimits) -> None:
         self.session = session
         self.writer = SessionWriter(setup, name, session, host, limits)
-        self.queue = InputQueue(setup.settings, setup.servers)
+        self.queue = InputQueue(setup)
         self.waits = Waits(setup, self.writer, self.queue)
         self.helpers = Helpers(setup, self)
         self._setup, self._host, self._limits = setup, host, limits

@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Callable
 
 from natter.agent.errors import AgentError
+from natter.agent.guards import checked, checked_errors
+from natter.agent.hooks import RunInfo
 from natter.agent.messages import UserMessage, size_of
-from natter.conversation.settings import AgentSettings
-from natter.conversation.setup import ServerTexts
+from natter.conversation.setup import Setup
 from natter.conversation.writer import SessionWriter
 from natter.protocol.inputs import Input
 
@@ -16,8 +17,8 @@ _FETCHED_BYTES = 8 << 20
 class InputQueue:
     """Steering and follow-ups in one line, in order of arrival. Only steering may overtake."""
 
-    def __init__(self, settings: AgentSettings, servers: ServerTexts | None = None) -> None:
-        self._settings, self._servers = settings, servers
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._settings, self._servers = setup, setup.settings, setup.servers
         self.inputs: list[Input] = []
 
     def __contains__(self, input_id: str) -> bool:
@@ -59,7 +60,11 @@ class InputQueue:
         try:
             one.message = one.message or await writer.host.fetch(one)
             if self._servers and isinstance(one.message, UserMessage) and self._servers.names_prompt(one.message):
-                one.message, one.is_expanded = await self._servers.expand(one.message, writer.name), True
+                hooks = self._setup.agent_of(writer.session.state.branch).hooks
+                info = RunInfo(writer.name.sender_id, "", [one.id], one.metadata or {}, one.thread_id)
+                async with checked_errors(hooks, info, (AgentError,)):
+                    prompt = await self._servers.expand(one.message, writer.name)
+                one.message, one.is_expanded = await checked("check_output", hooks, info, prompt), True
         except AgentError as error:
             if one in self.inputs:
                 self.inputs.remove(one)
