@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -39,6 +40,13 @@ cases:
     suite = load(tmp_path, text.replace("\n", "\r\n"), encoding)
 
     assert suite == Suite([Case("2026", approve=False, turns=[Turn("No", expect=expect)])])
+
+
+def test_json_may_have_tabs_nulls_and_escapes(tmp_path):
+    case = {"name": "a", "customer": None, "turns": [{"say": "\tRosé 🍷"}]}
+    (tmp_path / "cases.json").write_text(json.dumps({"cases": [case]}, indent="\t"))
+
+    assert load_suite(tmp_path / "cases.json") == Suite([Case("a", turns=[Turn("\tRosé 🍷")])])
 
 
 @settings(max_examples=60)

@@ -159,7 +159,7 @@ async def test_a_stored_conversation_becomes_a_case_that_compares_two_configurat
     (tmp_path / "new.toml").write_text(old + 'system_prompt = "Refuse."\n')
 
     flags = ["--config", "new.toml", "--baseline", "old.toml", "--repeat", "2", "--junit", "out/junit.xml"]
-    async with command("eval", "ann.yaml", *flags, cwd=tmp_path) as program:
+    async with command("eval", "ann.yaml", *flags, cwd=tmp_path, PYTHONIOENCODING="ascii") as program:
         assert await program.finish() == 1, program.output
 
     [row] = [line.split() for line in program.output.splitlines() if "FAILED" in line]

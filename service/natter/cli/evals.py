@@ -70,8 +70,9 @@ def evaluate(
         results = run_until_signalled(run_suites(suites, tested, compared, options, on_trial))
     if not isinstance(results, Results):
         raise typer.Exit(128 + results)
-    print("\n".join(map(json_line, results.cases) if as_json else summary(results)))
     _write(junit, junit_xml(results))
+    report = "\n".join(map(json_line, results.cases) if as_json else summary(results))
+    sys.stdout.buffer.write(f"{report}\n".encode("utf-8" if as_json else sys.stdout.encoding, "backslashreplace"))
     if not all(one.passed for one in results.cases):
         raise typer.Exit(1)
 

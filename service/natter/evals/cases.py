@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import jsonschema_rs
 import msgspec
 import yaml
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct
 
 from natter.agent.errors import ConfigError, ErrorCode
 from natter.agent.text import decode_text, well_formed
@@ -23,6 +23,25 @@ _NUMBERS = {"max_turns"}
 _SWITCHES = {"approve", "is_error", "terminate"}
 _BOOLEANS = {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
 _MAX_VALUES = 1_000_000
+
+
+def listed(value: str | list[str]) -> list[str]:
+    return [value] if isinstance(value, str) else value
+
+
+def _check_schema(schema: dict[str, Any] | None, key: str) -> None:
+    try:
+        validator_of(schema or {})
+    except (ValueError, jsonschema_rs.ReferencingError) as error:
+        raise ValueError(f"`{key}` is not a JSON Schema: {str(error).partition(chr(10))[0]}") from None
+
+
+def validator_of(schema: dict[str, Any]) -> jsonschema_rs.Validator:
+    return jsonschema_rs.validator_for(schema, retriever=_no_retrieval)
+
+
+def _no_retrieval(uri: str) -> Any:
+    raise ValueError("references to other documents are not followed")
 
 
 class _Part(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -93,7 +112,7 @@ class Turn(_Part, frozen=True):
     output_schema: dict[str, Any] | None = None
     approve: bool | None = None
     tools: list[Recording] = []
-    expect: Expect = field(default_factory=Expect)
+    expect: Expect = Expect()
 
 
 class Customer(_Part, frozen=True):
@@ -115,7 +134,7 @@ class Case(_Part, frozen=True):
     tools: list[Recording] = []
     turns: list[Turn] = []
     customer: Customer | None = None
-    expect: Expect = field(default_factory=Expect)
+    expect: Expect = Expect()
 
     def __post_init__(self) -> None:
         if not (self.turns or self.customer):
@@ -134,10 +153,6 @@ class Suite(_Part, frozen=True):
         names = [case.name for case in self.cases]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two cases are named {twice[0]!r}")
-
-
-def listed(value: str | list[str]) -> list[str]:
-    return [value] if isinstance(value, str) else value
 
 
 def find_files(paths: Iterable[Path]) -> list[Path]:
@@ -160,7 +175,9 @@ def load_suite(path: Path) -> Suite:
     """Raises `ConfigError`, with the line."""
     reader = _Reader()
     try:
-        root = yaml.compose(decode_text(path.read_bytes()), yaml.SafeLoader)
+        text = decode_text(path.read_bytes())
+        is_json = path.suffix.lower() == ".json"  # its tabs are white space, which YAML does not allow
+        root = yaml.compose(text.replace("\t", " ") if is_json else text, yaml.SafeLoader)
         if root is None:
             raise ValueError("the file is empty")
         return msgspec.convert(reader.read(root, "$", "", is_free=False), Suite)
@@ -219,7 +236,7 @@ def _scalar(node: yaml.ScalarNode, key: str, is_free: bool) -> Any:
     text: str = well_formed(node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))  # JSON's pairs
     if node.style:
         return text
-    if text.lower() in ("", "null", "~") and (is_free or text == ""):
+    if text in ("", "null"):
         return None
     if is_free or key in _NUMBERS:
         with contextlib.suppress(msgspec.DecodeError):
@@ -239,18 +256,3 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
-
-
-def _check_schema(schema: dict[str, Any] | None, key: str) -> None:
-    try:
-        validator_of(schema or {})
-    except (ValueError, jsonschema_rs.ReferencingError) as error:
-        raise ValueError(f"`{key}` is not a JSON Schema: {str(error).partition(chr(10))[0]}") from None
-
-
-def validator_of(schema: dict[str, Any]) -> jsonschema_rs.Validator:
-    return jsonschema_rs.validator_for(schema, retriever=_no_retrieval)
-
-
-def _no_retrieval(uri: str) -> Any:
-    raise ValueError("references to other documents are not followed")
