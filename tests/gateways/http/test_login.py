@@ -1,5 +1,6 @@
 """Who gets in, and from where."""
 
+import asyncio
 import base64
 import hashlib
 import hmac
@@ -177,3 +178,19 @@ async def test_only_listed_origins_may_read_responses_and_errors(door):
         for answer in preflight, refusal:
             assert answer.headers.get("Access-Control-Allow-Origin") == (SHOP if origin == SHOP else None)
             assert "Access-Control-Allow-Credentials" not in answer.headers
+
+
+async def test_keys_are_fetched_through_the_proxy_only_with_tls(door, provider, monkeypatch):
+    asked = []
+
+    async def refuse(reader, writer):
+        asked.append((await reader.readline()).split()[0])
+        writer.close()
+
+    async with await asyncio.start_server(refuse, "127.0.0.1") as proxy:
+        for name in "http_proxy", "https_proxy":
+            monkeypatch.setenv(name, f"http://127.0.0.1:{proxy.sockets[0].getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "")
+        await door.start()
+        await door.start(jwks_url=provider.url.replace("http:", "https:"), wait=False)
+        assert set(await until(lambda: asked)) == {b"CONNECT"}

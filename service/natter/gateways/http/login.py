@@ -123,8 +123,12 @@ class Login:
                 self._tried_at = self._fetched_at = time.monotonic()
 
     async def _fetch(self) -> _KeySet:
-        data, timeout = bytearray(), aiohttp.ClientTimeout(_FETCH_TIMEOUT_S)
-        async with aiohttp.request("GET", str(self._settings.jwks_url), allow_redirects=False, timeout=timeout) as got:
+        url, data, timeout = str(self._settings.jwks_url), bytearray(), aiohttp.ClientTimeout(_FETCH_TIMEOUT_S)
+        may_use_proxy = url.lower().startswith("https:")  # a proxy could change the keys of a plain response
+        async with (
+            aiohttp.ClientSession(timeout=timeout, trust_env=may_use_proxy) as session,
+            session.get(url, allow_redirects=False) as got,
+        ):
             if got.status != 200:
                 raise ValueError(f"gateway.jwks_url answered with status {got.status}")
             async for chunk in got.content.iter_any():
