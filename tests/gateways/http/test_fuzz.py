@@ -67,8 +67,10 @@ def fuzz(host, method, path, requests, token):
             connection.request(method, url, body, headers | {"Authorization": f"Bearer {token}"})
             with connection.getresponse() as response:
                 statuses.add(response.status)
-                assert response.status < 500, response.read()
-                assert response.status < 400 or json.load(response)["error"]["code"]
+                if response.status >= 400:
+                    error = json.load(response)["error"]
+                    # The scripted model's answer fits hardly any `output_schema`.
+                    assert response.status < 500 or error["code"] == "invalid_output", (url, body, error)
 
     send()
     return statuses
