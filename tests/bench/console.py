@@ -32,26 +32,40 @@ LISTS = {
 _NAMES = Names()
 
 
+def waiting_thread(sender):
+    approval = PendingApproval("c", "tool0", {"value": "Turin"}, timestamp(), operator=True)
+    return WaitingThread(sender, "default", [approval], [], paused=False, unanswered=False)
+
+
+async def store(js, number, messages):
+    """Every hundredth sender's wait for their receipts, since a stream drops what it cannot keep up with."""
+    for subject, message in messages:
+        data = message if isinstance(message, bytes) else msgspec.json.encode(message)
+        if number % 100 == 99:
+            await js.publish(subject, data, timeout_s=30)
+        else:
+            js.connection.publish(subject, data)
+
+
+async def fill_inbox(world, count):
+    js = JetStream(world.connection)
+    for number, sender in enumerate(senders(count)):
+        await store(js, number, [(_NAMES.flag("waiting", f"{sender}.default"), waiting_thread(sender))])
+
+
 async def fill(world, count):
     """Copies a standard turn's journal to each sender. The rare ones are spread out, which makes them hard to find."""
     js, now = JetStream(world.connection), timestamp()
     await world.turn("first")
     records = await stored(js, _NAMES.journal_stream, _NAMES.journal("first"))
-    approval = PendingApproval("c", "tool0", {"value": "Turin"}, now, operator=True)
     for number, sender in enumerate(senders(count)):
-        flag = FlaggedThread(sender, "default", now, "It went wrong.")
-        listed = {_NAMES.index("flag.error", sender, "default"): flag}
+        flag, tokens = FlaggedThread(sender, "default", now, "It went wrong."), f"{sender}.default"
+        listed = {_NAMES.flag("error", tokens): flag}
         listed[_NAMES.dead(sender)] = {"reason": "it went wrong", "subject": _NAMES.chat(sender), "timestamp": now}
         if number % (count // RARE) == 0:
-            waiting = WaitingThread(sender, "default", [approval], [], paused=False, unanswered=False)
-            listed[_NAMES.index("flag.waiting", sender, "default")] = waiting
-            listed[_NAMES.index("flag.feedback", sender, "default")] = flag
-        messages = [(_NAMES.journal(sender), one.data) for one in records]
-        for subject, data in *messages, *((subject, msgspec.json.encode(one)) for subject, one in listed.items()):
-            if number % 100 == 99:  # receipts, so that the server is not overrun
-                await js.publish(subject, data, timeout_s=30)
-            else:
-                world.connection.publish(subject, data)
+            listed[_NAMES.flag("feedback", tokens)] = flag
+            listed[_NAMES.flag("waiting", tokens)] = waiting_thread(sender)
+        await store(js, number, [*((_NAMES.journal(sender), one.data) for one in records), *listed.items()])
     assert (await js.info(_NAMES.dead_stream)).state.messages == count
     assert (await js.info(_NAMES.journal_stream)).state.messages >= count * len(records)
 
@@ -69,12 +83,19 @@ async def console_lists():
     async with gateway_world(0) as (small, few, _), gateway_world(0) as (large, many, _):
         await fill(small, FEW)
         await fill(large, MANY)
-        doors, figures = [(door, door.token("desk", scope="natter:operate")) for door in (few, many)], {}
+        figures = {}
         for name, request in LISTS.items():
-            pairs = [[await open_ms(*door, *request) for door in doors] for _ in range(REQUESTS)]
-            few_ms, many_ms = map(statistics.median, zip(*pairs, strict=True))
-            figures |= {f"{name}_ms": many_ms, f"{name}_times": many_ms / few_ms, f"{name}_first_ms": pairs[0][1]}
-        return figures
+            figures |= await compare(name, request, few, many)
+        await fill_inbox(small, FEW)
+        await fill_inbox(large, MANY)
+        return figures | await compare("full_inbox", LISTS["inbox"], few, many)
+
+
+async def compare(name, request, *doors):
+    logins = [(door, door.token("desk", scope="natter:operate")) for door in doors]
+    pairs = [[await open_ms(*login, *request) for login in logins] for _ in range(REQUESTS)]
+    few_ms, many_ms = map(statistics.median, zip(*pairs, strict=True))
+    return {f"{name}_ms": many_ms, f"{name}_times": many_ms / few_ms, f"{name}_first_ms": pairs[0][1]}
 
 
 MEASURES = {"console_lists": console_lists}

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import statistics
+import subprocess
 import time
 
 import aiohttp
@@ -27,7 +28,7 @@ async def gateway_world(pace_s, **variables):
             aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as door.http,
         ):
             provider.add_key("k1", rsa.generate_private_key(65537, 2048), "RS256")
-            yield world, door, await door.spawn(log={"level": "warning"})
+            yield world, door, await door.spawn(stderr=subprocess.DEVNULL)
 
 
 async def gateway_streams():

@@ -102,7 +102,7 @@ class Index:
     async def erase(self, tokens: str) -> None:
         """The approvals, flags and timers of `sender.thread`, or of `sender.*`."""
         await self.remove(self.names.index("approvals", tokens))
-        await self.remove(self.names.index("flag", "*", tokens))
+        await self.remove(self.names.flag("*", tokens))
         await self.remove(self.names.index("timer", "*", "*", "*", tokens))
 
 

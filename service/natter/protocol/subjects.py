@@ -11,6 +11,7 @@ RESERVED_PREFIX = "synadia:"
 """Starts the IDs of Synadia callers, whose sessions take input on the control subject alone."""
 TRACE_HEADERS = ("traceparent", "tracestate", "b3", "x-b3-traceid", "x-b3-spanid", "x-b3-sampled", "x-b3-flags")
 
+_FLAG_GROUPS = 256
 _UNSAFE = re.compile(rb"[^A-Za-z0-9_-]")
 _LITERAL_SUBJECT = re.compile(r"[^\s.*>\x00-\x1f\x7f]+(\.[^\s.*>\x00-\x1f\x7f]+)*")
 
@@ -165,6 +166,11 @@ class Names:
 
     def index(self, *tokens: object) -> str:
         return ".".join(map(str, (self.prefix, "index", *tokens)))
+
+    def flag(self, kind: str, tokens: str) -> str:
+        """`tokens` is `sender.thread`. The sender's group comes first, so that one group is a sample of a list."""
+        sender = tokens.partition(".")[0]
+        return self.index("flag", kind, "*" if sender == "*" else partition_of(sender, _FLAG_GROUPS), tokens)
 
     def partition(self, number: int) -> str:
         return f"{self.prefix}.in.{number}.>"

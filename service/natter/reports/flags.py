@@ -10,7 +10,7 @@ from msgspec import Struct
 from natter.agent.text import cut
 from natter.bus.index import Index
 from natter.bus.jetstream import StoredMessage, with_retries
-from natter.bus.paging import newest
+from natter.bus.paging import FlagPages
 from natter.protocol.subjects import SessionId
 from natter.session.entries import Custom, feedback_in
 from natter.session.journal import Item, Replied
@@ -84,12 +84,12 @@ class Flags:
         await self._js.publish(subject, msgspec.json.encode(flag))
 
     async def page(self, kind: FlagKind, before: int | None, limit: int) -> FlaggedThreads:
-        found = await newest(self._js, self._stream, self._subject(kind, "*.*"), before, limit + 1)
+        found = await FlagPages(self._js, self._index.names, kind).newest(before, limit + 1)
         threads = [flag for stored in found[:limit] if (flag := _flag_in(stored))]
         return FlaggedThreads(threads, found[limit - 1].seq if len(found) > limit else None)
 
     def _subject(self, kind: FlagKind, tokens: str) -> str:
-        return self._index.names.index("flag", kind, tokens)
+        return self._index.names.flag(kind, tokens)
 
 
 def _flag_in(stored: StoredMessage) -> FlaggedThread | None:

@@ -9,11 +9,13 @@ from natter.agent.events import ToolApprovalRequested, ToolCallWaiting
 from natter.agent.messages import AssistantMessage, UserMessage
 from natter.bus.index import Index
 from natter.bus.jetstream import with_retries
+from natter.bus.paging import FlagPages
 from natter.conversation.waits import wait_events
 from natter.protocol.responses import PendingApproval, WaitingCall, fit
 from natter.protocol.subjects import SessionId
 from natter.session.state import State
 
+_KIND = "waiting"
 _PAGE_BYTES = 4 << 20
 
 
@@ -77,19 +79,20 @@ class WaitingList:
 
     async def sessions(self, token: str) -> set[SessionId]:
         """Those that are listed, of one sender or of `*`."""
-        return await self._index.sessions(self._subject(f"{token}.*"), skip=2)
+        return await self._index.sessions(self._subject(f"{token}.*"), skip=3)
 
     async def page(self, after: int, limit: int) -> WaitingThreads:
         threads: list[WaitingThread] = []
         room = _PAGE_BYTES
-        while stored := await self._js.next(self._stream, self._subject("*.*"), after):
-            if len(threads) == limit or room <= 0:
-                return WaitingThreads(threads, after)
-            after, room = stored.seq, room - len(stored.data)
-            with contextlib.suppress(msgspec.DecodeError):  # not natter's
-                threads.append(msgspec.json.decode(stored.data, type=WaitingThread))
-                threads[-1].since = stored.timestamp
+        async with contextlib.aclosing(FlagPages(self._js, self._index.names, _KIND).oldest(after)) as listed:
+            async for stored in listed:
+                if len(threads) == limit or room <= 0:
+                    return WaitingThreads(threads, after)
+                after, room = stored.seq, room - len(stored.data)
+                with contextlib.suppress(msgspec.DecodeError):  # not natter's
+                    threads.append(msgspec.json.decode(stored.data, type=WaitingThread))
+                    threads[-1].since = stored.timestamp
         return WaitingThreads(threads, None)
 
     def _subject(self, tokens: str) -> str:
-        return self._index.names.index("flag", "waiting", tokens)
+        return self._index.names.flag(_KIND, tokens)

@@ -122,22 +122,22 @@ class Door:
         """Shuts down all gateways that were started."""
         await self._running.aclose()
 
-    def run(self, command, sections):
+    def run(self, command, sections, **options):
         """A process of natter's, which is killed with the gateways."""
         variables = {
             f"NATTER_{section}__{key}".upper(): value if isinstance(value, str) else json.dumps(value)
             for section, table in sections.items()
             for key, value in dict(table).items()
         }
-        process = subprocess.Popen([sys.executable, "-m", "natter", command], env=os.environ | variables)
+        process = subprocess.Popen([sys.executable, "-m", "natter", command], env=os.environ | variables, **options)
         self._running.callback(process.wait)
         self._running.callback(process.kill)
         return process
 
-    async def spawn(self, port=None, **keys):
+    async def spawn(self, port=None, stderr=None, **keys):
         """`natter gateway` as a process, which is returned once it is ready."""
         address = f"127.0.0.1:{port or free_port()}"
-        process = self.run("gateway", self.sections(listen=address, **keys))
+        process = self.run("gateway", self.sections(listen=address, **keys), stderr=stderr)
         self.url = f"http://{address}"
 
         async def is_ready():

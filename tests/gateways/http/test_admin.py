@@ -99,8 +99,8 @@ async def test_the_inbox_has_what_waits_for_an_operator_through_a_crash_and_a_re
     await rig.answer("ann", "any news?", thread_id="t")
     assert (await desk.get("/inbox"))["threads"] == before
 
-    await rig.js.purge(rig.names.index_stream, rig.names.index("flag.waiting.cy.t"))
-    await Index(rig.js, rig.names).put(rig.names.index("flag.waiting.gone.t"), b"{}")
+    await rig.js.purge(rig.names.index_stream, rig.names.flag("waiting", "cy.t"))
+    await Index(rig.js, rig.names).put(rig.names.flag("waiting", "gone.t"), b"{}")
     await JetStreamStore(rig.js, rig.names).reindex()
     assert await desk.listed("/inbox?", "threads") == [["ann/t", "di/t", "eve/default", "cy/t"]]
 
@@ -233,6 +233,15 @@ async def test_dead_letters_are_paged_and_replayed_once(rig, desk, audit):
     assert [one["number"] for one in (await desk.get("/dead-letters"))["letters"]] == [3, 1]
     told = [(line["user"], line["letter"], line["outcome"]) for line in audit()]
     assert told == [("desk", 2, "invalid_message"), ("desk", 2, "ok"), ("desk", 2, "not_found")]
+
+
+async def test_an_operator_commands_a_sender_whom_no_user_may_speak_as(rig, door, desk):
+    await start(rig)
+
+    await desk.command("/senders/synadia%3Abot/threads/default", "pause")
+
+    assert await desk.listed("/inbox?", "threads") == [["synadia:bot/default"]]
+    assert (await door.request("GET", "/v1/threads", "synadia:bot")).refusal == (401, "unauthorized")
 
 
 async def test_where_natter_has_not_run_every_list_says_so_at_once(desk):
