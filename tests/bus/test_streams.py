@@ -126,11 +126,13 @@ async def test_a_size_limit_is_not_lowered_below_what_is_stored(rig, key, subjec
     assert (info.config["max_bytes"], info.state.messages) == (6000, 1)
 
 
-async def test_a_running_replica_says_that_its_journal_has_begun_to_lose_history(rig, monkeypatch):
+@pytest.mark.parametrize("stream", ["journal_stream", "index_stream"])
+async def test_a_running_replica_says_that_a_stream_has_begun_to_lose_data(rig, monkeypatch, stream):
+    monkeypatch.setattr("natter.runtime.service._RECHECK_INDEX_S", 0.05)
     monkeypatch.setattr("natter.bus.streams._WATCH_S", 0.05)
     await rig.start()
-    journal = rig.names.journal_stream
+    name = getattr(rig.names, stream)
     with structlog.testing.capture_logs() as logs:
-        tuned = (await rig.js.info(journal)).config | {"max_age": 10**15}
-        await rig.js.call(f"STREAM.UPDATE.{journal}", tuned, StreamInfo)
+        tuned = (await rig.js.info(name)).config | {"max_age": 10**15}
+        await rig.js.call(f"STREAM.UPDATE.{name}", tuned, StreamInfo)
         await until(lambda: any(one["event"] == "stream_misconfigured" and "max_age" in one["error"] for one in logs))

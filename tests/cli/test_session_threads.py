@@ -1,12 +1,17 @@
 """`natter sessions` with threads, waits and the index."""
 
+import asyncio
+
 import pytest
+import structlog
 
 from natter import ConfigError, NatterError
 from natter.agent.text import timestamp
 from natter.bus.index import Index
+from natter.bus.jetstream import Response
 from natter.cli import dead
 from natter.cluster.dead_letters import Letter
+from natter.cluster.timers import Timers
 from natter.runtime.reindex import Reindex
 from tests.agents import Gate
 from tests.cli.test_sessions import on_nats, sessions, traces  # noqa: F401
@@ -124,3 +129,30 @@ async def test_mistakes_are_named(rig, run, sessions, tmp_path):  # noqa: F811
 def test_a_dead_letter_names_its_thread():
     letter = Letter(reason="given up", subject="", timestamp=timestamp(), sender_id="ann", thread_id="trip", body="")
     assert "ann, thread trip" in dead._summary(letter)
+
+
+async def test_a_running_replica_fires_an_overdue_timer_that_a_reindex_has_stored(rig, run, monkeypatch):
+    monkeypatch.setattr("natter.cluster.timers._MINUTE_MS", 1000)
+    monkeypatch.setattr("natter.cluster.timers._LEAD_MS", 300)
+    await rig.start(**SECTIONS)
+
+    def fired():
+        return [one["sender_id"] for one in rig.replies if one.get("cause")]
+
+    await rig.ask("bob", "wake up", channel="control", type="schedule", at=timestamp())
+    await until(fired)  # so the replica has listed its timers
+    monkeypatch.setattr(Timers, "add", lambda *_: asyncio.sleep(0))  # as if the index had lost it
+    await rig.ask("ann", "wake up", channel="control", type="schedule", at=timestamp())
+    await run("reindex", "ann")
+
+    await until(lambda: fired() == ["bob", "ann"])
+
+
+async def test_a_running_replica_says_that_the_index_is_lost_and_makes_it_again(rig, monkeypatch):
+    monkeypatch.setattr("natter.runtime.service._RECHECK_INDEX_S", 0.05)
+    await rig.start(**SECTIONS)
+
+    with structlog.testing.capture_logs() as logs:
+        await rig.js.call(f"STREAM.DELETE.{rig.names.index_stream}", None, Response)
+        assert await rig.answer("ann", "hello", thread_id="t") == "heard hello"
+    assert "sessions reindex" in next(one["advice"] for one in logs if one["event"] == "index_lost")

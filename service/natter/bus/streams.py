@@ -156,8 +156,22 @@ async def watch_streams(js: JetStream, settings: NatsSettings) -> None:
                 config = (await js.info(wanted["name"])).config
             except BusError:  # NATS is away, which others report
                 break
-            if unfit := list(unfit_settings(config, wanted, names, js.connection.max_payload)):
-                log.error("stream_misconfigured", stream=wanted["name"], error="; ".join(unfit))
+            _log_unfit(js, config, wanted, names)
+
+
+async def check_index(js: JetStream, settings: NatsSettings) -> bool:
+    """For an index that is in use: logs an error if it is gone or has an unfit setting. False if it is gone."""
+    names = Names(settings.prefix)
+    if info := await find_stream(js, names.index_stream):
+        _log_unfit(js, info.config, index_stream(names, settings), names)
+    else:
+        log.error("index_lost", stream=names.index_stream, advice="run `natter sessions reindex`")
+    return bool(info)
+
+
+def _log_unfit(js: JetStream, config: dict[str, Any], wanted: dict[str, Any], names: Names) -> None:
+    if unfit := list(unfit_settings(config, wanted, names, js.connection.max_payload)):
+        log.error("stream_misconfigured", stream=wanted["name"], error="; ".join(unfit))
 
 
 def duplicate_warning(configs: list[dict[str, Any]], names: Names) -> str | None:

@@ -38,6 +38,11 @@ def timer_subject(names: Names, partitions: int, session: SessionId, at: float) 
     return names.index("timer", partition, due // _MINUTE_MS, due, session.tokens)
 
 
+def first_unread_time() -> float:
+    """An owner lists each minute's timers once, so it would miss an earlier one that another process stores."""
+    return ((_now_ms() + 2 * _LEAD_MS) // _MINUTE_MS + 1) * _MINUTE_MS / 1000
+
+
 def time_of(subject: str) -> int:
     """A timer's time in milliseconds."""
     return int(subject.rsplit(".", 3)[1])

@@ -60,6 +60,7 @@ class Indexer:
 
     def on_timer(self) -> None:
         self._timer_at = self._approvals = None
+        self.alarm.set(None)  # the next update sets it again, unless there is an index by now
 
     def on_redelivery(self) -> None:
         """A crash may have come between a commit and the writes that follow from it."""

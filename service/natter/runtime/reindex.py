@@ -13,7 +13,7 @@ from natter.bus.index import Index, ThreadList
 from natter.bus.jetstream import JetStream, with_retries
 from natter.bus.journal import JetStreamJournal
 from natter.cluster.membership import read_members
-from natter.cluster.timers import store_timer
+from natter.cluster.timers import first_unread_time, store_timer
 from natter.protocol.responses import ThreadSummary
 from natter.protocol.subjects import Names, SessionId, to_token
 from natter.reports.recount import Recount
@@ -50,9 +50,10 @@ class _Indexed(Struct):
 
 
 class Reindex:
-    """Raises `NatterError` if NATS fails. It is safe to run again."""
+    """Raises `NatterError` if NATS fails. It is safe to run again. `is_alone` says that no replica can be running."""
 
-    def __init__(self, index: Index, partitions: int) -> None:
+    def __init__(self, index: Index, partitions: int, *, is_alone: bool = False) -> None:
+        self._is_alone = is_alone
         self._index, self._partitions, self._js, self._names = index, partitions, index.js, index.names
         self._report = Report()
         self._with_approvals: set[SessionId] = set()
@@ -123,7 +124,8 @@ class Reindex:
             return True
         approvals, wake_at = approvals_of(state), _wake_at(state)
         if wake_at is not None:
-            await store_timer(self._index, self._partitions, name, wake_at)
+            at = wake_at if self._is_alone else max(wake_at, first_unread_time())
+            await store_timer(self._index, self._partitions, name, at)
         if approvals or name in self._with_approvals:
             self._with_approvals.add(name)
             await self._index.put_approvals(name, approvals)

@@ -30,7 +30,7 @@ from natter.bus.memories import JetStreamKeeper
 from natter.bus.outbox import Outbox
 from natter.bus.settings import connect_options, links_of
 from natter.bus.storage import STORAGE_FULL, Storage
-from natter.bus.streams import Inbox, ensure_index, ensure_streams, read_inbox, watch_streams
+from natter.bus.streams import Inbox, check_index, ensure_index, ensure_streams, read_inbox, watch_streams
 from natter.cluster.admission import Admission
 from natter.cluster.ownership import Ownership
 from natter.cluster.presence import Presence
@@ -225,11 +225,11 @@ class Service:
         if self.index.problem and self.index.problem != known:
             log.warning("index_unavailable", error=self.index.problem)
 
-    async def _keep_trying_index(self) -> None:
+    async def _watch_index(self) -> None:
         while True:
             await asyncio.sleep(_RECHECK_INDEX_S)
-            if self.index.problem:
-                with contextlib.suppress(BusError):
+            with contextlib.suppress(BusError):
+                if self.index.problem or not await check_index(self._js, self.config.nats):
                     await self._ensure_index()
 
     def _why_not_upgraded(self) -> str | None:
@@ -254,7 +254,7 @@ class Service:
         self._spawn(sessions.keep_room())
         self._spawn(replica.timers.run())
         self._spawn(self.recorder.run())
-        self._spawn(self._keep_trying_index())
+        self._spawn(self._watch_index())
         self._spawn(watch_streams(self._js, self.config.nats))
         if retention_days := self.config.session.retention_days:
             self._spawn(keep_sweeping(replica, retention_days))

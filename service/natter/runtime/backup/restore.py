@@ -96,7 +96,7 @@ class Restore:
                 await upload(js, stream, self._chunks(name))
                 await with_retries(js.info, name)  # in a cluster, until it has a leader
         if not self._index.problem:
-            await Reindex(self._index, (await read_inbox(js, self._names)).partitions).run()
+            await Reindex(self._index, (await read_inbox(js, self._names)).partitions, is_alone=True).run()
             self._progress(self._names.index_stream, (await js.info(self._names.index_stream)).state.bytes, True)
         await js.call(f"STREAM.UPDATE.{self._lock}", self._adapted(self._lock).config, Response, _WAIT_S)
 
