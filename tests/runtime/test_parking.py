@@ -5,6 +5,7 @@ import time
 import pytest
 
 from natter.bus.index import Index
+from natter.cluster.timers import Timers
 from tests.agents import Gate
 from tests.conversation.test_schedules import soon
 from tests.conversation.test_waits import ticket
@@ -131,3 +132,49 @@ async def test_beside_an_older_replica_nothing_is_written_that_it_could_not_serv
     await until(lambda: not service.setup.why_not_upgraded())
     assert (await rig.ask("ann", channel="control", type="pause"))["status"] == "ok"
     await until(rig.inbox_is_empty)
+
+
+@pytest.mark.parametrize("command", [{"type": "unschedule", "schedule_id": "s"}, {"type": "pause"}], ids=str)
+async def test_a_command_that_reached_nats_before_a_schedules_timer_stops_it(rig, command, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Timers, "run", lambda _: asyncio.Event().wait())  # so that they are due only in the outage
+        service = await rig.start(nats=ONE)
+        for sender in ("ann", "bob"):
+            await rig.ask(sender, channel="control", type="schedule", content="wake up", at=soon(0), schedule_id="s")
+        await until(rig.inbox_is_empty)
+        await rig.crash(service, forget=True)
+    sent = rig.send("ann", channel="control", **command)
+    await rig.start(nats=ONE)
+
+    assert (await rig.reply(sent))["status"] == "ok"
+    await until(lambda: any(reply.get("cause") for reply in rig.replies))
+    await until(rig.inbox_is_empty)
+    assert [reply["sender_id"] for reply in rig.replies if reply.get("cause")] == ["bob"]
+
+
+async def test_a_schedule_waits_for_earlier_messages_even_if_the_last_is_refused(rig):
+    gate = Gate()
+    service = await rig.start(python_tools=[gate.tool], nats=ONE)
+    rig.send("ann", "call write x")
+    await until(lambda: gate.started)
+    rig.send("ann", "earlier", mode="follow_up")
+    rig.send("ann", [{"type": "object", "name": "ann/missing"}], mode="follow_up")
+    await rig.connection.flush()
+    await rig.ask("ann", channel="control", type="schedule", content="wake up", at=soon(0.3))
+    await until(lambda: service.sessions.actors["ann"].conversations[0].waits.due_schedule)
+    gate.open.set()
+
+    await until(lambda: len(rig.replies) == 5)
+    assert [text_of(reply).rpartition("|")[2] for reply in rig.replies[2:]] == ["earlier", "", "wake up"]
+
+
+async def test_a_session_that_waited_without_an_index_leaves_memory_once_there_is_one(rig, gate):
+    tools = {"approval": ["write"], "approval_timeout_s": 0.5}
+    service = await rig.start([gate.tool], nats=ONE, tools=tools, session={"idle_timeout_s": 0.05})
+    service.index.problem = "no permission"
+    message_id = rig.send("ann", "call write x")
+    await rig.event("tool_approval_requested")
+    service.index.problem = None
+
+    assert "the request expired" in text_of(await rig.reply(message_id))
+    await until(lambda: not service.sessions.actors)

@@ -240,18 +240,11 @@ class Conversation:
         if not state.paused:
             self.writer.check_day()
         mode = message.mode or self._setup.settings.default_mode
-        if mode in ("reject", "interrupt") and not self._is_open_to_messages():
+        if mode in ("reject", "interrupt") and not self.waits.outlast_messages:
             if mode == "reject":
                 self._check_idle()
             else:
                 await self.abort()
-
-    def _is_open_to_messages(self) -> bool:
-        """Whether all that is under way is a wait which no message may end."""
-        run = self.session.state.run
-        if not run or not run.is_parked or self.queue.inputs:
-            return False
-        return all(asked.outlasts_messages for asked in run.asked.values())
 
     def _check_idle(self) -> None:
         if self._job or self.queue.inputs or self.session.state.run:
@@ -312,7 +305,7 @@ class Conversation:
 
     async def _do_next(self) -> bool:
         """False if there was nothing to do."""
-        state = self.session.state
+        state, had_input = self.session.state, bool(self.queue.inputs)
         if owed := list(state.owed):
             await self.writer.save()
             self.session.stage(Released(published=owed))
@@ -323,7 +316,7 @@ class Conversation:
         elif state.run and state.run.is_parked and not self.waits.interrupt(state.run.parked_on):
             return await self._park(state.run, state.run.parked_on)
         elif not (job := await self._next_job()):
-            return False
+            return had_input  # it was refused, and other work may have come while it was fetched
         else:
             try:
                 job.finish(await self._attempt(job))
@@ -336,7 +329,7 @@ class Conversation:
     async def _next_job(self) -> Job | None:
         if self.session.state.run:
             return self._run()
-        if self.waits.due_call or self.waits.due_schedule:
+        if self.waits.due_call or self.waits.is_schedule_next:
             await self.session.close_open_calls()
             if not self._yielding and (run := self._due_run()):
                 return run

@@ -103,6 +103,14 @@ class Waits:
         return any(wait and (self.must_give_way(wait) or self._superseding(wait)) for wait in waits)
 
     @property
+    def outlast_messages(self) -> bool:
+        """Whether all that is under way is a parked run whose waits no message may end."""
+        run = self._session.state.run
+        if not run or not run.is_parked or self._queue.inputs:
+            return False
+        return all(asked.outlasts_messages for asked in run.asked.values())
+
+    @property
     def due_call(self) -> str | None:
         """A call that was left open, and is settled."""
         state = self._session.state
@@ -110,11 +118,20 @@ class Waits:
 
     @property
     def due_schedule(self) -> str | None:
+        """By the timer and not the clock, so that input which reached NATS before its time comes first."""
         state = self._session.state
         if state.paused or not state.schedules:
             return None
         first = min(state.schedules.values(), key=lambda one: one.next_at)
-        return first.schedule_id if first.next_at <= max(time.time(), self.timer_at) else None
+        return first.schedule_id if first.next_at <= self.timer_at else None
+
+    @property
+    def is_schedule_next(self) -> bool:
+        """Input that came before it was due goes first, or one that is always due would keep that waiting."""
+        if not (schedule_id := self.due_schedule):
+            return False
+        queued = self._queue.inputs
+        return not queued or self._session.state.schedules[schedule_id].next_at <= queued[0].arrived / 1e9
 
     def announce(self) -> None:
         """Says again what waits, since a crash may have come before it was first said."""
