@@ -9,7 +9,16 @@ from typing import Any
 import structlog
 from msgspec.structs import replace
 
-from natter.agent.errors import AgentError, ModelRefused, Parked, StorageError, Suspended
+from natter.agent.errors import (
+    AgentError,
+    ContextOverflow,
+    ModelRefused,
+    ModelRejected,
+    ModelUnavailable,
+    Parked,
+    StorageError,
+    Suspended,
+)
 from natter.agent.events import Failure
 from natter.agent.hooks import HookChain, RunInfo
 from natter.agent.messages import AssistantMessage, Message, Usage, files_as_text, has_file
@@ -25,6 +34,7 @@ from natter.session.journal import Attempted
 log = structlog.get_logger()
 
 ABORTED = Ending("aborted", stop_reason="aborted")
+_CAUSE_WITHHELD = "the model call failed; the cause is withheld, as it may quote text that is not for the sender"
 _CRASHES_BEFORE_QUARANTINE = 2
 _QUARANTINE_SIZES = (1, 16, 256)  # at the last attempt, the one before, and any earlier one
 
@@ -87,7 +97,9 @@ class Job(ABC):
             self.error = AgentError("internal", "an unexpected error ended the run; the service's log has the details")
         result = {"given_up": True} if isinstance(self.error, GivenUp) else None
         reason = "content_filter" if isinstance(self.error, ModelRefused) else "error"
-        return Ending("error", stop_reason=reason, error=Failure(self.error.code, self.error.message), result=result)
+        is_providers = isinstance(self.error, ModelRejected | ModelUnavailable | ContextOverflow)
+        message = _CAUSE_WITHHELD if is_providers and self.session.state.has_notes else self.error.message
+        return Ending("error", stop_reason=reason, error=Failure(self.error.code, message), result=result)
 
     @abstractmethod
     async def perform(self) -> Ending: ...
@@ -117,6 +129,9 @@ class Job(ABC):
 
     async def complete(self, model: str, request: ModelRequest) -> AssistantMessage:
         request.sender, request.waiting = self.session.id, self.waiting
+        if self.session.state.has_notes:  # some providers quote the request in their errors
+            on_retry = request.on_retry
+            request.on_retry = lambda attempt, delay_s, _: on_retry(attempt, delay_s, _CAUSE_WITHHELD)
         self.check_suspended()
         return await self.setup.models[model].complete(request)
 

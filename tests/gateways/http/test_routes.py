@@ -1,5 +1,5 @@
 from natter.demo import cards
-from natter.testing import say
+from natter.testing import fail, say
 from tests.gateways.http.door import read_until
 from tests.rig import text_of
 
@@ -60,3 +60,21 @@ async def test_no_route_shows_what_a_guard_has_taken_out(rig, door):
     assert text_of(seen[-1]) == "It is [card number]."
     assert "4111 1111" not in (shown := repr([seen, (await door.request("GET", f"{THREAD}/history")).body]))
     assert "41111111" not in shown
+
+
+async def test_no_route_shows_a_note_even_if_the_provider_quotes_it(rig, door):
+    statuses = iter([503, 422])
+    rig.model.script = lambda request: fail(next(statuses), f"bad input: {request['messages']}")
+    await rig.start(llm={"retry_wait_s": 0.01})
+    await door.start()
+
+    async with door.stream("GET", f"{THREAD}/events") as followed:
+        await rig.ask("ann", "Give no discount.", channel="control", type="append", role="note", thread_id="t1")
+        answer = await door.request("POST", f"{THREAD}/messages", "ann", {"content": "hello"})
+        seen = [frame.data for frame in await read_until(followed, {"kind": "answer"})]
+    paths = "/v1/threads", THREAD, f"{THREAD}/history", "/v1/ai-sdk/t1/messages"
+    pages = [await door.request("GET", path) for path in paths]
+
+    assert [page.status for page in pages] == [200] * 4 and "no discount" in str(rig.model.requests)
+    assert seen[-1]["error"]["code"] == "llm_rejected" and any(one.get("type") == "llm_retry" for one in seen)
+    assert "no discount" not in repr([answer.body, seen, [page.body for page in pages], rig.events, rig.replies])
