@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from natter import AgentError, Ask, Block, Deferred, Hooks, JsonlStore, ToolResult, tool
+from natter import AgentError, Ask, Block, Deferred, Hooks, JsonlStore, NatterError, ToolResult, tool
 from natter.testing import call
 from tests.agents import Gate, look, of_type, record, result_texts
 from tests.rig import echo, text_of, until
@@ -142,6 +142,35 @@ async def test_a_wait_outlasts_the_process(new_agent, tmp_path):
     later = unasked(second)
     await second.resolve(wait.call_id, "shipped")
     assert "shipped" in (await until(lambda: later))[0].text
+
+
+async def test_closing_leaves_a_parked_run_in_the_store_where_an_operator_corrects_its_call(new_agent, tmp_path, gate):
+    options = {"tools": [gate.tool], "store": JsonlStore(tmp_path), "settings": {"tools": {"operator_approval": ["*"]}}}
+    async with new_agent(**options) as first:
+        reply = first.steer("call write x")
+        request = await waiting(first)
+    with pytest.raises(NatterError, match="closed"):
+        await reply
+
+    async with new_agent(**options) as second:
+        events, replies = record(second), []
+        second.subscribe_replies(replies.append)
+        await second.approve(request.call_id, arguments={"value": "y"}, by="desk-2")
+        await second.wait_for_idle()
+    assert replies[-1].text.startswith("tool said write(y)")
+    assert of_type(events, "tool_approval_resolved")[0].by == "desk-2"
+
+
+async def test_a_stored_wait_expires_in_an_agent_that_is_only_opened(new_agent, tmp_path):
+    options = {"tools": [ticket], "store": JsonlStore(tmp_path), "settings": {"tools": {"result_timeout_s": 1}}}
+    async with new_agent(**options) as first:
+        first.steer("call ticket 7")
+        await waiting(first)
+
+    second, replies = new_agent(**options), []
+    second.subscribe_replies(replies.append)
+    async with second:
+        assert "No result came in time" in (await until(lambda: replies))[0].text
 
 
 async def test_too_many_waits_are_an_error_for_the_model(new_agent):

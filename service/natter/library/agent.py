@@ -140,9 +140,17 @@ class Agent:
         """Aborts, and starts an empty context. The old one stays in the session's tree."""
         return self._send(Reset())
 
-    def approve(self, call_id: str, approved: bool = True, reason: str | None = None) -> asyncio.Future[Reply]:
-        """Allows or refuses a tool call that waits for approval."""
-        return self.command("approve", call_id=call_id, approved=approved, reason=reason)
+    def approve(
+        self,
+        call_id: str,
+        approved: bool = True,
+        reason: str | None = None,
+        *,
+        arguments: dict[str, Any] | None = None,
+        by: str | None = None,
+    ) -> asyncio.Future[Reply]:
+        """Allows or refuses a tool call that waits for approval. `arguments` correct it, and `by` says who decided."""
+        return self.command("approve", call_id=call_id, approved=approved, reason=reason, arguments=arguments, by=by)
 
     def resolve(self, call_id: str, content: object, *, is_error: bool = False) -> asyncio.Future[Reply]:
         """Delivers the result of a call that was deferred."""
@@ -203,9 +211,14 @@ class Agent:
         )
 
     async def aclose(self) -> None:
-        """Aborts what is under way, and closes the connections of the models that no other agent uses."""
+        """Aborts what is under way, and closes the connections of the models that no other agent uses.
+
+        A run that only waits for a late result or an operator stays parked in the store.
+        """
         try:
-            if not self._host.is_idle:
+            if self._host.conversation and self._host.only_waits:
+                await self._host.conversation.writer.save()
+            elif not self._host.is_idle:
                 await self.abort()
         finally:
             await self._host.close(NatterError(_CLOSED))

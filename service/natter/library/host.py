@@ -88,6 +88,14 @@ class LocalHost:
     def is_idle(self) -> bool:
         return self._reader is None and not self._futures and not (self.conversation and self.conversation.is_working)
 
+    @property
+    def only_waits(self) -> bool:
+        """Whether all that is under way is a run which the store can keep parked for another process."""
+        conversation = self.conversation
+        if not conversation or self._reader or conversation.has_helpers_work:
+            return False
+        return conversation.waits.outlast_messages
+
     async def open(self) -> Conversation:
         async with self._opening:
             if self.conversation is None:
@@ -99,7 +107,8 @@ class LocalHost:
                 self._seed = ()
                 self.conversation = Conversation(self._setup, SessionId(session.id), session, self, SenderLimits())
                 self._is_resumed = False
-                if not session.state.run:  # one that was cut short waits for `resume`
+                # A run that was cut short waits for `resume`.
+                if not session.state.run or self.conversation.waits.outlast_messages:
                     await self.on_saved()
             return self.conversation
 
