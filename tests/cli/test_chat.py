@@ -187,7 +187,7 @@ async def test_calls_that_wait_and_replies_that_nobody_asked_for_are_shown(rig):
     async with chat(rig) as program:
         await program.shows("ticket is waiting")
         program.type("any news?\n")
-        await program.shows("agent> not yet\n")
+        await program.shows("  ticket is still waiting\nagent> not yet\n")
         await rig.ask("ann", channel="control", type="append", role="assistant", content="A person here.")
         await program.shows("agent> A person here.\n")
         await rig.ask("ann", channel="control", type="resolve", call_id=call_id, content="shipped")

@@ -340,6 +340,8 @@ class Chat:
                 screen.end_text()
             case events.MessageEnd(message=ToolMessage(is_error=True) as result):
                 screen.note(f"{result.tool_name} failed: {shortened(text_of(result.content))}")
+            case events.MessageEnd(message=ToolMessage(details={"open": True}) as result):
+                screen.note(f"{result.tool_name} is still waiting")
             case events.AgentStart():
                 self._last_text = ""
                 screen.drop_text()
