@@ -2,6 +2,7 @@
 
 Asked anything, it calls `tool0` in 6 chunks, or `crunch` if that is the message.
 Given the result, it says 50 words in 52 chunks.
+If the message is `stall-<number>`, the answer stops halfway, until any such message is asked about a second time.
 It does as little as it can, since it shares the machine with what is measured.
 """
 
@@ -10,12 +11,14 @@ import itertools
 import json
 import re
 import sys
+from typing import ClassVar
 
 import uvloop
 
 RESPONSE_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 CONTENT_LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 TOOL_ROLE = re.compile(rb'"role": ?"tool"')
+STALL = re.compile(rb"stall-\d+")
 
 
 def http_chunk(*events):
@@ -41,6 +44,7 @@ def call_delta(**fields):
 
 
 ANSWER = stream([{"role": "assistant", "content": ""}, *({"content": f"word{n} "} for n in range(50))], "stop")
+HALF = len(ANSWER) // 2
 CALL = stream(
     [
         {"role": "assistant"}
@@ -53,6 +57,8 @@ CALL = stream(
 
 class Connection(asyncio.Protocol):
     call_numbers = itertools.count()
+    stalled: ClassVar = {}
+    """By message: the connection that is owed the rest of its answer, or None once it has that."""
 
     def __init__(self, pace_s):
         self.pace_s, self.buffer, self.request_size = pace_s, bytearray(), None
@@ -71,11 +77,24 @@ class Connection(asyncio.Protocol):
             )
             if not after_tool and b'"crunch"}]' in self.buffer[-40:]:
                 pieces[0] = pieces[0].replace(b'"name": "tool0", ', b'"name": "crunch",')
+            stall = after_tool and STALL.search(self.buffer)
             self.buffer, self.request_size = bytearray(), None
-            if self.pace_s:
+            if stall and self.should_stall(bytes(stall[0])):
+                self.transport.write(b"".join([RESPONSE_HEAD, *ANSWER[:HALF]]))
+            elif self.pace_s:
                 self.send_paced(RESPONSE_HEAD, iter(pieces))
             else:
                 self.transport.write(b"".join([RESPONSE_HEAD, *pieces]))
+
+    def should_stall(self, message):
+        if message not in self.stalled:
+            self.stalled[message] = self.transport
+            return True
+        for key, transport in self.stalled.items():
+            self.stalled[key] = None
+            if transport and not transport.is_closing():
+                transport.write(b"".join(ANSWER[HALF:]))
+        return False
 
     def send_paced(self, piece, rest):
         if not self.transport.is_closing():

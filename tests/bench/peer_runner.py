@@ -2,14 +2,16 @@
 
 import functools
 import json
-import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+from tests import programs
+from tests.programs import node, npm, output_of
+
 HERE = Path(__file__).parent
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "natter" / "bench"
+CACHE = programs.CACHE / "bench"
 
 PI = "pi-agent-core"
 PYTHON_PEERS = {
@@ -29,39 +31,39 @@ def run_peer(name, model_url, senders, turns):
 
 @functools.cache
 def _python_peer(name):
-    home, packages = CACHE / name.lower().replace(" ", "-"), PYTHON_PEERS[name]
-    python = home / "bin" / "python"
-    if not (home / "installed").exists():
-        subprocess.run([sys.executable, "-m", "venv", home], check=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", "uvloop", *packages], check=True)
-        (home / "installed").touch()
-    ask = f"import importlib.metadata as m; print(m.version({packages[0].partition('[')[0]!r}))"
-    return [python, HERE / "peers" / "python.py", name], _output(python, "-c", ask)
+    python, package = python_with(name, "uvloop", *PYTHON_PEERS[name]), PYTHON_PEERS[name][0].partition("[")[0]
+    return [python, HERE / "peers" / "python.py", name], package_version(python, package)
 
 
 @functools.cache
 def _pi():
-    node, home, package = _node(), CACHE / "pi", "@earendil-works/pi-agent-core"
+    return node_peer("pi.mjs", f"@earendil-works/{PI}")
+
+
+def python_with(name, *packages):
+    """The interpreter of an environment of that name."""
+    home = CACHE / name.lower().replace(" ", "-")
+    python = home / "bin" / "python"
+    if not (home / "installed").exists():
+        subprocess.run([sys.executable, "-m", "venv", home], check=True)
+        subprocess.run(
+            [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *packages], check=True
+        )
+        (home / "installed").touch()
+    return python
+
+
+def package_version(python, package):
+    return output_of(python, "-c", f"import importlib.metadata as m; print(m.version({package!r}))")
+
+
+def node_peer(script, package):
+    """The command that runs a script of `peers`, and the package's version."""
+    home = CACHE / Path(script).stem
     manifest = home / "node_modules" / package / "package.json"
     if not manifest.exists():
-        environment = os.environ | {"PATH": f"{node.parent}{os.pathsep}{os.environ['PATH']}"}
-        subprocess.run(["npm", "install", "--silent", "--prefix", home, package], check=True, env=environment)
-    script = shutil.copy(HERE / "peers" / "pi.mjs", home)  # Node.js looks for packages beside the script
-    return [node, script], f"{json.loads(manifest.read_text())['version']} on Node.js {_output(node, '--version')[1:]}"
-
-
-def _node():
-    if (found := shutil.which("node")) and int(_output(found, "--version")[1:].split(".")[0]) >= 22:
-        return Path(found)
-    node = CACHE / "node" / "bin" / "node"
-    if not node.exists():
-        if not shutil.which("micromamba"):
-            sys.exit(f"{PI} needs Node.js 22 or newer on PATH, or micromamba to install it with")
-        subprocess.run(
-            ["micromamba", "create", "-qy", "-p", CACHE / "node", "-c", "conda-forge", "nodejs=22"], check=True
-        )
-    return node
-
-
-def _output(*command):
-    return subprocess.check_output(command, text=True).strip()
+        npm(home, "install", package)
+    for name in (script, "pi-model.mjs"):  # Node.js looks for packages beside the script
+        shutil.copy(HERE / "peers" / name, home)
+    version = json.loads(manifest.read_text())["version"]
+    return [node(), home / script], f"{version} on Node.js {output_of(node(), '--version')[1:]}"

@@ -16,8 +16,8 @@ from natter import Agent, ChatModel
 from natter.agent.tool import SEARCH_TOOLS, Tool
 from natter.testing import ScriptedModel
 from natter.tools.ranking import Ranker
-from tests.real_model.conftest import CACHE
-from tests.real_model.sommelier_servers import load_minilm
+from tests.programs import CACHE
+from tests.real_model.minilm import load_minilm
 
 RELEASE = "2026.3.23"
 SETS = {"written": ("simple_python", "multiple"), "live": ("live_simple", "live_multiple")}

@@ -70,7 +70,7 @@ class World:
 
     async def __aenter__(self):
         async with contextlib.AsyncExitStack() as stack:
-            self.server = stack.enter_context(NatsServer(binary=self._binary))
+            self.server = stack.enter_context(self.new_server())
             self.connection = await Connection.open(self.server.url)
             stack.push_async_callback(self.connection.close)
             await self.connection.subscribe("mcp.bench", self._on_mcp)
@@ -83,6 +83,9 @@ class World:
 
     async def __aexit__(self, *_):
         await self._stack.aclose()
+
+    def new_server(self):
+        return NatsServer(binary=self._binary)
 
     def start(self):
         self.replicas = [self._start(port) for port in self._ports]

@@ -8,20 +8,14 @@ import httpx
 import pytest
 
 from natter.testing.nats_server import free_port
-
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "natter"
+from tests.programs import CACHE, from_conda
 
 
 def llama_server():
     if program := os.environ.get("LLAMA_SERVER") or shutil.which("llama-server"):
         return program
-    program = CACHE / "llama.cpp/bin/llama-server"
-    if not program.exists():
-        if not shutil.which("micromamba"):
-            pytest.fail("put llama.cpp's llama-server on PATH, name it in LLAMA_SERVER, or install micromamba")
-        create = ["micromamba", "create", "--quiet", "--yes", "--prefix", CACHE / "llama.cpp"]
-        subprocess.run([*create, "--override-channels", "--channel", "conda-forge", "llama.cpp=*=cpu*"], check=True)
-    return program
+    otherwise = "put llama.cpp's llama-server on PATH, name it in LLAMA_SERVER"
+    return from_conda(CACHE / "llama.cpp", "llama.cpp=*=cpu*", otherwise=otherwise) / "llama-server"
 
 
 def model_file():

@@ -15,7 +15,8 @@ from natter.demo.shop import open_shop
 from tests.demo.support import SECRET, EmbeddingsEndpoint, found, stock, use
 from tests.demo.test_customer import TestCustomers, nats_url, start_agent  # noqa: F401
 from tests.demo.test_shop import TestOutage, TestReserve, TestSearch  # noqa: F401
-from tests.real_model.sommelier_servers import Postgres, load_minilm
+from tests.postgres import Postgres
+from tests.real_model.minilm import load_minilm
 from tests.rig import until
 
 pytestmark = pytest.mark.timeout(900)  # the first test waits for the downloads

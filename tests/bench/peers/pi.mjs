@@ -1,36 +1,9 @@
 // pi-agent-core on the standard turn, with its history in memory and its tools in this process.
 // node pi.mjs MODEL_URL SENDERS TURNS
 import { Agent } from "@earendil-works/pi-agent-core";
-import * as ai from "@earendil-works/pi-ai";
-import { openAICompletionsApi } from "@earendil-works/pi-ai/api/openai-completions.lazy";
+import { model, models } from "./pi-model.mjs";
 
-const baseUrl = process.argv[2];
 const [senders, turns] = process.argv.slice(3).map(Number);
-
-const free = { input: 0, output: 0, cacheRead: 0, cacheWrite: 0 };
-const model = {
-  provider: "bench",
-  api: "openai-completions",
-  id: "m",
-  name: "m",
-  baseUrl,
-  input: ["text"],
-  reasoning: false,
-  contextWindow: 128_000,
-  maxTokens: 1000,
-  cost: free,
-};
-const registry = ai.createModels();
-registry.setProvider(
-  ai.createProvider({
-    id: "bench",
-    name: "bench",
-    baseUrl,
-    api: openAICompletionsApi(),
-    models: [model],
-    auth: { apiKey: { name: "none", resolve: async () => ({ auth: { apiKey: "none" } }) } },
-  }),
-);
 
 function weatherTool(number) {
   return {
@@ -48,7 +21,7 @@ const tools = [...Array(10).keys()].map(weatherTool);
 async function conversation(length) {
   const agent = new Agent({
     initialState: { model, tools, systemPrompt: "You are a helpful assistant." },
-    streamFn: (...args) => registry.streamSimple(...args),
+    streamFn: (...args) => models.streamSimple(...args),
   });
   agent.subscribe(() => {});
   const began = performance.now();
