@@ -2,6 +2,7 @@ import dataclasses
 import types
 
 import pytest
+import structlog.testing
 
 from natter import Agent, AgentError, Block, ChatModel, ConfigError, JsonlStore
 from natter.testing import call, say
@@ -143,6 +144,8 @@ async def test_a_call_that_was_left_open_still_runs_after_a_handoff(new_agent, s
         (with_billing(handoffs=["Default"]), "agents.billing.handoffs: there is no agent 'Default'"),
         (with_billing(handoffs=["billing"]), "cannot hand over to itself"),
         (with_billing(model="big"), "agents.billing.model: there is no model 'big'"),
+        (with_billing(tools=["x*", "lok"]), "agents.billing.tools: there is no tool 'lok'; did you mean 'look'"),
+        (with_billing(skills=["pairing"]), "agents.billing.skills: there is no skill 'pairing'"),
         (with_billing(tool=[]), "agents.billing.tool: unknown key"),
         (with_billing(hooks=[f"{__name__}:listener"]), "belongs in agent.hooks"),
         ({"agents": {"default": {}}}, r"configured in \[agent\]"),
@@ -151,7 +154,42 @@ async def test_a_call_that_was_left_open_still_runs_after_a_handoff(new_agent, s
 )
 def test_a_wrong_name_stops_the_start(settings, cause):
     with pytest.raises(ConfigError, match=cause):
-        Agent(echo, settings=settings)
+        Agent(echo, tools=[look], settings=settings)
+
+
+@pytest.mark.parametrize("is_approved", [True, False])
+async def test_a_handoff_that_waits_for_an_operator_happens_only_once_it_is_approved(new_agent, scripted, is_approved):
+    scripted.script = handing_over
+    agent = new_agent(tools=[look], settings=with_keys(TEAM, "tools", operator_approval=["transfer_to_*"]))
+    replies = []
+    agent.subscribe_replies(replies.append)
+    agent.follow_up("billing please")
+    [asked] = await until(lambda: agent.state.pending_approvals)
+
+    assert (await agent.steer("hello?")).agent == "default"
+    await agent.approve(asked.call_id, is_approved)
+    [late] = await until(lambda: [one for one in replies if one.cause])
+    assert late.agent == ("billing" if is_approved else "default")
+
+
+async def test_a_helper_can_be_put_behind_an_approval(helped, scripted):
+    agent = helped(with_keys(HELPED, "tools", approval=["ask_research"]))
+    reply = agent.follow_up("ask A")
+    [asked] = await until(lambda: agent.state.pending_approvals)
+    assert (asked.arguments, len(scripted.requests)) == ({"task": "A"}, 1)
+
+    await agent.approve(asked.call_id)
+
+    assert (await reply).text == "tool said heard A"
+
+
+async def test_with_tool_servers_an_unknown_tool_is_logged_and_a_rule_for_a_handoff_is_not(rig):
+    await rig.serve_tools(look)
+    with structlog.testing.capture_logs() as lines:
+        await rig.start(**with_billing(tools=["look", "lok"]), tools={"approval": ["transfer_to_billing"]})
+
+    [warning] = [line for line in lines if line["event"] in ("agent_tool_unknown", "approval_matches_no_tool")]
+    assert "there is no tool 'lok'" in warning["error"]
 
 
 async def test_helpers_start_empty_work_side_by_side_and_show_progress(helped, scripted, tmp_path):

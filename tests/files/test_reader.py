@@ -1,7 +1,9 @@
 import asyncio
+import io
 import random
 
 import psutil
+import pypdfium2
 import pytest
 from hypothesis import given, settings, strategies
 from PIL import Image as Pillow
@@ -43,6 +45,27 @@ async def test_text_reads_the_same_however_it_was_saved(encoding, newline):
 async def test_an_unusable_file_is_named_with_the_cause(name, data, cause):
     with pytest.raises(AgentError, match=f"the file '{name}'.*{cause}"):
         await read(data, name, max_chars=1000)
+
+
+@pytest.mark.parametrize("direction", [b"1 0 0 1", b"0 1 -1 0", b"-1 0 0 -1", b"0 -1 1 0"])
+async def test_lines_keep_their_order_and_their_ends_however_a_page_is_turned(direction):
+    lines = b"BT /F 12 Tf 16 TL %s 300 400 Tm (Soup 12)' (3 oysters, Saint-)' (Vaast)' ET" % direction
+    document = pypdfium2.PdfDocument(pdf(*[lines] * 4))
+    for number, page in enumerate(document):
+        page.set_rotation(number * 90)
+    document.save(data := io.BytesIO())
+
+    text = (await read(data.getvalue())).text
+
+    assert text == "\n\n".join(f"[PDF page {number}]\nSoup 12\n3 oysters, Saint-\nVaast" for number in range(1, 5))
+
+
+async def test_base64_is_read_in_either_alphabet_and_no_character_is_skipped():
+    reader = FileReader(FileSettings())
+    for encoded in ("Pz8/Pj4+\nIQ==", "Pz8_Pj4-IQ"):
+        assert (await reader.read("ann", [File("a", f"data:text/plain;base64,{encoded}")]))[0].text == "???>>>!"
+    with pytest.raises(AgentError, match="is not a base64"):
+        await reader.read("ann", [File("a", "data:text/plain;base64,Pz8%2FPj4%2B")])
 
 
 async def test_pdfs_are_kept_whole_while_the_message_has_room_even_if_scanned():

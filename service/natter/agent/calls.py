@@ -28,7 +28,7 @@ from natter.agent.messages import (
 )
 from natter.agent.questions import Resumption
 from natter.agent.run import CallRules, Run
-from natter.agent.state import CALL_RESULT, ApprovalAsked, CallFinished, CallLeftOpen, CallStarted, Wait
+from natter.agent.state import CALL_RESULT, LEFT_OPEN, ApprovalAsked, CallFinished, CallLeftOpen, CallStarted, Wait
 from natter.agent.text import cut, describe, plain, well_formed
 from natter.agent.tool import HEADER_NAME, Tool, ToolContext, ToolResult
 
@@ -298,7 +298,7 @@ def _leave_open(run: Run, call: ToolCall, wait: Wait) -> ToolMessage:
     else:
         status = f"Its result has not come yet. {wait.note}".rstrip()
     text = f"The call is still open. {status} You will be told its outcome in a later message, so do not repeat it."
-    message = _report(run, call, ToolResult.text(text, details={"open": True}))
+    message = _report(run, call, ToolResult.text(text, details=LEFT_OPEN))
     run.stage(CallLeftOpen(call.id, dict(run.info.metadata) or None, run.state.output_schema))
     run.live.has_given_way = True
     return message

@@ -15,6 +15,8 @@ from natter.agent.questions import Answer, Continuation, Question
 
 CALL_RESULT = "natter.call_result"
 """The `custom_type` of the message that gives the outcome of a call which was left open."""
+LEFT_OPEN = {"open": True}
+"""The `details` of the result that such a call has until then."""
 
 _POLLS_PER_INTERVAL = 20
 _LONGEST_POLL_S = 300

@@ -1,6 +1,7 @@
 """Named agents: what each is made of, and the tools by which one hands over to another or asks it for help."""
 
 import dataclasses
+import difflib
 import fnmatch
 import functools
 import re
@@ -12,13 +13,14 @@ import msgspec
 from natter.agent.callbacks import import_object
 from natter.agent.errors import ConfigError
 from natter.agent.hooks import HookChain
-from natter.agent.messages import last_batch
+from natter.agent.messages import READ_FILE, CustomMessage, last_batch
+from natter.agent.state import CALL_RESULT, LEFT_OPEN
 from natter.agent.tool import LIST_TOOLS, SEARCH_TOOLS, Tool, ToolContext, ToolResult
 from natter.conversation.settings import DEFAULT_AGENT, NamedAgent
 from natter.conversation.setup import AgentDefinition, Setup
 from natter.session.branch import Branch
 from natter.session.state import State
-from natter.tools.catalogue import LOAD_SKILL
+from natter.tools.catalogue import LOAD_SKILL, with_approval_rules
 from natter.tools.schema import ArgumentSchema
 
 HANDOFF_PREFIX = "transfer_to_"
@@ -54,12 +56,15 @@ def define_agents(setup: Setup, named: Mapping[str, NamedAgent]) -> dict[str, Ag
 
 
 def _define(setup: Setup, name: str, everyone: Mapping[str, NamedAgent]) -> AgentDefinition:
-    shared, agent, key = setup.agent, everyone[name], "agent" if name == DEFAULT_AGENT else f"agents.{name}"
+    shared, agent, key = setup.agent, everyone[name], _key_of(name)
     if agent.model not in setup.models:
         raise ConfigError(f"{key}.model: there is no model {agent.model!r}; choose among: {', '.join(setup.models)}")
     for field in ("handoffs", "helpers"):
         if unknown := [other for other in getattr(agent, field) if other not in everyone]:
             raise ConfigError(f"{key}.{field}: there is no agent {unknown[0]!r}; choose among: {', '.join(everyone)}")
+    for skill in filter(_is_literal, agent.skills):
+        if not (shared.resources and shared.resources.has_skill(skill)):
+            raise ConfigError(f"{key}.skills: there is no skill {skill!r} in resources.skills")
     if name in agent.handoffs:
         raise ConfigError(f"{key}.handoffs: an agent cannot hand over to itself")
     own = [import_object(path, f"{key}.hooks") for path in agent.hooks]
@@ -68,7 +73,7 @@ def _define(setup: Setup, name: str, everyone: Mapping[str, NamedAgent]) -> Agen
         raise ConfigError(f"{key}.hooks: `on_event` follows every agent, so it belongs in agent.hooks")
     handoffs = {other: _handoff(other, everyone[other]) for other in agent.handoffs}
     helpers = {other: _helper(other, everyone[other]) for other in agent.helpers}
-    extra = [*handoffs.values(), *helpers.values()]
+    extra = [with_approval_rules(tool, setup.tools) for tool in (*handoffs.values(), *helpers.values())]
     has_everything = agent.tools == agent.skills == ("*",) and not extra
     return dataclasses.replace(
         shared,
@@ -83,6 +88,25 @@ def _define(setup: Setup, name: str, everyone: Mapping[str, NamedAgent]) -> Agen
         handoffs={tool.name: other for other, tool in handoffs.items()},
         helpers={tool.name: other for other, tool in helpers.items()},
     )
+
+
+def check_tool_names(setup: Setup, named: Mapping[str, NamedAgent]) -> None:
+    """Raises `ConfigError` for a tool that an agent names in full, and the catalogue does not have at the moment."""
+    tools = [tool.name for tool in setup.agent.toolbox.tools]
+    for name, patterns in [(DEFAULT_AGENT, setup.settings.tools), *((name, one.tools) for name, one in named.items())]:
+        agent = setup.agents[name]
+        known = {*tools, *agent.handoffs, *agent.helpers, LIST_TOOLS, LOAD_SKILL, READ_FILE}
+        if unknown := [one for one in patterns if _is_literal(one) and one not in known]:
+            closest = "".join(f"; did you mean {one!r}?" for one in difflib.get_close_matches(unknown[0], tools, 1))
+            raise ConfigError(f"{_key_of(name)}.tools: there is no tool {unknown[0]!r}{closest}")
+
+
+def _key_of(name: str) -> str:
+    return "agent" if name == DEFAULT_AGENT else f"agents.{name}"
+
+
+def _is_literal(pattern: str) -> bool:
+    return not re.search(r"[*?[]", pattern)
 
 
 class _OwnTools:
@@ -136,7 +160,12 @@ def _without(tools: tuple[Tool, ...], names: frozenset[str]) -> tuple[Tool, ...]
 def handed_to(setup: Setup, branch: Branch) -> str | None:
     """The agent that the last batch of calls hands over to, unless it has taken over. Of several, the last stands."""
     names = {HANDOFF_PREFIX + name for name in setup.agents}
-    handoffs = [one.tool_name for one in last_batch(branch.messages)[1] if one.tool_name in names and not one.is_error]
+    results = last_batch(branch.messages)[1]
+    done = [one.tool_name for one in results if not one.is_error and one.details != LEFT_OPEN]
+    match branch.messages[-1:]:
+        case [CustomMessage(custom_type=kind, details={"tool_name": name, "is_error": False})] if kind == CALL_RESULT:
+            done = [name]  # it had to wait for an approval
+    handoffs = [name for name in done if name in names]
     return setup.agent_of(branch).handoffs.get(handoffs[-1]) if handoffs else None
 
 

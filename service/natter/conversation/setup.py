@@ -41,6 +41,8 @@ class Resources(Protocol):
     def extend_prompt(self, system_prompt: str, skills: tuple[str, ...] = ("*",)) -> str:
         """Adds the list of the skills that match these patterns."""
 
+    def has_skill(self, name: str) -> bool: ...
+
     def for_skills(self, loader: Tool, skills: tuple[str, ...]) -> Tool:
         """The tool that loads skills, for those alone that match these patterns."""
 

@@ -166,7 +166,8 @@ def _decoded(url: str, name: str) -> bytes:
     try:
         if not (head.startswith("data:") and separator):
             raise ValueError
-        return base64.b64decode("".join(encoded.split()).rstrip("=") + "==")
+        digits = "".join(encoded.split()).rstrip("=")
+        return base64.b64decode(digits + "=" * (-len(digits) % 4), altchars="-_", validate=True)
     except ValueError:
         raise AgentError("invalid_message", f"{name} is not a base64 `data:` URL") from None
 

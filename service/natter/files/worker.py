@@ -7,14 +7,17 @@ Arguments: `pdf` or `photo`, the limits of memory and time, and that task's own.
 import contextlib
 import io
 import json
+import math
 import os
+import statistics
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from PIL import Image
 
 PHOTO_FORMATS = ["JPEG", "PNG", "GIF", "WEBP"]
+_LINE_END_HYPHENS = {0x2: "-\n", 0xFFFE: "-\n"}  # as PDFium marks them
 REFUSED = 3
 """The exit status when standard output holds the cause instead of the result."""
 
@@ -31,7 +34,7 @@ def pdf_pages(data: bytes, max_chars: int) -> bytes:
     try:
         for page in pdfium.PdfDocument(data):
             with contextlib.closing(page):
-                pages.append(page.get_textpage().get_text_bounded().strip())
+                pages.append(_text_of(page).strip())
             if (max_chars := max_chars - len(pages[-1]) - 1) < 0:
                 break  # the caller names the limit
     except pdfium.PdfiumError as error:
@@ -39,6 +42,22 @@ def pdf_pages(data: bytes, max_chars: int) -> bytes:
             raise _Unusable("is encrypted; send a copy without a password") from None
         raise _Unusable("is damaged, or is not a PDF") from None
     return json.dumps(pages).encode()
+
+
+def _text_of(page: Any) -> str:
+    """PDFium orders lines as the page is shown, so it is first turned until most of its text is upright."""
+    import pypdfium2 as pdfium
+
+    text = page.get_textpage()
+    count = text.count_chars()
+    angles = [pdfium.raw.FPDFText_GetCharAngle(text, index) for index in range(0, count, count // 50 + 1)]
+    rotation = statistics.mode([round(-math.degrees(angle) / 90) % 4 * 90 for angle in angles] or [0])
+    if rotation != page.get_rotation():
+        page.set_rotation(rotation)
+        text = page.get_textpage()
+    # `get_text_bounded` knows all of Unicode, but runs sideways lines together.
+    found: str = text.get_text_range() if rotation % 180 else text.get_text_bounded()
+    return found.translate(_LINE_END_HYPHENS)
 
 
 def fits(photo: "Image.Image", side: int) -> bool:

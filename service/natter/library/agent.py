@@ -20,7 +20,7 @@ from natter.agent.model import DEFAULT_MODEL, Model, ModelRequest, ThinkingLevel
 from natter.agent.settings import Section, to_section
 from natter.agent.text import new_id, plain, well_formed
 from natter.agent.tool import Tool
-from natter.conversation.agents import define_agents
+from natter.conversation.agents import check_tool_names, define_agents
 from natter.conversation.memory import Memories, MemorySettings
 from natter.conversation.schedules import schedule_views
 from natter.conversation.settings import DEFAULT_AGENT, AgentSettings, Budget, NamedAgent
@@ -307,6 +307,7 @@ def build_setup(
         ),
     )
     setup.agents = define_agents(setup, settings.agents)
+    check_tool_names(setup, settings.agents)
     return setup
 
 

@@ -85,6 +85,9 @@ class ResourceLibrary:
             self._prompts[key] = "\n\n".join(filter(None, [system_prompt, listing]))
         return self._prompts[key]
 
+    def has_skill(self, name: str) -> bool:
+        return name in self.skills
+
     def for_skills(self, loader: Tool, skills: tuple[str, ...]) -> Tool:
         async def prepare(arguments: dict[str, Any]) -> dict[str, Any]:
             checked = await loader.prepare(arguments)

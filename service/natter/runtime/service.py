@@ -36,7 +36,7 @@ from natter.cluster.ownership import Ownership
 from natter.cluster.presence import Presence
 from natter.cluster.timers import Timers
 from natter.cluster.tool_servers import report_tool_servers
-from natter.conversation.agents import define_agents
+from natter.conversation.agents import check_tool_names, define_agents
 from natter.conversation.memory import Memories
 from natter.conversation.screening import input_guards
 from natter.conversation.setup import AgentDefinition, Setup
@@ -121,6 +121,8 @@ class Service:
             servers=server_texts(self.catalogue, self._resources),
         )
         self.setup.agents = define_agents(self.setup, config.agents)
+        if not config.mcp:
+            check_tool_names(self.setup, config.agents)
         self.sessions: Actors | None = None
         self.http_port = 0
         self._connect_options = connect_options(config.nats)
@@ -176,7 +178,12 @@ class Service:
         inbox = await self._wait_for_streams()
         await check_subscriptions(self.connection, self.config.nats, len(self.config.mcp))
         await self.storage.look()
-        await self.catalogue.start()
+        await self.catalogue.start(tool for agent in self.setup.agents.values() for tool in agent.toolbox.tools)
+        if self.config.mcp and not self.catalogue.problems:
+            try:
+                check_tool_names(self.setup, self.config.agents)
+            except ConfigError as error:  # a server may add it at any time
+                log.warning("agent_tool_unknown", error=str(error))
         config, js, names = self.config, self._js, self._names
         return Replica(
             js,

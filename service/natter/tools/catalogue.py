@@ -139,14 +139,18 @@ class Catalogue:
         """Why a source's tools could not be listed last time, by its name."""
         return {listed.source.name: listed.problem for listed in self._lists if listed.problem}
 
-    async def start(self) -> None:
-        """Tries each source once, then keeps its tools up to date in the background."""
+    async def start(self, others: Iterable[Tool] = ()) -> None:
+        """Tries each source once, then keeps its tools up to date in the background.
+
+        `others` are not in the catalogue, but may be what a rule for approvals is meant for.
+        """
         for listed in self._lists:
             listed.follow()
         await self.refresh()
-        if self._settings.approval and not self.problems and not any(tool.needs_approval for tool in self.tools):
+        tools = [*self.tools, *others]
+        if self._settings.approval and not self.problems and not any(tool.needs_approval for tool in tools):
             log.warning("approval_matches_no_tool", patterns=self._settings.approval)
-        if self._settings.operator_approval and not (self.problems or any(tool.needs_operator for tool in self.tools)):
+        if self._settings.operator_approval and not (self.problems or any(tool.needs_operator for tool in tools)):
             log.warning("approval_matches_no_tool", patterns=self._settings.operator_approval)
 
     async def refresh(self) -> None:
@@ -187,17 +191,13 @@ class Catalogue:
 
     def _configure(self, candidate: Candidate, name: str) -> Tool:
         settings, tool = self._settings, candidate.tool
-        needs_operator = tool.needs_operator or _matches(settings.operator_approval, *_aliases(candidate, name))
-        needs_approval = tool.needs_approval or _matches(settings.approval, *_aliases(candidate, name))
         tool = dataclasses.replace(
-            tool,
+            with_approval_rules(tool, settings, *_aliases(candidate, name)),
             name=name,
             server=candidate.origin,
             read_only=tool.read_only or _matches(settings.read_only, name, tool.name),
             idempotent=tool.idempotent or _matches(settings.idempotent, name, tool.name),
             parallel=tool.parallel or _matches(settings.parallel, name, tool.name),
-            needs_approval=needs_approval or needs_operator,
-            needs_operator=needs_operator,
         )
         if isinstance(tool, RemoteTool) and tool.repeatable:
             return dataclasses.replace(tool, execute=tool.execute_repeatable)
@@ -240,6 +240,12 @@ class Catalogue:
     def _listing(self, lines: list[str], tools: list[Tool]) -> ToolResult:
         lines += [f"The tool server {name} cannot be reached at the moment." for name in self.problems]
         return ToolResult.text("\n".join(lines), details={"tools": [tool.name for tool in tools]})
+
+
+def with_approval_rules(tool: Tool, settings: ToolSettings, *aliases: str) -> Tool:
+    needs_operator = tool.needs_operator or _matches(settings.operator_approval, tool.name, *aliases)
+    needs_approval = tool.needs_approval or needs_operator or _matches(settings.approval, tool.name, *aliases)
+    return dataclasses.replace(tool, needs_approval=needs_approval, needs_operator=needs_operator)
 
 
 async def erase_files(toolbox: Toolbox, sender_id: str) -> None:
