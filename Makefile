@@ -67,7 +67,8 @@ constraints: | $(BIN)/python
 
 # Rebuilds the browser libraries and their licences.
 WEB_VENDOR := service/natter/gateways/http/web/vendor
-WEB_PINS := preact@11.3.0 htm@3.1.1 marked@18.4.4 dompurify@3.5.2 oauth4webapi@3.8.9 eventsource-parser@3.1.2
+WEB_PINS := preact@11.3.0 htm@3.1.1 marked@18.4.4 dompurify@3.5.2 oauth4webapi@3.8.9 eventsource-parser@3.1.2 \
+	chart.js@4.6.4 @kurkle/color@0.6.6
 NATS_VENDOR := tests/web/vendor
 NATS_PINS := @nats-io/nats-core@3.5.0 @nats-io/nkeys@2.1.0 @nats-io/nuid@3.1.0 tweetnacl@1.0.3
 BUNDLE := (cd build/vendor && node_modules/.bin/esbuild --bundle --minify --format=esm --legal-comments=none \
@@ -80,6 +81,8 @@ vendor:
 	echo 'export { Marked } from "marked"; export { default as DOMPurify } from "dompurify";' | $(BUNDLE) > $(WEB_VENDOR)/markdown.js
 	echo 'export * from "oauth4webapi";' | $(BUNDLE) > $(WEB_VENDOR)/oauth.js
 	echo 'export { createParser } from "eventsource-parser";' | $(BUNDLE) > $(WEB_VENDOR)/sse.js
+	echo 'import { Chart, BarController, BarElement, CategoryScale, LinearScale, Tooltip } from "chart.js";' \
+		'Chart.register(BarController, BarElement, CategoryScale, LinearScale, Tooltip); export { Chart };' | $(BUNDLE) > $(WEB_VENDOR)/chart.js
 	echo 'export * from "@nats-io/nats-core";' | $(BUNDLE) > $(NATS_VENDOR)/nats-core.js
 	$(call licences,$(WEB_PINS)) > $(WEB_VENDOR)/LICENSES.txt
 	$(call licences,$(NATS_PINS)) > $(NATS_VENDOR)/LICENSES.txt

@@ -82,6 +82,9 @@ async def test_web_serves_the_page_and_all_ends_if_the_service_does(project):
         assert "web/chat/main.js" in await (await http.get(site)).text()
         threads = await http.get(f"{site}/v1/threads", headers={"Authorization": "Bearer ann%20b"})
         assert (await threads.json())["sender_id"] == "ann b"
+        await dev.shows(f"{site}/console")
+        await http.get(f"{site}/v1/admin/senders/ann/threads/t/history", headers={"Authorization": "Bearer kim"})
+        assert '"user":"kim"' in (project / ".natter/natter/service.log").read_text() and "kim" not in dev.output
         next(child for child in children if "serve" in child.cmdline()).kill()
         assert await dev.finish() == 1
     assert "the service has ended; its log is .natter/natter/service.log" in dev.output and running(children) == []

@@ -140,6 +140,8 @@ async def test_approvals_show_what_will_run_work_by_keyboard_and_are_labelled_tr
 
     rig.model.script = lambda request: echo(request) if request["messages"][-1]["role"] == "user" else book.open.wait()
     await write(page, "call shout it")
+    await button(page, "Allow").dispatch_event("click", {"detail": 2})  # the end of a double click on an earlier card
+    await expect(page.locator(".card")).not_to_have_attribute("aria-busy", "true")
     await button(page, "Allow").click()
     await shows(page, *rows, "call shout it", "Shout Done")
     await button(page, "Stop").click()

@@ -111,9 +111,13 @@ async def _run_web(overrides: dict[str, str]) -> None:
     from natter.demo.replica import offer_crashes
     from natter.demo.stack import run_stack
 
-    async with run_stack(overrides, pace_s=_WEB_PACE_S) as stack, serving_pages(stack.nats_url) as site:
+    async with (
+        run_stack(overrides, pace_s=_WEB_PACE_S) as stack,
+        serving_pages(stack.nats_url, stack.replica.log) as site,
+    ):
         _introduce(stack)
-        print(f"\nOpen {site} in a browser. Ctrl-C ends the demo.\n")
+        print(f"\nOpen {site} in a browser. Ctrl-C ends the demo.")
+        print(f"The operators' console is at {site}/console\n")
         await offer_crashes(stack.replica)
 
 

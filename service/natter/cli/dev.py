@@ -130,7 +130,7 @@ async def _run(
         flags = f"--nats {url}" if prefix == NatsSettings().prefix else f"--nats {url} --prefix {prefix}"
         print(f"NATS is at {url}. Other commands reach it like this: natter status {flags}")
         print(one_line(f"The conversations are kept in {folder}, and the log is {replica.log}."), flush=True)
-        print(await _start_pages(parts, url, config, web_port, sender), flush=True)
+        print(await _start_pages(parts, url, replica.log, config, web_port, sender), flush=True)
         if web:
             print("Ctrl-C stops everything.", flush=True)
             await replica.watch()
@@ -145,7 +145,9 @@ async def _run(
             await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def _start_pages(parts: contextlib.AsyncExitStack, url: str, config: "Config", port: int, sender: str) -> str:
+async def _start_pages(
+    parts: contextlib.AsyncExitStack, url: str, log: Path, config: "Config", port: int, sender: str
+) -> str:
     """Returns what to tell the user. The terminal's chat works without the extra."""
     try:
         require_gateway()
@@ -153,6 +155,6 @@ async def _start_pages(parts: contextlib.AsyncExitStack, url: str, config: "Conf
         return f"There are no pages for a browser: {error}"
     from natter.demo.pages import serving_pages
 
-    site = await parts.enter_async_context(serving_pages(url, config, port))
+    site = await parts.enter_async_context(serving_pages(url, log, config, port))
     query = urllib.parse.urlencode({"sender": sender}, errors="replace")
-    return f"Open {site}/?{query} in a browser to chat there."
+    return f"Open {site}/?{query} in a browser to chat there.\nThe operators' console is at {site}/console"

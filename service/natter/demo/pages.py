@@ -2,13 +2,15 @@
 
 import contextlib
 from collections.abc import AsyncIterator
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from natter.bus.settings import NatsSettings
 from natter.gateways.http.settings import GatewaySettings, PageSettings
-from natter.runtime.config import Config, GatewayConfig
+from natter.runtime.config import Config, GatewayConfig, LogSettings
 from natter.runtime.gateway import running_gateway
+from natter.runtime.observability.logs import configure_logging
 
 _WINE_SHOP = PageSettings(
     title="The wine shop",
@@ -18,8 +20,12 @@ _WINE_SHOP = PageSettings(
 
 
 @contextlib.asynccontextmanager
-async def serving_pages(nats_url: str, config: Config | None = None, port: int = 0) -> AsyncIterator[str]:
-    """Yields the address. It is on loopback with no login, whatever `config` says. With none, it is the wine shop's."""
+async def serving_pages(nats_url: str, log: Path, config: Config | None = None, port: int = 0) -> AsyncIterator[str]:
+    """Yields the address. It is on loopback with no login, whatever `config` says. With none, it is the wine shop's.
+
+    From here on the process writes to `log`, since the console's audit lines would fill the terminal.
+    """
+    configure_logging(LogSettings(level="error"), log.open("a"))
     config = config or Config(gateway=GatewaySettings(page=_WINE_SHOP))
     page = replace(config.gateway.page, chat=True, client_id=None)
     if page.title == PageSettings().title:

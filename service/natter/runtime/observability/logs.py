@@ -3,7 +3,7 @@
 import logging
 import sys
 import traceback
-from typing import Any
+from typing import Any, TextIO
 
 import msgspec
 import structlog
@@ -20,8 +20,9 @@ _ABOUT_USERS_CODE = ("hook_failed", "listener_failed")
 _MAX_CAUSES = 5
 
 
-def configure_logging(settings: LogSettings) -> None:
-    as_json = settings.format == "json" or (settings.format == "auto" and not sys.stderr.isatty())
+def configure_logging(settings: LogSettings, file: TextIO | None = None) -> None:
+    file = file or sys.stderr
+    as_json = settings.format == "json" or (settings.format == "auto" and not file.isatty())
     processors: list[Processor] = [structlog.contextvars.merge_contextvars, _stamp]
     if settings.level != "debug":
         processors.append(_without_quotes)
@@ -33,7 +34,7 @@ def configure_logging(settings: LogSettings) -> None:
     structlog.configure(
         processors=processors,
         wrapper_class=structlog.make_filtering_bound_logger(settings.level),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=structlog.WriteLoggerFactory(file),
         cache_logger_on_first_use=True,
     )
     logging.basicConfig(handlers=[_Forward()], level=logging.WARNING, force=True)

@@ -10,6 +10,7 @@ import msgspec
 from litestar import Request, Response, Router, get
 from litestar.datastructures import State
 from litestar.params import FromPath
+from litestar.response import Redirect
 
 from natter.gateways.http.errors import HttpError
 from natter.gateways.http.settings import GatewaySettings
@@ -23,7 +24,7 @@ _TYPES = {
 }
 
 
-def page_response(settings: GatewaySettings, name: str, *, embeddable: bool = False) -> Response[bytes]:
+def _page(settings: GatewaySettings, name: str, *, embeddable: bool = False) -> Response[bytes]:
     """The `index.html` of the folder `name`. Serve it from a path with one slash, as its links are relative."""
     headers = {"content-security-policy": _policy(settings, embeddable), "referrer-policy": "no-referrer"}
     return Response(_files()[f"/{name}/index.html"][0], media_type="text/html", headers=headers)
@@ -33,13 +34,23 @@ def page_response(settings: GatewaySettings, name: str, *, embeddable: bool = Fa
 async def chat_page(state: State) -> Response[bytes]:
     if not state.gateway.settings.page.chat:
         raise HttpError("not_found", "there is no page here; gateway.page.chat = true serves one")
-    return page_response(state.gateway.settings, "chat", embeddable=True)
+    return _page(state.gateway.settings, "chat", embeddable=True)
+
+
+@get("/console")
+async def console_page(request: Request[Any, Any, Any], state: State) -> Response[Any]:
+    if request.scope["raw_path"].endswith(b"/"):
+        return Redirect("../console")
+    return _page(state.gateway.settings, "console")
 
 
 @get("/web/config.json")
 async def page_config(state: State) -> dict[str, Any]:
     settings: GatewaySettings = state.gateway.settings
+    # Roles and groups are granted without being asked for, and a provider may refuse one as a scope.
+    operators = [settings.operator_scope] if settings.scope_claim in ("scope", "scp") else []
     return msgspec.structs.asdict(settings.page) | {
+        "console_scope": " ".join([settings.page.scope, *operators]),
         "development": settings.development,
         "issuer": settings.issuer,
         "allowed_origins": settings.allowed_origins,
@@ -85,4 +96,4 @@ def _policy(settings: GatewaySettings, embeddable: bool) -> str:
     return "; ".join(map(" ".join, directives))
 
 
-router = Router("/", route_handlers=[chat_page, page_config, page_file], include_in_schema=False)
+router = Router("/", route_handlers=[chat_page, console_page, page_config, page_file], include_in_schema=False)

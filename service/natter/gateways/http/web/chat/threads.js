@@ -1,7 +1,7 @@
 // The list of threads, and the dialogs that rename and delete one.
 
 import { config } from "../shared/api.js";
-import { Button, Dialog, Icon, Problem, html, useAction, when } from "../shared/ui.js";
+import { Button, Confirm, Icon, html, when } from "../shared/ui.js";
 import { linkTo } from "./chat.js";
 
 export const titleOf = ({ name, thread_id }) => name || (thread_id === "default" ? "Main chat" : "Untitled chat");
@@ -37,19 +37,3 @@ export const Delete = ({ chat, title, onClose }) =>
   html`<${Confirm} label="Delete this chat?" verb="Delete" kind="danger" onClose=${onClose} work=${() => chat.delete()}>
     <p>“<bdi>${title}</bdi>” and its files will be erased. This cannot be undone.</p>
   <//>`;
-
-function Confirm({ label, verb, kind = "primary", work, onClose, children }) {
-  const { run, busy, problem } = useAction();
-  const onSubmit = (event) => {
-    event.preventDefault();
-    run(() => work(new FormData(event.target)).then(onClose));
-  };
-  return html`<${Dialog} label=${label} onClose=${onClose}>
-    <form onSubmit=${onSubmit} aria-busy=${busy}>
-      <h2>${label}</h2>
-      ${children}
-      <${Problem} text=${problem} />
-      <div class="actions"><${Button} onClick=${onClose}>Cancel<//><${Button} type="submit" class=${kind}>${verb}<//></div>
-    </form>
-  <//>`;
-}

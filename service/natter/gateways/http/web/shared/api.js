@@ -39,9 +39,9 @@ export class Api {
     return (await bodyOf(response)) ?? Promise.reject(new ApiError(0));
   }
 
-  /** Follows a stream for ever. Events may have been missed before each `onOpen`, so read the state anew there. */
-  async follow(path, { onOpen, onEvent, onLost }) {
-    for (let failures = 0; ; failures++) {
+  /** Follows a stream until `signal` ends it. Events may have been missed before each `onOpen`, so read the state anew there. */
+  async follow(path, { onOpen, onEvent, onLost, signal = new AbortController().signal }) {
+    for (let failures = 0; !signal.aborted; failures++) {
       const connection = new AbortController();
       const parser = createParser({ onEvent: ({ event, data }) => event !== "error" && onEvent(parse(data) ?? {}) });
       let watchdog;
@@ -51,13 +51,13 @@ export class Api {
       };
       try {
         expectMore();
-        const response = await this.#fetch(path, { signal: connection.signal });
+        const response = await this.#fetch(path, { signal: AbortSignal.any([signal, connection.signal]) });
         const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
         failures = 0;
-        onOpen();
+        onOpen?.();
         for (let chunk; !(chunk = await reader.read()).done; expectMore()) parser.feed(chunk.value);
       } catch (error) {
-        onLost(error);
+        if (!signal.aborted) onLost(error instanceof ApiError ? error : new ApiError(0));
       }
       clearTimeout(watchdog);
       connection.abort();

@@ -3,12 +3,21 @@
 import { config, newId, parse } from "./api.js";
 import { Button, Store, html } from "./ui.js";
 
+// The chat and the console ask for different scopes, so each keeps its own tokens.
+const TOKENS = `natter:tokens:${location.pathname}`;
+
 /** A way to sign in. It has `signIn` and `signOut` if they are for this page to offer. */
 class Login extends Store {
   /** Set while only the user or the operator can get a token. It is the reason, or "" if nothing went wrong. */
   obstacle = null;
   #token = null;
   #pending = null;
+
+  /** `scope` is what to ask the provider for. `developer` is who signs in if there is no login. */
+  constructor(options) {
+    super();
+    this.options = options;
+  }
 
   /** Waits for as long as there is none. */
   async token() {
@@ -31,7 +40,7 @@ class Login extends Store {
 
 class Development extends Login {
   async obtain() {
-    const name = new URLSearchParams(location.search).get("sender") || (localStorage.sender ??= `web-${newId()}`);
+    const name = new URLSearchParams(location.search).get("sender") || this.options.developer || (localStorage.sender ??= `web-${newId()}`);
     return encodeURIComponent(name);
   }
 }
@@ -60,7 +69,7 @@ class OpenId extends Login {
   #hasStarted = false;
 
   async obtain() {
-    const kept = parse(sessionStorage.getItem("natter:tokens"));
+    const kept = parse(sessionStorage.getItem(TOKENS));
     const isFirst = !this.#hasStarted;
     this.#hasStarted = true;
     try {
@@ -83,7 +92,7 @@ class OpenId extends Login {
         ...this.#client,
         response_type: "code",
         redirect_uri: this.#home,
-        scope: config.scope,
+        scope: this.options.scope ?? config.scope,
         state,
         code_challenge: await oauth.calculatePKCECodeChallenge(verifier),
         code_challenge_method: "S256",
@@ -94,7 +103,7 @@ class OpenId extends Login {
   }
 
   async signOut() {
-    const { id_token } = parse(sessionStorage.getItem("natter:tokens")) ?? {};
+    const { id_token } = parse(sessionStorage.getItem(TOKENS)) ?? {};
     this.giveUp(""); // the page is no longer drawn, and so keeps nothing more
     forget();
     const exit = (await this.#provider().catch(() => null))?.server.end_session_endpoint;
@@ -132,14 +141,14 @@ class OpenId extends Login {
 
 class Unset extends Login {
   obtain() {
-    return this.giveUp("This page has no way to sign in. Set gateway.page.client_id, or embed it and hand it a token.");
+    return this.giveUp("This page has no way to sign in. Set gateway.page.client_id.");
   }
 }
 
-export function chooseLogin() {
-  if (config.development) return new Development();
-  if (parent !== window) return new Embedded();
-  return config.client_id ? new OpenId() : new Unset();
+export function chooseLogin(options = {}) {
+  if (config.development) return new Development(options);
+  if (parent !== window) return new Embedded(options);
+  return config.client_id ? new OpenId(options) : new Unset(options);
 }
 
 /** What to show in place of the page while `login.obstacle` is set. */
@@ -155,7 +164,7 @@ export function SignIn({ login, title }) {
 }
 
 function keep(tokens) {
-  sessionStorage.setItem("natter:tokens", JSON.stringify(tokens));
+  sessionStorage.setItem(TOKENS, JSON.stringify(tokens));
   return tokens.access_token;
 }
 

@@ -60,7 +60,7 @@ export function Messages({ transcript, names, onRetry, below }) {
     }
   }
   if (draft) rows.push(html`<${Answer} key=${draft.id} ...${author()} content=${[{ type: "text", text: draft.text }]} />`);
-  return [transcript.hasEarlier && html`<${Earlier} key="earlier" transcript=${transcript} />`, ...rows];
+  return [transcript.hasEarlier && html`<${Earlier} key="earlier" load=${() => transcript.loadEarlier()}>Show earlier messages<//>`, ...rows];
 }
 
 export function Said({ name, content, children, class: kind = "" }) {
@@ -105,16 +105,21 @@ function Call({ call, result, transcript }) {
   const [isOpen, setOpen] = useState(false);
   const [icon, status] = statusOf(call, result, transcript);
   const text = result && !result.details?.open ? textOf(result.content) : "";
-  const output = useMemo(() => (/^[[{]/.test(text) && parse(text) ? JSON.stringify(parse(text), null, 2) : text), [text]);
   return html`<details class="call ${icon}" onToggle=${({ target }) => setOpen(target.open)}>
     <summary><${Icon} name=${icon} /><b>${inWords(call.name)}</b> <span>${status}</span></summary>
     ${isOpen &&
     html`<div>
       <${Arguments} values=${call.arguments} />
-      ${output && html`<pre tabindex="0">${output}</pre>`}
+      <${Output} text=${text} />
       <${Attachments} content=${result?.content ?? []} />
     </div>`}
   </details>`;
+}
+
+/** A tool's result. JSON is indented. */
+export function Output({ text }) {
+  const output = useMemo(() => (/^[[{]/.test(text) && parse(text) ? JSON.stringify(parse(text), null, 2) : text), [text]);
+  return output && html`<pre tabindex="0">${output}</pre>`;
 }
 
 /** An icon and a few words. */
@@ -172,10 +177,10 @@ function Ending({ ending, isAnswered, onRetry }) {
   </div>`;
 }
 
-function Earlier({ transcript }) {
+export function Earlier({ load, children }) {
   const { run, busy, problem } = useAction();
   return html`<div class="earlier">
-    <${Button} aria-disabled=${busy} onClick=${() => run(() => transcript.loadEarlier())}>Show earlier messages<//>
+    <${Button} aria-disabled=${busy} onClick=${() => run(load)}>${children}<//>
     <${Problem} text=${problem} />
   </div>`;
 }

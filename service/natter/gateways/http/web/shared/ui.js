@@ -48,11 +48,15 @@ const ICONS = {
   edit: "M4 20l1-4L16 5l3 3L8 19z",
   file: "M6 3h8l4 4v14H6zM14 3v4h4",
   menu: "M4 7h16M4 12h16M4 17h16",
+  person: "M12 4a4 4 0 1 0 0 8 4 4 0 0 0 0-8zM5 20a7 5 0 0 1 14 0",
   plus: "M12 5v14M5 12h14",
   send: "M12 19V5m-6 6l6-6 6 6",
+  share: "M4 8h15m-4-4l4 4-4 4M20 16H5m4-4l-4 4 4 4",
+  spark: "M12 3l2.5 6.5L21 12l-6.5 2.5L12 21l-2.5-6.5L3 12l6.5-2.5z",
   spinner: "M12 4a8 8 0 1 1-8 8",
   stop: "M7 7h10v10H7z",
   thumb: "M8 10v10H4V10zM8 10l4-7a2.5 2.5 0 0 1 2.5 2.5V9h4a2 2 0 0 1 2 2.4l-1.3 7a2 2 0 0 1-2 1.6H8",
+  tool: "M8 7l-5 5 5 5M16 7l5 5-5 5M13.5 5l-3 14",
   trash: "M4 7h16M9 7V4h6v3M6 7l1 13h10l1-13",
 };
 
@@ -81,6 +85,23 @@ export function Dialog({ label, onClose, children, class: kind }) {
   </dialog>`;
 }
 
+/** A dialog with one action. `work` gets the `FormData`, and returns a promise. */
+export function Confirm({ label, verb, kind = "primary", work, onClose, children }) {
+  const { run, busy, problem } = useAction();
+  const onSubmit = (event) => {
+    event.preventDefault();
+    run(() => work(new FormData(event.target)).then(onClose));
+  };
+  return html`<${Dialog} label=${label} onClose=${onClose}>
+    <form onSubmit=${onSubmit} aria-busy=${busy}>
+      <h2>${label}</h2>
+      ${children}
+      <${Problem} text=${problem} />
+      <div class="actions"><${Button} onClick=${onClose}>Cancel<//><${Button} type="submit" class=${kind}>${verb}<//></div>
+    </form>
+  <//>`;
+}
+
 /** Has a screen reader say it, once it has finished what it is saying. */
 export function announce(text) {
   const region = document.getElementById("announcer");
@@ -99,8 +120,8 @@ export const inWords = (name) =>
     .replace(/^./, (first) => first.toUpperCase());
 
 /** The time, with the date unless it is today. */
-export function when(timestamp) {
+export function when(timestamp, format) {
   const time = new Date(timestamp);
   const day = time.toDateString() === new Date().toDateString() ? {} : { day: "numeric", month: "short" };
-  return time.toLocaleString([], { ...day, hour: "numeric", minute: "2-digit" });
+  return time.toLocaleString([], { ...day, hour: "numeric", minute: "2-digit", ...format });
 }

@@ -4,11 +4,11 @@ import { Button, Icon, Problem, html, inWords, useAction, when } from "./ui.js";
 
 const INPUT_TYPES = { email: "email", uri: "url", date: "date", "date-time": "datetime-local" };
 
-/** `onCommand` sends a command and returns a promise. Only with `asOperator` can an operator's approval be given. */
-export function Wait({ wait, onCommand, asOperator = false }) {
+/** `onCommand` sends a command and returns a promise. */
+export function Wait({ wait, onCommand }) {
   const { run, busy, problem } = useAction();
   const send = (command) => run(() => onCommand({ call_id: wait.call_id, ...command }));
-  const mayDecide = !wait.waits_for && (asOperator || !wait.operator);
+  const mayDecide = !wait.waits_for && !wait.operator;
   if (!wait.question && !mayDecide) {
     const text = wait.waits_for ? wait.note : `${wait.reason ?? ""} This waits for approval by our staff.`;
     return text && html`<p class="pending"><${Icon} name="clock" /><span dir="auto">${text}</span></p>`;
@@ -35,12 +35,18 @@ export function Arguments({ values }) {
   return rows.length > 0 && html`<dl class="arguments">${rows}</dl>`;
 }
 
+/** The second half of a double click could land on the next call's card. */
+export function isSingleClick(event) {
+  if (event.detail > 1) event.preventDefault();
+  return event.detail <= 1;
+}
+
 const Approval = ({ wait, send }) => html`
   ${wait.reason && html`<p class="reason" dir="auto">${wait.reason}</p>`}
   <${Arguments} values=${wait.arguments} />
   <div class="actions">
     <${Button} onClick=${() => send({ type: "approve", approved: false })}>Deny<//>
-    <${Button} class="primary" onClick=${() => send({ type: "approve", approved: true })}>Allow<//>
+    <${Button} class="primary" onClick=${(event) => isSingleClick(event) && send({ type: "approve", approved: true })}>Allow<//>
   </div>
 `;
 
