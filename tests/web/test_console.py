@@ -195,7 +195,8 @@ async def test_the_overview_shows_the_deployment_plots_usage_and_replays_a_dead_
     await expect(page.get_by_text("No replica is running.")).to_be_visible()
     await expect(cells("Usage by model")).to_have_text(["scripted", "1", "1", "2,000", "500", "2.50"])
     plotted = """async () => { const { Chart } = await import("./web/vendor/chart.js");
-        return [...document.querySelectorAll("canvas")].map(one => Chart.getChart(one)?.data.datasets[0].data.at(-1)) }"""
+        const charts = [...document.querySelectorAll("canvas")].map(one => Chart.getChart(one));
+        return charts.map(chart => chart?.data.datasets[0].data.at(-1)) }"""
 
     async def is_plotted():
         return await page.evaluate(plotted) == [1, 1, 2.5]

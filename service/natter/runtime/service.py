@@ -15,7 +15,7 @@ import nats.errors
 import structlog
 
 from natter.agent.callbacks import import_object
-from natter.agent.errors import BusError, NatterError
+from natter.agent.errors import BusError, ConfigError, NatterError
 from natter.agent.events import ResourcesUpdate
 from natter.agent.hooks import HookChain
 from natter.agent.text import describe, new_id
