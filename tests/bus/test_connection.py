@@ -1,5 +1,6 @@
 import asyncio
 import signal
+import time
 
 import pytest
 
@@ -158,3 +159,14 @@ def test_a_reset_during_the_handshake_does_not_end_reconnecting_under_uvloop(nat
         await connection.close()
 
     pytest.importorskip("uvloop").run(reconnect())
+
+
+async def test_a_flush_ends_in_a_cancellation_at_whatever_moment_that_comes(connection):
+    for passes in range(40):
+        flushing = asyncio.create_task(connection.flush())
+        for _ in range(passes):
+            await asyncio.sleep(0)
+            time.sleep(0.001)
+        if flushing.cancel():
+            with pytest.raises(asyncio.CancelledError):
+                await flushing

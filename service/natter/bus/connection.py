@@ -11,7 +11,7 @@ import itertools
 import math
 import re
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import nats.errors
 import structlog
@@ -25,6 +25,7 @@ from natter.bus.nats_py import NatsClient
 from natter.protocol.subjects import is_publishable
 
 log = structlog.get_logger()
+T = TypeVar("T")
 
 _MAX_QUEUED_BYTES = 64 << 20
 _TIMEOUT_GRAIN_S = 0.01
@@ -110,7 +111,7 @@ class Connection:
             raise ConfigError(f"jetstream_domain: {jetstream_domain!r} is not one token of a NATS subject")
         self.jetstream_domain, self.client.public_nkey = jetstream_domain, public_nkey
         defaults: dict[str, Any] = {"reconnect_time_wait": 0.25, "ping_interval": 2, "max_outstanding_pings": 3}
-        await self.client.connect(
+        connecting = self.client.connect(
             url,
             max_reconnect_attempts=-1,
             error_cb=self._on_error,
@@ -118,6 +119,7 @@ class Connection:
             reconnected_cb=self._on_reconnect,
             **defaults | options,
         )
+        await cancellable(connecting)
         self._inbox = self.client.new_inbox()
         await self.client.subscribe_inline(f"{self._inbox}.*", self._on_answer)
         await self.flush()  # by then the server has told the account's `max_payload`
@@ -190,8 +192,8 @@ class Connection:
             async with asyncio.timeout(timeout_s):
                 if self.is_connected:
                     # nats-py's ping overtakes what it has buffered, so only the second one follows all of it.
-                    await self.client.flush()
-                    await self.client.flush()
+                    await cancellable(self.client.flush())
+                    await cancellable(self.client.flush())
 
     def check_permission(self, subject: str) -> None:
         """Raises `NotSent` if NATS has just refused a publish or a subscription to this subject. `flush` first."""
@@ -277,6 +279,17 @@ class Connection:
             if request.fails_if_refused and (refusal := _refusal(error, request.fails_if_refused)):
                 request.fail(refusal)
                 self.last_error = None
+
+
+async def cancellable(wait: Awaitable[T]) -> T:
+    """For nats-py's waits. On Python 3.11, their `wait_for` swallows a cancellation that comes with the result."""
+    task = asyncio.current_task()
+    assert task
+    before = task.cancelling()
+    result = await wait
+    if task.cancelling() > before:
+        raise asyncio.CancelledError
+    return result
 
 
 def _refusal(error: Exception | None, subject: str) -> NotSent | None:

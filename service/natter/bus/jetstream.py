@@ -17,7 +17,7 @@ from nats.aio.msg import Msg
 
 from natter.agent.errors import BusError, JetStreamError, NoAnswer, PayloadTooLarge
 from natter.agent.text import describe, new_id, timestamp
-from natter.bus.connection import Connection, Headers
+from natter.bus.connection import Connection, Headers, cancellable
 from natter.session.semaphores import ByteSemaphore
 
 R = TypeVar("R", bound="Response")
@@ -155,7 +155,7 @@ class JetStream:
                 consumer = await self.call(f"CONSUMER.CREATE.{stream}.{name}.{subject}", request, _Consumer)
                 pending = consumer.num_pending or consumer.delivered.consumer_seq
                 while pending and len(messages) < limit:
-                    messages.append(await subscription.next_msg(_TIMEOUT_S))
+                    messages.append(await cancellable(subscription.next_msg(_TIMEOUT_S)))
                     pending = messages[-1].metadata.num_pending
             finally:
                 await self.connection.unsubscribe(subscription)
