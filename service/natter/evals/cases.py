@@ -248,6 +248,8 @@ class _Dumper(yaml.SafeDumper):
     """Quotes all that `_Reader` would not take for text, and writes long text as blocks."""
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
+        if re.search("[\x85\u2028\u2029]", text):  # line breaks to YAML, unless they are escaped
+            return self.represent_scalar("tag:yaml.org,2002:str", text, '"')
         is_plain = _scalar(yaml.ScalarNode("", text), "", is_free=True) == text
         return self.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else None if is_plain else "'")
 
