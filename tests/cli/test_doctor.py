@@ -75,17 +75,7 @@ async def test_it_goes_on_after_each_failure_with_advice_and_exits_1(rig, closed
 
     assert status == 1
     verdicts = [line.split()[0] for line in output.splitlines()]
-    assert verdicts == [
-        "ok",
-        "FAIL",
-        "->",
-        "ok",
-        "ok",
-        "FAIL",
-        "->",
-        "FAIL",
-        "->",
-    ]
+    assert verdicts == ["ok", "FAIL", "->", "ok", "ok", "FAIL", "->", "FAIL", "->", "ok"]
     for advice in ("nats-server is running", "`api_key_env`", "natter mcp-bridge --subject"):
         assert advice in output
     assert "hunter2" not in output

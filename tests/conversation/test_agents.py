@@ -12,7 +12,7 @@ from tests.rig import echo, text_of, until, user_texts
 
 TEAM = {
     "agent": {"handoffs": ["billing"]},
-    "agents": {"billing": {"system_prompt": "You bill.", "tools": ["look"], "handoffs": ["default"]}},
+    "agents": {"billing": {"system_prompt": "You bill.", "tools": ["look*"], "handoffs": ["default"]}},
 }
 HELPED = {
     "agent": {"helpers": ["research"]},

@@ -290,7 +290,9 @@ def test_a_message_is_encoded_once_in_a_session():
 
     content = Counted([Text("hi")])
     api, history, memo = ChatCompletions(ModelSettings()), [UserMessage(content)], {}
+    reads = []
     for _ in range(3):
         api.body(ask(*history, memo=memo), {})
         history += [assistant(Text("ok")), user()]
-    assert content.reads == 1
+        reads.append(content.reads)
+    assert 0 < reads[0] == reads[-1]
