@@ -1,5 +1,6 @@
+from natter import ToolContext, tool
 from natter.demo import cards
-from natter.testing import fail, say
+from natter.testing import call, fail, say
 from tests.gateways.http.door import read_until
 from tests.rig import text_of
 
@@ -50,16 +51,38 @@ async def test_open_routes_need_no_login(door):
 
 
 async def test_no_route_shows_what_a_guard_has_taken_out(rig, door):
-    rig.model.script = [say("It is 4111 1111 1111 1111.", reasoning="4111111111111111")]
-    await rig.start(hooks=[cards], agent={"show_reasoning": True})
+    card = "4111 1111 1111 1111"
+
+    @tool
+    def account(value: str, context: ToolContext) -> str:
+        """Finds an account."""
+        context.progress(f"found {card}")
+        raise ValueError(f"{card} is closed")
+
+    turn = [
+        call("account", {"value": card}, text=f"Looking up {card}.", reasoning=card),
+        fail(503, f"could not finish {card}", {"retry-after": "0"}),
+        say(f"It is {card}.", reasoning=card),
+    ]
+    rig.model.script = turn * 3
+    await rig.start([account], hooks=[cards], agent={"show_reasoning": True})
     await door.start()
+    asked = {"role": "user", "content": f"Is it {card}?", "parts": [{"type": "text", "text": f"Is it {card}?"}]}
+    posts = {
+        f"{THREAD}/messages": {"content": asked["content"]},
+        "/v1/ai-sdk": {"id": "t1", "messages": [asked | {"id": "m2"}]},
+        "/v1/ag-ui": {"threadId": "t1", "runId": "r1", "messages": [asked | {"id": "m3"}]},
+    }
 
-    async with door.stream("POST", f"{THREAD}/messages", "ann", {"content": "Is it 4111111111111111?"}) as frames:
-        seen = [frame.data async for frame in frames]
+    shown = []
+    async with door.stream("GET", "/v1/events") as followed:
+        for path, body in posts.items():
+            async with door.stream("POST", path, "ann", body) as frames:
+                shown += [[frame.data async for frame in frames], await read_until(followed, {"kind": "answer"})]
+    shown += [(await door.request("GET", path)).body for path in (f"{THREAD}/history", "/v1/ai-sdk/t1/messages")]
 
-    assert text_of(seen[-1]) == "It is [card number]."
-    assert "4111 1111" not in (shown := repr([seen, (await door.request("GET", f"{THREAD}/history")).body]))
-    assert "41111111" not in shown
+    assert all("It is [card number]." in repr(one) for one in shown)
+    assert "4111 1" not in repr([shown, [(await door.request("GET", path)).body for path in ("/v1/threads", THREAD)]])
 
 
 async def test_no_route_shows_a_note_even_if_the_provider_quotes_it(rig, door):
