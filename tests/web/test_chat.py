@@ -96,6 +96,7 @@ async def test_markdown_is_drawn_on_a_dark_phone_and_markup_stays_text(new_page,
     page, requested = await new_page(color_scheme="dark", **PHONE), []
     page.on("request", lambda request: requested.append(request.url))
     await open_chat(page, door)
+    await expect(page.locator(":focus-visible")).to_have_count(0)
     await page.get_by_role("textbox").fill(f"مرحبا {MARKUP}")
     await button(page, "Send").tap()
 

@@ -6,6 +6,7 @@ import { ACCEPTED, prepare } from "./files.js";
 
 const MAX_FILES = 8;
 const hasKeyboard = matchMedia("(pointer: fine)").matches;
+let hasOpened = false;
 
 /** A phone's keyboard would cover the answer, so there the focus goes to the conversation. */
 export const restFocus = () => document.getElementById(hasKeyboard ? "text" : "scroller")?.focus();
@@ -50,7 +51,11 @@ export function Composer({ chat, onSent }) {
     restFocus();
   }
 
-  useLayoutEffect(restFocus, []);
+  useLayoutEffect(() => {
+    // Before the first tap, a phone would draw a focus ring around the whole conversation.
+    if (hasKeyboard || hasOpened) restFocus();
+    hasOpened = true;
+  }, []);
   useLayoutEffect(() => {
     box.current.style.height = "auto";
     box.current.style.height = `${box.current.scrollHeight}px`;
