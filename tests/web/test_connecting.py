@@ -76,6 +76,14 @@ async def test_the_guides_page_embeds_the_chat_and_hands_it_a_token(page, rig, d
         await chat.get_by_role("textbox").fill("hello")
         await page.keyboard.press("Enter")
         await expect(chat.locator(".assistant")).to_contain_text("heard hello")
+
+        # Someone else has signed in to the site by the time that a message's token is refused.
+        files["/token"] = door.token("cy")
+        await page.route("**/messages", lambda route: route.fulfill(status=401), times=1)
+        await chat.get_by_role("textbox").fill("for nobody but bo")
+        await page.keyboard.press("Enter")
+        await expect(chat.get_by_role("heading", name="How can I help?")).to_be_visible()
+    assert (await rig.api("threads", "cy"))["threads"] == []
     assert {reply["sender_id"] for reply in rig.replies} == {"bo"}
 
     await page.goto(door.url)

@@ -53,6 +53,7 @@ async def page_config(state: State) -> dict[str, Any]:
         "console_scope": " ".join([settings.page.scope, *operators]),
         "development": settings.development,
         "issuer": settings.issuer,
+        "user_claim": settings.user_claim,
         "allowed_origins": settings.allowed_origins,
         "keep_alive_s": settings.keep_alive_s,
         "file_bytes": state.gateway.limits.file_bytes,

@@ -169,7 +169,6 @@ export class Chat extends Store {
       try {
         const page = await this.#api.request("GET", `threads?limit=${this.#shownThreads}`);
         if (!this.user) this.#begin(page.sender_id);
-        if (this.user !== page.sender_id) return location.reload(); // the embedding page has another user now
         const hasMoreThreads = page.has_more && this.#shownThreads < MAX_THREADS;
         this.update({ threads: page.threads, hasMoreThreads, unlisted: null });
         failures = 0;

@@ -11,6 +11,7 @@ class Login extends Store {
   /** Set while only the user or the operator can get a token. It is the reason, or "" if nothing went wrong. */
   obstacle = null;
   #token = null;
+  #user = null;
   #pending = null;
 
   /** `scope` is what to ask the provider for. `developer` is who signs in if there is no login. */
@@ -21,8 +22,17 @@ class Login extends Store {
 
   /** Waits for as long as there is none. */
   async token() {
-    this.#pending ??= this.obtain().then((token) => (this.#token = token));
+    this.#pending ??= this.obtain().then((token) => this.#accept(token));
     return this.#pending;
+  }
+
+  /** A page serves one user. With another's token, it would send what the first has written into the other's threads. */
+  #accept(token) {
+    const user = userOf(token);
+    this.#user ??= user;
+    if (user === this.#user) return (this.#token = token);
+    location.reload();
+    return new Promise(() => {});
   }
 
   /** The gateway gave 401. With a `reason`, it did so for a new token too, and another would fare no better. */
@@ -161,6 +171,15 @@ export function SignIn({ login, title }) {
       ? html`<${Button} class="primary" onClick=${() => login.signIn()}>Sign in<//>`
       : html`<${Button} onClick=${() => location.reload()}>Try again<//>`}
   </main>`;
+}
+
+/** Unverified, and only for telling two tokens' users apart. Null for what is no JWT. */
+function userOf(token) {
+  try {
+    return JSON.stringify(parse(atob(token.split(".")[1].replaceAll("-", "+").replaceAll("_", "/")))[config.user_claim]) ?? null;
+  } catch {
+    return null;
+  }
 }
 
 function keep(tokens) {
