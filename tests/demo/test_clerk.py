@@ -49,6 +49,11 @@ def test_a_reminder_is_set_for_the_time_that_was_asked(wish, monkeypatch):
     assert choose_call(wish, []) == ("set_reminder", {"text": "open the Malbec", "at": "1970-01-01T01:00:00.000Z"})
 
 
+def test_an_order_that_an_operator_corrected_is_confirmed():
+    result = '{"id":1,"wine_id":6,"name":"Malbec","bottles":14,"total":203.0}'
+    assert "set aside 14 x" in explain(f'{result}\n\nAn operator corrected the arguments to {{"bottles":14}}.')
+
+
 def test_small_talk_calls_nothing():
     assert choose_call("Hello there", []) is None
 

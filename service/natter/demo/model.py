@@ -147,7 +147,7 @@ def explain(result: str) -> str:
         return "I will remind you."
     if result.startswith("Saved with the id"):
         return "I will remember that."
-    match _read(result):
+    match _read(result.partition("\nAn operator corrected")[0]):
         case Reservation(id=number, name=name, bottles=bottles, total=total):
             return f"I have set aside {bottles} x **{name}**, €{total:.2f} in all. Your reservation is number {number}."
         case []:
