@@ -3,7 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from natter import ConfigError
@@ -42,6 +42,19 @@ cases:
     assert suite == Suite([Case("2026", approve=False, turns=[Turn("No", expect=expect)])])
 
 
+def test_a_merge_key_fills_in_what_a_mapping_leaves_out(tmp_path):
+    text = """
+cases:
+  - &first {name: a, metadata: &gold {plan: gold, seats: 2}, turns: [{say: Hi}]}
+  - {name: b, <<: *first, metadata: {<<: [{seats: 3}, *gold], "<<": text}}
+"""
+    metadata = {"plan": "gold", "seats": 3, "<<": "text"}
+
+    assert load(tmp_path, text).cases[1] == Case("b", metadata=metadata, turns=[Turn("Hi")])
+    with pytest.raises(ConfigError, match="line 1: `<<` takes a mapping"):
+        load(tmp_path, "<<: first")
+
+
 def test_json_may_have_tabs_nulls_and_escapes(tmp_path):
     case = {"name": "a", "customer": None, "turns": [{"say": "\tRosé 🍷"}]}
     (tmp_path / "cases.json").write_text(json.dumps({"cases": [case]}, indent="\t"))
@@ -50,6 +63,7 @@ def test_json_may_have_tabs_nulls_and_escapes(tmp_path):
 
 
 @settings(max_examples=60)
+@example(said="a\x85b", result={"\u2028": "\x85\n"})
 @given(TEXT.filter(str.strip), JSON)
 def test_what_is_written_reads_back_the_same(tmp_path_factory, said, result):
     suite = Suite([Case("a", turns=[Turn(said, tools=[Recording("look", result)])])])

@@ -154,6 +154,7 @@ async def test_a_stored_conversation_becomes_a_case_that_compares_two_configurat
         assert await program.finish() == 0, program.output
     (tmp_path / "ann.yaml").write_text(program.output)
     old = f'[llm]\nbase_url = "{rig.model.url}"\nmodel = "scripted"\n[[mcp]]\nname = "gone"\nsubject = "mcp.gone"\n'
+    old += '[tools]\napproval = ["write"]\n'
     old += '[agents.research]\nsystem_prompt = "You find."\ntools = ["*"]\n[agent]\nhelpers = ["research"]\n'
     (tmp_path / "old.toml").write_text(old)
     (tmp_path / "new.toml").write_text(old + 'system_prompt = "Refuse."\n')
@@ -165,7 +166,7 @@ async def test_a_stored_conversation_becomes_a_case_that_compares_two_configurat
     [row] = [line.split() for line in program.output.splitlines() if "FAILED" in line]
     assert [row[3], row[7], row[-1]] == ["0/2", "2/2", "-2"] and "[4/4]" in program.output
     assert 'turn 2: write {"value":"deep"} was not called (2 of 2)' in program.output
-    assert written == [HOSTILE, "deep"] and "\x1b" not in program.output
+    assert written == [HOSTILE, "deep"] and "\x1b" not in program.output and "audit" not in program.output
     report = ElementTree.parse(tmp_path / "out/junit.xml").getroot()
     assert report.get("failures") == "1" and "the baseline 2" in report.find("testsuite/testcase/failure").text
 

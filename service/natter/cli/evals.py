@@ -54,6 +54,7 @@ def evaluate(
     suites = _load(paths, case)
     tested = command_config(config, nats, overrides=model_overrides(base_url, model))
     compared = command_config(baseline, nats) if baseline else None
+    _drop_audit_lines()
     options = Options(repeat, min_pass_rate, parallel, timeout, judge, customer)
     _write(junit, b"")  # a path that does not work should not cost a run, nor an old report pass for a new one
     done, total = 0, sum(len(suite.cases) for suite in suites.values()) * repeat * (2 if compared else 1)
@@ -75,6 +76,19 @@ def evaluate(
     sys.stdout.buffer.write(f"{report}\n".encode("utf-8" if as_json else sys.stdout.encoding, "backslashreplace"))
     if not all(one.passed for one in results.cases):
         raise typer.Exit(1)
+
+
+def _drop_audit_lines() -> None:
+    """A case's approvals are no operator's, and their lines would bury the progress."""
+    import structlog
+    from structlog.typing import EventDict
+
+    def drop(_logger: object, _level: str, line: EventDict) -> EventDict:
+        if line["event"] == "audit":
+            raise structlog.DropEvent
+        return line
+
+    structlog.configure(processors=[drop, *structlog.get_config()["processors"]])
 
 
 def _load(paths: list[Path], pattern: str) -> dict[str, "Suite"]:

@@ -22,6 +22,7 @@ _FREE_FORM = {"arguments", "schema", "data", "data_schema", "result", "metadata"
 _NUMBERS = {"max_turns"}
 _SWITCHES = {"approve", "is_error", "terminate"}
 _BOOLEANS = {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
+_MERGE = "tag:yaml.org,2002:merge"
 _MAX_VALUES = 1_000_000
 
 
@@ -203,22 +204,31 @@ class _Reader:
 
     def __init__(self) -> None:
         self._lines: dict[str, int] = {}
+        self._values = 0
 
     def read(self, node: yaml.Node, place: str, key: str, *, is_free: bool) -> Any:
         self._lines[place] = node.start_mark.line + 1
-        if len(self._lines) > _MAX_VALUES:
+        self._values += 1
+        if self._values > _MAX_VALUES:
             raise ValueError(f"it has more than {_MAX_VALUES:,} values")
         if isinstance(node, yaml.SequenceNode):
             return [self.read(one, f"{place}[{at}]", key, is_free=is_free) for at, one in enumerate(node.value)]
         if isinstance(node, yaml.ScalarNode):
             return _scalar(node, key, is_free)
         mapping: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
         for name_node, value in node.value:
+            if name_node.tag == _MERGE:
+                for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    if not isinstance(source, yaml.MappingNode):
+                        raise ValueError(f"line {name_node.start_mark.line + 1}: `<<` takes a mapping, or several")
+                    merged = self.read(source, place, key, is_free=is_free) | merged
+                continue
             if not isinstance(name := name_node.value, str) or name in mapping:
                 raise ValueError(f"line {name_node.start_mark.line + 1} repeats a key, or its key is not text")
             mapping[name] = self.read(value, f"{place}.{name}", name, is_free=is_free or name in _FREE_FORM)
             self._lines[f"{place}.{name}"] = name_node.start_mark.line + 1
-        return mapping
+        return merged | mapping
 
     def located(self, error: str) -> str:
         problem, _, place = error.partition(" - at `")
