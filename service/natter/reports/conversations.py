@@ -7,7 +7,7 @@ from msgspec import Struct
 from natter.agent.errors import Fenced, UnreadableSession
 from natter.agent.messages import ToolMessage, text_of
 from natter.agent.text import cut
-from natter.bus.jetstream import JetStream
+from natter.bus.jetstream import JetStream, StoredMessage, with_retries
 from natter.bus.journal import JetStreamJournal
 from natter.bus.paging import newest
 from natter.protocol.subjects import Names, SessionId
@@ -43,7 +43,7 @@ async def recent_conversations(js: JetStream, names: Names, before: int | None, 
     seen: set[str] = set()
     found: list[Conversation] = []
     for _ in range(_RECORDS_A_PAGE // _RECORDS_AT_ONCE):
-        records = await newest(js, names.journal_stream, names.journal(">"), before, _RECORDS_AT_ONCE)
+        records = await _records_before(js, names, before)
         ends: dict[int, SessionId] = {}
         for record in records:
             token = record.subject.removeprefix(names.journal(""))
@@ -59,6 +59,18 @@ async def recent_conversations(js: JetStream, names: Names, before: int | None, 
             return Conversations(found, None)
         before = records[-1].seq
     return Conversations(found, before)
+
+
+async def _records_before(js: JetStream, names: Names, before: int | None) -> list[StoredMessage]:
+    """Newest first. The journals have few gaps, so most records can be asked for by number, and all at once."""
+    stream = names.journal_stream
+    before = before or (await with_retries(js.info, stream)).state.last_seq + 1
+    numbers = range(max(1, before - _RECORDS_AT_ONCE), before)
+    read = await asyncio.gather(*(with_retries(js.get, stream, number) for number in reversed(numbers)))
+    records = [one for one in read if one and one.subject.startswith(names.journal(""))]
+    if missing := len(numbers) - len(records):
+        records += await newest(js, stream, names.journal(">"), numbers.start, missing)
+    return records
 
 
 async def describe(js: JetStream, names: Names, sessions: list[SessionId]) -> list[Conversation]:
