@@ -78,6 +78,11 @@ async def test_an_operator_signs_in_and_allows_corrects_and_denies_in_the_live_i
     await button(page, "Allow as corrected").click()
     await rig.reply(sent)
     assert f"paid 50 to {2**53 + 1} for 'a\\r\\nb'" in text_of(rig.model.requests[-1]["messages"][-1])
+    await page.goto(f"{door.url}/console#view=thread&sender=bo")
+    await expect(page.locator(".is-tool .head")).to_contain_text(re.compile(r"decided by kim\s*Corrected"))
+    await page.locator(".is-tool summary").click()
+    await expect(page.locator(".is-tool")).to_contain_text(re.compile(r"had asked for.*Amount\s*500", re.DOTALL))
+    await link(page, "Inbox").click()
 
     rig.model.script = echo
     denied = rig.send("cy", "call refund all")
@@ -113,6 +118,10 @@ async def test_conversations_are_paged_found_and_filtered_and_a_bad_answer_is_ex
     await is_accessible(page)
     await link(page, "Next page").click()
     await expect(rows).to_have_text(["user2", "user1", "user0"])
+    await page.get_by_label("Thread").fill("wine")
+    await page.keyboard.press("Enter")
+    await expect(page.get_by_label("Sender")).to_be_focused()
+    await page.get_by_label("Thread").clear()
     await page.get_by_label("Sender").fill(f"{SENDER} ")
     await page.keyboard.press("Enter")
     await expect(rows).to_have_text([f"{SENDER} wine"])

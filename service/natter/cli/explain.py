@@ -105,6 +105,8 @@ def _steps(steps: list["Step"], indent: int) -> Iterator[str]:
         yield " " * indent + one_line("  ".join(facts))
         if step.arguments is not None:
             yield from _block(f"[arguments] {json_line(step.arguments)}", indent + 2)
+        if step.corrected_from is not None:
+            yield from _block(f"[corrected from] {json_line(step.corrected_from)}", indent + 2)
         yield from _steps(step.steps, indent + 4)
         yield from _block(step.reasoning and f"[reasoning] {step.reasoning}", indent + 2)
         yield from _block(step.text, indent + 2)

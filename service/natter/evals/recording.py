@@ -101,7 +101,8 @@ class Recorded:
                 yield Step("helper", step.id, step.at, HELPER_PREFIX + helper.name)
                 yield from self._calls(helper.steps)
             elif step.kind == "tool":
-                yield step
+                is_corrected = step.corrected_from is not None  # a case checks what the model asks for
+                yield msgspec.structs.replace(step, arguments=step.corrected_from) if is_corrected else step
 
     def _recording(self, call: Step, calls: list[Step]) -> Recording:
         """A model may word a query differently next time, so arguments only tell the calls of one tool apart."""

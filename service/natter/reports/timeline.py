@@ -64,6 +64,8 @@ class Step(Struct):
     feedback: Feedback | None = None
     steps: list["Step"] = []
     """A helper's own."""
+    corrected_from: dict[str, Any] | None = None
+    """The model's arguments, where `arguments` are an operator's correction."""
 
 
 class Timeline(Struct):
@@ -136,7 +138,9 @@ class Steps:
             case ApprovalAsked() if step:
                 step.waits_for = "approval"
             case ApprovalDecided() if step:
-                step.waits_for, step.by, step.arguments = None, note.by or None, note.arguments or step.arguments
+                step.waits_for, step.by = None, note.by or None
+                if note.arguments not in (None, step.arguments):
+                    step.corrected_from, step.arguments = step.arguments, note.arguments
             case ResultAwaited() if step:
                 step.waits_for = note.waits_for
             case CallLeftOpen():

@@ -123,7 +123,8 @@ async def test_the_inbox_is_live_and_a_correction_is_run_and_audited_under_the_t
         assert (await anext(frames)).data["threads"] == []
 
     assert "paid 50" in text_of(await rig.reply(asked)) and "paid 500" not in text_of(await rig.reply(asked))
-    assert [step["by"] for step in (await desk.get(f"{ANN}/timeline"))["steps"] if step["kind"] == "tool"] == ["desk"]
+    [step] = [step for step in (await desk.get(f"{ANN}/timeline"))["steps"] if step["kind"] == "tool"]
+    assert (step["by"], step["arguments"], step["corrected_from"]) == ("desk", {"value": "50"}, {"value": "500"})
     told = [(line["user"], line["action"], line["session_id"], line["thread_id"]) for line in audit()]
     assert told == [("desk", "command", "ann", "t"), ("desk", "read", "ann", "t")]
     assert (audit()[0]["command"], audit()[0]["message_id"]) == ("approve", "d") and "50" not in str(audit())

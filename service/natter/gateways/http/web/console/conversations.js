@@ -14,6 +14,7 @@ export function Conversations() {
   function find(event) {
     event.preventDefault();
     const { sender, thread } = event.target.elements;
+    if (thread.value.trim() && !sender.value.trim()) return sender.focus(), desk.tell("A thread is found by its sender. Type that too.");
     const link = linkTo({ view: "conversations", sender: sender.value.trim(), thread: thread.value.trim() });
     if (link === location.hash) list.reload();
     else location.hash = link;

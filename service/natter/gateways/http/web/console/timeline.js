@@ -60,6 +60,7 @@ function Step({ step, longest, isEnd, focus, onExplain }) {
       ${detail && html`<bdi>${detail}</bdi>`}
       ${kind === "model" && agent && agent !== "default" && html`<${Badge}>${agent}<//>`}
       ${by && html`<span>${kind === "message" ? "by" : "decided by"} <bdi>${by}</bdi></span>`}
+      ${step.corrected_from && html`<${Badge} tone="accent">Corrected<//>`}
       ${waits_for && html`<${Badge} tone="accent">Waits for ${WAITS[waits_for] ?? waits_for}<//>`}
       ${is_error && kind !== "reply" && html`<${Badge} tone="bad">Error<//>`}
       ${isEnd && run_id && onExplain && html`<${Button} onClick=${() => onExplain(run_id)}>Explain<//>`}
@@ -89,6 +90,7 @@ function Body({ step }) {
     return html`${step.steps.length > 0 && html`<${Steps} steps=${step.steps} />`}
       <${Fold} label=${text ? "Arguments and result" : "Arguments"} isOpen=${step.is_error}>
         <${Arguments} values=${step.arguments ?? {}} /><${Output} text=${text} />
+        ${step.corrected_from && html`<p class="quiet">The model had asked for:</p><${Arguments} values=${step.corrected_from} />`}
       <//>`;
   }
   if (kind === "compaction") return html`<${Fold} label="Summary"><${Markdown} text=${text} /><//>`;
