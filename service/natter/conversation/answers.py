@@ -17,7 +17,7 @@ from natter.agent.run import Ending
 from natter.agent.text import cut
 from natter.agent.tool import FINAL_ANSWER, Tool
 from natter.tools.answer import AnswerSchema, answer_schema
-from natter.tools.schema import Schema
+from natter.tools.dialects import Schema
 
 if TYPE_CHECKING:
     from natter.conversation.run import AgentRun

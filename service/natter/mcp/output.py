@@ -12,7 +12,7 @@ from natter.agent.text import cut
 from natter.agent.tool import ToolResult
 from natter.mcp import wire
 from natter.mcp.results import read_result
-from natter.tools.schema import NormalisedSchema
+from natter.tools.dialects import NormalisedSchema
 
 log = structlog.get_logger()
 

@@ -12,7 +12,8 @@ import msgspec
 from natter.agent.errors import ToolError
 from natter.agent.text import cut, parse_json, plain
 from natter.agent.tool import FINAL_ANSWER, Tool, ToolContext, ToolResult
-from natter.tools.schema import Schema, repaired, subschemas, target_of
+from natter.tools.dialects import Schema, subschemas, target_of
+from natter.tools.schema import repaired
 
 _DESCRIPTION = (
     "Gives the user your final answer, which must be in this form and not in text. "

@@ -4,7 +4,7 @@ from typing import Generic, TypeVar
 
 from natter.agent.errors import AgentError, ConfigError, ToolError
 from natter.agent.events import Reply
-from natter.tools.schema import Schema, subschemas
+from natter.tools.dialects import Schema, subschemas
 from natter.tools.signature import Signature
 
 T = TypeVar("T")

@@ -18,7 +18,7 @@ from natter.agent.callbacks import underlying
 from natter.agent.errors import ToolError
 from natter.agent.tool import ToolContext
 from natter.tools.annotations import Requirements, evaluate, for_msgspec, is_pydantic_field, is_pydantic_type, rewritten
-from natter.tools.schema import Schema, subschemas
+from natter.tools.dialects import Schema, subschemas
 
 _FIELDS = (type(msgspec.field()), dataclasses.Field)
 _DECIMAL = {"type": ["number", "string"], "pattern": r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"}
