@@ -3,6 +3,7 @@
 import pytest
 
 from natter.bus.index import Index
+from natter.runtime.reindex import Reindex
 from tests.agents import Gate
 from tests.conversation.test_agents import HELPED, delegating, prompt_of
 from tests.rig import text_of, until
@@ -45,6 +46,19 @@ async def test_a_helpers_approval_is_the_threads_and_outlasts_a_crash(rig, gate)
     assert text_of(await rig.reply(order)).startswith("tool said tool said write(y)")
     assert sum(prompt_of(request) == "You find." for request in rig.model.requests) == 2
     assert all(one["thread_id"] == "t" for one in rig.events + rig.deltas)
+
+
+async def test_a_reindex_wakes_a_helper_at_work_whose_input_the_inbox_lacks(rig, gate):
+    service = await rig.start([gate.tool], **SETTINGS)
+    order = rig.send("ann", "ask call write x")
+    await until(lambda: gate.started)
+    await rig.crash(service, forget=True)
+    await rig.js.purge(rig.names.inbox_stream, ">")  # as in a backup whose inbox was copied before the message came
+
+    await Reindex(Index(rig.js, rig.names), 1, is_alone=True).run()
+    await rig.start([gate.tool], **SETTINGS)
+
+    assert "outcome unknown" in text_of(await rig.reply(order))
 
 
 async def test_a_rolling_restart_lets_a_helpers_call_finish(rig, gate):

@@ -158,4 +158,5 @@ def _wake_at(state: State) -> float | None:
     """Work that is under way is looked at now, since the input that started it may be gone."""
     is_at_work = (state.run and not state.run.is_parked) or state.owed or state.open_calls.settled
     is_settled = state.run and state.run.is_parked and not state.run.waits
-    return time.time() if is_at_work or is_settled else state.next_deadline(0)
+    has_helper_at_work = any(helper.is_working for helper in state.helpers.values())
+    return time.time() if is_at_work or is_settled or has_helper_at_work else state.next_deadline(0)
