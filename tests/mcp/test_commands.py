@@ -107,3 +107,9 @@ async def test_natter_tools_lists_shows_and_calls(nats_url, prefix, tmp_path):
     assert "timezone" in json.loads(shown.stdout)["parameters"]["properties"]
     assert (called.returncode, called.stdout) == (0, "hello ann\ufffd\n") and "[1/2] greeting" in called.stderr
     assert refused.returncode == 1 and '"times" is a required' in refused.stderr
+
+
+@pytest.mark.parametrize("arguments", ["{", "[]", "[" * 100_000], ids=["cut off", "no object", "too deep"])
+def test_natter_tools_names_what_is_wrong_with_its_arguments(arguments):
+    error = CliRunner().invoke(app, ["tools", "greet", arguments]).exception
+    assert isinstance(error, ConfigError) and "ARGUMENTS" in str(error)

@@ -18,6 +18,7 @@ from natter.agent.messages import (
     ToolMessage,
     Usage,
     for_model,
+    is_blank,
     last_batch,
     open_calls,
     paired,
@@ -95,7 +96,7 @@ async def _ending(run: Run, *, ask_again: bool) -> Ending | None:
             stopped = await run.hooks.first("after_turn", run.info, turn, of=bool)
     if results and all(result.terminate for result in results):
         content = [part for result in results for part in result.content]
-        if all(isinstance(part, Text) and not part.text.strip() for part in content):
+        if is_blank(content):
             return _cut_short(run, "terminate")
         return Ending(content=content, stop_reason="terminate", source=results[-1])
     if results:

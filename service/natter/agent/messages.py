@@ -226,6 +226,10 @@ ModelMessage = UserMessage | AssistantMessage | ToolMessage
 Message = UserMessage | AssistantMessage | ToolMessage | CustomMessage
 
 
+def is_blank(content: Iterable[object]) -> bool:
+    return all(isinstance(part, Text) and not part.text.strip() for part in content)
+
+
 def text_of(content: Iterable[object]) -> str:
     return "".join([part.text for part in content if isinstance(part, Text)])
 

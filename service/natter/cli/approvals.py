@@ -1,6 +1,5 @@
 """`natter approvals`: lists the calls that wait for a decision, and decides them as an operator."""
 
-import json
 import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,6 +15,7 @@ from natter.cli.common import (
     command_config,
     connected,
     json_line,
+    json_object,
     one_line,
     os_user,
     run_until_signalled,
@@ -71,7 +71,8 @@ def allow(
     prefix: Prefix = None,
 ) -> None:
     """Let a call run."""
-    decision = {"call_id": call_id, "approved": True, "by": by, "reason": reason, "arguments": _object_in(arguments)}
+    corrected = None if arguments is None else json_object("--arguments", arguments)
+    decision = {"call_id": call_id, "approved": True, "by": by, "reason": reason, "arguments": corrected}
     if run_until_signalled(_decide(command_config(config, nats, prefix).nats, sender, thread, decision)):
         raise typer.Exit(1)
 
@@ -91,18 +92,6 @@ def deny(
     decision = {"call_id": call_id, "approved": False, "by": by, "reason": reason}
     if run_until_signalled(_decide(command_config(config, nats, prefix).nats, sender, thread, decision)):
         raise typer.Exit(1)
-
-
-def _object_in(arguments: str | None) -> dict[str, Any] | None:
-    if arguments is None:
-        return None
-    try:
-        value = json.loads(arguments)
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"--arguments is not JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise ConfigError("--arguments must be a JSON object")
-    return value
 
 
 async def _list(settings: "NatsSettings", sender: str | None, as_json: bool) -> None:

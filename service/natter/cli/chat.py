@@ -1,6 +1,5 @@
 """`natter chat`."""
 
-import getpass
 import os
 import sys
 from collections.abc import Coroutine, Sequence
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from natter.cli.common import ConfigFile, NatsUrl, Prefix, command_config, connected, run_until_signalled
+from natter.cli.common import ConfigFile, NatsUrl, Prefix, command_config, connected, os_user, run_until_signalled
 
 if TYPE_CHECKING:
     from natter.bus.settings import NatsSettings
@@ -58,7 +57,4 @@ def exit_after(job: Coroutine[Any, Any, bool]) -> NoReturn:
 
 
 def login_name() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        return "me"
+    return os_user() or "me"

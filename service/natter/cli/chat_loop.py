@@ -7,14 +7,13 @@ import os
 import re
 from collections.abc import AsyncGenerator, Coroutine, Sequence
 
-import msgspec
-
 from natter.agent import events
 from natter.agent.errors import AgentError, NatterError, NoResponders
 from natter.agent.events import Reply
 from natter.agent.messages import DEFAULT_THREAD, ToolMessage, text_of
+from natter.agent.state import LEFT_OPEN
 from natter.cli import slash
-from natter.cli.common import escaped, one_line, shortened
+from natter.cli.common import one_line, shortened, spaced_json
 from natter.cli.forms import ACTIONS, Form
 from natter.cli.screens import Screen
 from natter.client.client import Client, MessageOptions
@@ -328,7 +327,7 @@ class Chat:
     def _show_event(self, event: events.AnyEvent) -> None:
         screen = self._screen
         ended = event.message if isinstance(event, events.MessageEnd) else None
-        if isinstance(ended, ToolMessage) and ended.details != {"open": True}:
+        if isinstance(ended, ToolMessage) and ended.details != LEFT_OPEN:
             self._close_form(ended.call_id)
         match event:
             case events.ToolCallWaiting(question=question) if question:
@@ -340,7 +339,7 @@ class Chat:
                 screen.end_text()
             case events.MessageEnd(message=ToolMessage(is_error=True) as result):
                 screen.note(f"{result.tool_name} failed: {shortened(text_of(result.content))}")
-            case events.MessageEnd(message=ToolMessage(details={"open": True}) as result):
+            case events.MessageEnd(message=ToolMessage() as result) if result.details == LEFT_OPEN:
                 screen.note(f"{result.tool_name} is still waiting")
             case events.AgentStart():
                 self._last_text = ""
@@ -404,4 +403,4 @@ def _is_question(event: events.AnyEvent) -> bool:
 
 
 def _call(tool_name: str, arguments: object) -> str:
-    return f"{tool_name} {escaped(msgspec.json.format(msgspec.json.encode(arguments), indent=0).decode())}"
+    return f"{tool_name} {spaced_json(arguments)}"

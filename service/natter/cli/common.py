@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import getpass
+import json
 import os
 import re
 import signal
@@ -122,6 +123,16 @@ def checked_thread(thread: str | None) -> str | None:
         raise ConfigError(f"--thread: {error}") from None
 
 
+def json_object(parameter: str, text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{parameter} is not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ConfigError(f"{parameter} must be a JSON object")
+    return value
+
+
 def printable(text: str) -> str:
     return _UNSAFE.sub("\ufffd", text.replace("\r", ""))
 
@@ -150,6 +161,13 @@ def json_line(value: object) -> str:
     import msgspec
 
     return escaped(msgspec.json.encode(value).decode())
+
+
+def spaced_json(value: object) -> str:
+    """`json_line` for a person to read, with a space after each colon and comma."""
+    import msgspec
+
+    return escaped(msgspec.json.format(msgspec.json.encode(value), indent=0).decode())
 
 
 def escaped(json_text: str) -> str:

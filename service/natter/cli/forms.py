@@ -3,11 +3,9 @@
 from typing import Any
 from urllib.parse import urlsplit
 
-import msgspec
-
 from natter.agent.errors import ToolError
 from natter.agent.questions import Question
-from natter.cli.common import escaped, one_line
+from natter.cli.common import escaped, one_line, spaced_json
 
 ACTIONS = {"/decline": "decline", "/cancel": "cancel"}
 _YES_OR_NO = {"y": True, "yes": True, "true": True, "n": False, "no": False, "false": False}
@@ -35,14 +33,14 @@ class Form:
             host = ascii(urlsplit(url).hostname)  # which shows up letters that only look like Latin ones
             return f"it wants you to open a page at {host}:\n  {escaped(url)}\nhave you done so? [y/n]"
         if self._at == len(self._fields):
-            return f"send {_shown(self._values)}? [y/n{', or e to edit' if self._fields else ''}]"
+            return f"send {spaced_json(self._values)}? [y/n{', or e to edit' if self._fields else ''}]"
         name, field = self._fields[self._at]
         hints = [field.get("description"), field.get("format"), field.get("type") == "boolean" and "y or n"]
         if choices := _choices(field):
             hints.append(", ".join([f"{number}) {title}" for number, (_, title) in enumerate(choices, 1)]))
         hints += [field.get("type") == "array" and "several, with commas", name not in self._required and "optional"]
         hint = f" ({'; '.join(map(str, given))})" if (given := list(filter(None, hints))) else ""
-        default = f" [{_shown(self._values[name])}]" if name in self._values else ""
+        default = f" [{spaced_json(self._values[name])}]" if name in self._values else ""
         return one_line(f"{field.get('title') or name}{hint}{default}:")
 
     def take(self, line: str) -> dict[str, Any] | None:
@@ -99,7 +97,3 @@ def _chosen(field: dict[str, Any], text: str) -> Any:
     named = [value for value, title in choices if text.casefold() in (str(value).casefold(), title.casefold())]
     numbered = [value for number, (value, _) in enumerate(choices, 1) if text == str(number)]
     return next(iter([*named, *numbered]), text)
-
-
-def _shown(value: object) -> str:
-    return escaped(msgspec.json.format(msgspec.json.encode(value), indent=0).decode())

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from natter.agent.errors import ConfigError, NatterError
+from natter.agent.errors import NatterError
 from natter.cli.common import (
     ConfigFile,
     NatsUrl,
     command_config,
     connected,
     image_note,
+    json_object,
     one_line,
     printable,
     run_until_signalled,
@@ -35,19 +36,9 @@ def tools(
     sender: Annotated[str, typer.Option(help="The sender ID that the tool is told.")] = "operator",
 ) -> None:
     """List the tools that the model is offered, or call one by hand."""
-    parsed = None if arguments is None else _parse(arguments)
+    parsed = None if arguments is None else json_object("ARGUMENTS", arguments)
     if run_until_signalled(_run(command_config(config, nats, warnings=True), name, parsed, sender)) is not True:
         raise typer.Exit(1)
-
-
-def _parse(arguments: str) -> dict[str, Any]:
-    try:
-        parsed = json.loads(arguments)
-    except ValueError as error:
-        raise ConfigError(f"the arguments are not JSON: {error}") from None
-    if not isinstance(parsed, dict):
-        raise ConfigError("the arguments must be a JSON object")
-    return parsed
 
 
 async def _run(config: "Config", name: str | None, arguments: dict[str, Any] | None, sender: str) -> bool:

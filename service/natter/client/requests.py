@@ -18,6 +18,7 @@ from natter.agent.text import decode_json, new_id, plain
 from natter.bus.connection import Connection, Headers
 from natter.bus.jetstream import JetStream
 from natter.bus.storage import STORAGE_FULL, is_out_of_room, is_out_of_storage
+from natter.protocol.inputs import MAX_ID_CHARS
 from natter.protocol.subjects import Names, to_token
 
 T = TypeVar("T")
@@ -28,7 +29,6 @@ _RECEIPT_TIMEOUT_S = 1.0
 _QUERY_TIMEOUT_S = 10.0
 _ASK_TIMEOUT_S = 5.0
 _BUSY_TRIES = 10
-_MAX_ID_CHARS = 256
 _ELECTION_S = 5.0
 """A stream that exists has no responder for about this long when its leader is lost."""
 
@@ -54,8 +54,8 @@ class Requests:
     def addressed(self, message: Body) -> Body:
         """With an ID and the thread. Raises `AgentError` for those under which its reply would never be found."""
         given_id, thread_id = message.get("id"), self.thread_id or DEFAULT_THREAD
-        if not (given_id is None or (type(given_id) in (str, int) and 1 <= len(str(given_id)) <= _MAX_ID_CHARS)):
-            raise AgentError("invalid_message", f"`id` is a string of 1 to {_MAX_ID_CHARS} characters, or an integer")
+        if not (given_id is None or (type(given_id) in (str, int) and 1 <= len(str(given_id)) <= MAX_ID_CHARS)):
+            raise AgentError("invalid_message", f"`id` is a string of 1 to {MAX_ID_CHARS} characters, or an integer")
         if message.get("thread_id") not in (None, thread_id):
             raise AgentError("invalid_message", f"`thread_id` differs from the client's thread, {thread_id!r}")
         body = {**message, "id": new_id() if given_id is None else plain(given_id)}

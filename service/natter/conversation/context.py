@@ -98,17 +98,15 @@ class RunContext:
             request.output_schema = schema_to_send(request.tools, schema)
         if keep_prompt := self._setup.keep_prompt:
             run, agent = self._run, self._run.agent
-            self._model, (self._unanswered, prompt) = (
-                model,
-                describe_request(
-                    system_prompt(self._setup, self._session.state.branch),
-                    agent.toolbox.tools,
-                    request.tools,
-                    agent.name,
-                    request.thinking_level,
-                    (*run.live.changed_by_hooks, "payload") if request.edit_payload else run.live.changed_by_hooks,
-                    self._has_preface,
-                ),
+            self._model = model
+            self._unanswered, prompt = describe_request(
+                system_prompt(self._setup, self._session.state.branch),
+                agent.toolbox.tools,
+                request.tools,
+                agent.name,
+                request.thinking_level,
+                (*run.live.changed_by_hooks, "payload") if request.edit_payload else run.live.changed_by_hooks,
+                self._has_preface,
             )
             keep_prompt(self._unanswered.version, prompt)
         return await self._run.complete(model, request)

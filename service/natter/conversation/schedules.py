@@ -21,6 +21,7 @@ from natter.session.state import State
 
 _MAX_CONTENT_CHARS = 8000
 _MAX_ID_CHARS = 256
+_MAX_CRON_CHARS = 256
 _LATEST_S = 10 * 366 * 86400
 _OLDEST_S = 3600
 
@@ -130,7 +131,7 @@ def _first_time(command: Schedule, now: float) -> float:
 
 
 def _next_time(cron: str, zone: datetime.tzinfo, after: float) -> float:
-    if len(cron.split()) != 5 or len(cron) > _MAX_ID_CHARS:
+    if len(cron.split()) != 5 or len(cron) > _MAX_CRON_CHARS:
         raise _invalid("`cron` has five fields: minute, hour, day of the month, month and day of the week")
     try:
         times = (one.timestamp() for one in cronsim.CronSim(cron, datetime.datetime.fromtimestamp(after, zone)))

@@ -11,7 +11,17 @@ from msgspec.structs import replace
 from natter.agent.errors import AgentError, Blocked
 from natter.agent.guards import checked
 from natter.agent.hooks import HookChain, RunInfo
-from natter.agent.messages import AssistantMessage, Content, CustomMessage, File, Image, Text, ToolMessage, text_of
+from natter.agent.messages import (
+    AssistantMessage,
+    Content,
+    CustomMessage,
+    File,
+    Image,
+    Text,
+    ToolMessage,
+    is_blank,
+    text_of,
+)
 from natter.agent.text import parse_json
 from natter.conversation.commands import appended_message, result_content
 from natter.conversation.moment import chosen_metadata
@@ -113,7 +123,7 @@ def _strings(value: object) -> Iterator[str]:
 
 
 def _check_not_empty(content: Sequence[object]) -> None:
-    if all(isinstance(part, Text) and not part.text.strip() for part in content):
+    if is_blank(content):
         raise Blocked("a guard left nothing of the message")
 
 

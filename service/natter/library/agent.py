@@ -15,7 +15,7 @@ from natter.agent.callbacks import import_object
 from natter.agent.errors import AgentError, ConfigError, NatterError
 from natter.agent.events import Event, Reply, ToolApprovalRequested, ToolCallWaiting
 from natter.agent.hooks import HookChain
-from natter.agent.messages import Content, CustomMessage, Message, Text, Usage, UserMessage, paired, storable
+from natter.agent.messages import Content, CustomMessage, Message, Text, Usage, UserMessage, is_blank, paired, storable
 from natter.agent.model import DEFAULT_MODEL, Model, ModelRequest, ThinkingLevel
 from natter.agent.settings import Section, to_section
 from natter.agent.text import new_id, plain, well_formed
@@ -318,7 +318,7 @@ def to_prompt(content: str | Sequence[Content] | CustomMessage) -> UserMessage |
         message = storable(UserMessage([Text(content)] if isinstance(content, str) else list(content)))
     except (TypeError, ValueError) as error:
         raise AgentError("invalid_message", str(error)) from None
-    if all(isinstance(part, Text) and not part.text.strip() for part in message.content):
+    if is_blank(message.content):
         raise AgentError("invalid_message", "the message is empty")
     return message
 

@@ -13,6 +13,8 @@ from natter.agent.model import ThinkingLevel
 from natter.agent.settings import Count, Section
 from natter.agent.text import timestamp
 
+MAX_ID_CHARS = 256
+
 Mode = Literal["steer", "follow_up", "interrupt", "reject"]
 SenderCommand = Literal[
     "abort",

@@ -15,6 +15,7 @@ from natter.agent.messages import Content, File, Image, Text
 from natter.agent.text import cut, nested_deeper_than, parse_json, plain
 from natter.protocol import envelopes
 from natter.protocol.inputs import (
+    MAX_ID_CHARS,
     Command,
     CommandName,
     Input,
@@ -33,7 +34,6 @@ REPLY_TO_HEADER = "Natter-Reply-To"
 RELAYED_HEADER = "Natter-Relayed"
 """On the control subject: this is the sender's own input, and has none of an operator's rights."""
 
-_MAX_ID_CHARS = 256
 _MAX_METADATA_BYTES = 16 << 10
 _MAX_PARTS = 100
 _MAX_CLIENT_TOOLS = 64
@@ -86,7 +86,7 @@ class NativeMessage(_Message, frozen=True):
 class Address(Struct, frozen=True):
     """What any input may have, for the schema. The parser reads these one by one, so that a refusal finds its way."""
 
-    id: Annotated[str, Meta(min_length=1, max_length=_MAX_ID_CHARS)] | int | None = None
+    id: Annotated[str, Meta(min_length=1, max_length=MAX_ID_CHARS)] | int | None = None
     sender_id: str | int | None = None
     thread_id: str | int | None = None
     reply_to: str | None = None
@@ -168,8 +168,8 @@ class Parser:
 
     def _read_return_address(self, body: Input, address: dict[str, Any]) -> None:
         given = _name(address.get("id"), "id")
-        if given is not None and not 1 <= len(given) <= _MAX_ID_CHARS:
-            raise ValueError(f"`id` has 1 to {_MAX_ID_CHARS} characters")
+        if given is not None and not 1 <= len(given) <= MAX_ID_CHARS:
+            raise ValueError(f"`id` has 1 to {MAX_ID_CHARS} characters")
         body.id = given or ""
         try:
             self._add_reply_to(body, address.get("reply_to"))

@@ -6,8 +6,6 @@ import contextlib
 from collections.abc import Callable
 from typing import Literal
 
-import structlog
-
 from natter.agent.errors import AgentError, BusError, StorageError, UnreadableSession
 from natter.agent.events import Event, SessionEnd
 from natter.agent.messages import DEFAULT_THREAD
@@ -23,8 +21,6 @@ from natter.runtime.replica import Replica
 from natter.runtime.thread import Thread
 from natter.session.journal import Deleted
 from natter.tools.catalogue import erase_files
-
-log = structlog.get_logger()
 
 _IDLE_THREADS = 8
 _BUSY_THREADS = 64

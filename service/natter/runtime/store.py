@@ -35,6 +35,7 @@ _READERS = 16
 _DELETE_WAIT_S = 60
 _DIRECT_WAIT_S = 5
 _POLL_S = 0.05
+_JUST_WRITTEN = "a replica has just written to the session; delete it again"
 
 
 class _End(Struct):
@@ -197,7 +198,7 @@ class JetStreamStore(Store):
             else:
                 await erase_others()
         except Fenced:
-            raise StorageError("a replica has just written to the session; delete it again") from None
+            raise StorageError(_JUST_WRITTEN) from None
 
     async def _erase_thread(self, session: SessionId) -> None:
         """The thread's input stays in the inbox, among the sender's other input, and the marker keeps it out."""
@@ -206,7 +207,7 @@ class JetStreamStore(Store):
         try:
             await journal.erase(await self._marker(one_thread=True))
         except Fenced:
-            raise StorageError("a replica has just written to the session; delete it again") from None
+            raise StorageError(_JUST_WRITTEN) from None
         await erase_thread_data(index, session)
         await ThreadList(index, to_token(session.sender_id)).put(session.thread_id, None)
 

@@ -16,12 +16,12 @@ class Ending:
     """Keeps the last two frames of a snapshot, of at most a megabyte each."""
 
     def __init__(self) -> None:
-        self._worker_done = bytearray()
+        self._unframed = bytearray()
         self._frames: collections.deque[bytearray] = collections.deque(maxlen=2)
 
     def feed(self, chunk: bytes) -> None:
         """Takes the snapshot's next bytes."""
-        rest = self._worker_done
+        rest = self._unframed
         rest += chunk
         while len(rest) >= (size := _FRAME_HEAD + int.from_bytes(rest[1:_FRAME_HEAD], "little")):
             if rest[0] in (_COMPRESSED, _PLAIN):
@@ -33,7 +33,7 @@ class Ending:
         tail = b"".join(_content(frame) for frame in self._frames)
         # The report's header, one or two blocks of text, and the two empty blocks that close an archive.
         has_report = any(tail[-blocks * _TAR_BLOCK :].startswith(b"errors.txt\0") for blocks in (4, 5))
-        return not self._worker_done and tail.endswith(bytes(2 * _TAR_BLOCK)) and not has_report
+        return not self._unframed and tail.endswith(bytes(2 * _TAR_BLOCK)) and not has_report
 
 
 def _content(frame: bytearray) -> bytearray:
