@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import json
 
 import pytest
@@ -304,3 +305,20 @@ async def test_a_server_that_is_too_old_is_named_as_the_cause(rig):
     async with await asyncio.start_server(greet, "127.0.0.1", 0) as old:
         with pytest.raises(ConfigError, match=r"2\.9; natter needs 2\.10"):
             await rig.start(nats={"url": f"nats://127.0.0.1:{old.sockets[0].getsockname()[1]}"})
+
+
+async def test_a_turn_leaves_no_cycle_for_the_collector(rig):
+    await rig.serve_tools(look)
+    await rig.start()
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        await rig.ask("ann", "call look x")
+        await until(rig.inbox_is_empty)
+        gc.collect()
+        modules = {type(one).__module__ for one in gc.garbage}
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+
+    assert not [name for name in modules if name.startswith(("natter.agent", "natter.conversation", "natter.llm"))]

@@ -3,6 +3,7 @@ import pytest
 from natter.agent.errors import ConfigError
 from natter.bus.connection import Connection
 from natter.testing import NatsServer
+from natter.testing.nats_server import free_port
 
 
 async def test_stored_data_outlives_a_kill_but_not_the_close():
@@ -32,3 +33,7 @@ def test_with_no_program_no_docker_and_no_apt_the_error_says_what_to_install(tmp
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none.sock")
     with pytest.raises(ConfigError, match="Install nats-server"), NatsServer():
         pass
+
+
+def test_a_free_port_is_not_handed_out_again_before_its_server_starts():
+    assert len({free_port() for _ in range(500)}) == 500

@@ -123,6 +123,10 @@ class RunContext:
         await self._run.save()
         return not isinstance(outcome, str)
 
+    def close(self) -> None:
+        """The run refers to its context too. As a cycle, they would keep all of a turn until the collector runs."""
+        del self._run
+
     async def _memory_preface(self) -> Message | None:
         if self._setup.depth:
             return None  # a helper knows only its task

@@ -131,6 +131,7 @@ class AgentRun(Job):
             withhold_cause(self.session, self.error)
         if self._watch:
             self._watch.finish(self.input_ids, ending, self.state.usage)
+        self.context.close()
 
     @property
     def messages(self) -> Sequence[Message]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +17,7 @@ log = structlog.get_logger()
 
 _SENDERS = 3  # so that what one sender writes cannot get a model skipped
 _SKIP_S = 10.0
+_NO_WAIT = contextlib.nullcontext()
 
 _FULLEST = 7 / 8  # of a window; the rest is for the answer
 
@@ -55,17 +55,18 @@ class CircuitBreaker:
                 raise Skipped
             self._next_trial = time.monotonic() + _SKIP_S
         holds_slot = own_key = False
+        given_sleep, given_get_api_key = request.sleep, request.get_api_key
 
         async def take_slot() -> None:
             nonlocal holds_slot
-            with request.waiting():
+            with request.waiting() if self._slots.locked() else _NO_WAIT:
                 holds_slot = await self._slots.acquire()
             if may_skip and self.is_failing and not is_trial:
                 raise Skipped
 
         async def get_api_key(model: str) -> str | None:
             nonlocal own_key
-            key = await request.get_api_key(model) if request.get_api_key else None
+            key = await given_get_api_key(model) if given_get_api_key else None
             own_key = bool(key)
             return key
 
@@ -79,18 +80,19 @@ class CircuitBreaker:
                 await (self._sleep_or_skip(seconds) if may_skip else asyncio.sleep(seconds))
             woke = time.monotonic()
             await take_slot()
-            call.queued_s += time.monotonic() - woke
+            request.queued_s += time.monotonic() - woke
 
-        call = dataclasses.replace(request, sleep=sleep, get_api_key=request.get_api_key and get_api_key)
+        request.sleep, request.get_api_key, request.queued_s = sleep, given_get_api_key and get_api_key, 0.0
         try:
             await take_slot()
-            answer = await self._model.complete(call)
+            answer = await self._model.complete(request)
         except (ModelUnavailable, ModelRejected) as failure:
             blames_content = isinstance(failure, ModelRejected) and failure.blames_content
             if not (own_key or blames_content or isinstance(failure, Skipped)):
                 self._note_failure(request.sender)
             raise
         finally:
+            request.sleep, request.get_api_key = given_sleep, given_get_api_key
             if holds_slot:
                 self._slots.release()
         self._note_answer()

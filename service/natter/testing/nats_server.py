@@ -24,6 +24,10 @@ def free_port(wanted: int = 0) -> int:
     """Any free port on loopback, or the wanted one if it is free."""
     try:
         with socket.create_server(("127.0.0.1", wanted)) as probe:
+            if not wanted:
+                # This leaves it in TIME_WAIT: for a minute, only a server that asks for it by number gets it.
+                with socket.create_connection(probe.getsockname()):
+                    probe.accept()[0].close()
             return int(probe.getsockname()[1])
     except OSError as error:
         raise ConfigError(f"cannot listen on port {wanted}: {os.strerror(error.errno or 0)}") from None
