@@ -175,11 +175,11 @@ class Thread:
         replica = self._replica
         replica.outbox.event(self._actor.token, event)
         replica.telemetry.event(event)
-        if isinstance(event, MessageEnd):
+        if type(event) is MessageEnd:
             if event.message_id and (one := self._mailbox.joined_run(self.id, event.message_id)):
                 replica.telemetry.joined_run(one.first_arrived)
             replica.admission.count(self, 0 if self._actor.is_suspended else self.size_bytes)
-        elif isinstance(event, ToolApprovalResolved):
+        elif type(event) is ToolApprovalResolved:
             self._actor.decided_at = time.time_ns()
 
     async def on_reply(self, reply: Reply) -> None:

@@ -192,14 +192,14 @@ class Telemetry:
         self._metrics, self._toolboxes = metrics, toolboxes
 
     def event(self, event: Event) -> None:
-        if isinstance(event, ToolExecutionEnd):
+        if type(event) is ToolExecutionEnd:
             self._tool_ended(event)
-        elif isinstance(event, ToolApprovalRequested | ToolCallWaiting):
+        elif type(event) in (ToolApprovalRequested, ToolCallWaiting):
             self._metrics.waits.labels(getattr(event, "waits_for", "approval")).inc()
-        elif isinstance(event, Compacted):
+        elif type(event) is Compacted:
             self._metrics.compactions.inc()
             log.info("compaction", session_id=event.sender_id, before=event.tokens_before, after=event.tokens_after)
-        elif isinstance(event, LlmRetry):
+        elif type(event) is LlmRetry:
             log.warning("llm_retry", session_id=event.sender_id, attempt=event.attempt, delay_s=event.delay_s)
 
     def timer_fired(self) -> None:
