@@ -1,5 +1,6 @@
 """The base of every section of the configuration, and its secrets. Each section lies beside the code that reads it."""
 
+import ipaddress
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -76,6 +77,13 @@ def split_address(address: str, key: str) -> tuple[str, int]:
     if not (colon and port.isdecimal() and int(port) < 65536):
         raise ValueError(f"`{key}` must be host:port")
     return host.strip("[]"), int(port)
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
 
 
 def read_secret(file: str, key: str) -> str:

@@ -175,9 +175,9 @@ def _is_suite(file: Path, folder: Path) -> bool:
 def load_suite(path: Path) -> Suite:
     """Raises `ConfigError`, with the line."""
     reader = _Reader()
+    is_json = path.suffix.lower() == ".json"  # its tabs are white space, which YAML does not allow
     try:
         text = decode_text(path.read_bytes())
-        is_json = path.suffix.lower() == ".json"  # its tabs are white space, which YAML does not allow
         root = yaml.compose(text.replace("\t", " ") if is_json else text, yaml.SafeLoader)
         if root is None:
             raise ValueError("the file is empty")
@@ -186,7 +186,7 @@ def load_suite(path: Path) -> Suite:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{path}{line}: not valid YAML: {error.problem}") from None
+        raise ConfigError(f"{path}{line}: not valid {'JSON' if is_json else 'YAML'}: {error.problem}") from None
     except msgspec.ValidationError as error:
         raise ConfigError(f"{path}, {reader.located(str(error))}") from None
     except (ValueError, yaml.YAMLError) as error:

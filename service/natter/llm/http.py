@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ipaddress
 import os
 import re
 import ssl
@@ -18,6 +17,7 @@ from natter.agent.errors import ConfigError, ContextOverflow, ModelRejected, Mod
 from natter.agent.messages import File, Image
 from natter.agent.model import ModelRequest
 from natter.agent.run import BEAT_S, next_beat
+from natter.agent.settings import is_loopback
 from natter.agent.text import describe
 from natter.llm.api import Api, encode
 from natter.llm.reader import AnswerReader
@@ -332,7 +332,7 @@ def _certificates() -> ssl.SSLContext:
 def _proxy_for(url: httpx.URL) -> httpx.Proxy | None:
     proxies = urllib.request.getproxies()
     scheme = url.scheme if url.scheme in proxies else "all"
-    if scheme not in proxies or _is_loopback(url.host) or urllib.request.proxy_bypass(url.netloc.decode()):
+    if scheme not in proxies or is_loopback(url.host) or urllib.request.proxy_bypass(url.netloc.decode()):
         return None
     address = proxies[scheme] if "://" in proxies[scheme] else f"http://{proxies[scheme]}"
     try:
@@ -341,10 +341,3 @@ def _proxy_for(url: httpx.URL) -> httpx.Proxy | None:
     except httpx.InvalidURL:
         pass
     raise ConfigError(f"{scheme.upper()}_PROXY must be an http:// or https:// URL")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -2,7 +2,6 @@
 
 import contextlib
 import enum
-import ipaddress
 import os
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
@@ -24,6 +23,7 @@ from mcp.shared.message import SessionMessage
 from mcp_types import CallToolResult, JSONRPCError, JSONRPCRequest, JSONRPCResponse, Tool
 
 from natter.agent.errors import ConfigError, NatterError
+from natter.agent.settings import is_loopback
 from natter.mcp import wire
 from natter.mcp.held import Caller
 from natter.mcp.results import read_result, write_result
@@ -239,7 +239,7 @@ def http_client(url: str, headers: dict[str, str], login: OwnLogin = lambda: Non
 
 def login_client(url: str, **options: Any) -> httpx2.AsyncClient:
     """A client with the environment's certificates and, unless the MCP server is on loopback, its proxy."""
-    trust, is_remote = _certificates(), not _is_loopback(httpx2.URL(url).host)
+    trust, is_remote = _certificates(), not is_loopback(httpx2.URL(url).host)
     try:
         return httpx2.AsyncClient(limits=_LIMITS, verify=trust, trust_env=is_remote, **options)
     except (ValueError, ImportError, httpx2.InvalidURL):  # their texts may quote the proxy's login
@@ -359,9 +359,3 @@ def _certificates() -> ssl.SSLContext:
         return ssl.create_default_context(cafile=os.environ[variable]) if variable else httpx2.create_ssl_context()
     except OSError as error:
         raise ConfigError(f"{variable or 'SSL_CERT_DIR'}: cannot load the certificates: {error.strerror}") from None
-
-
-def _is_loopback(host: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"

@@ -16,11 +16,11 @@ from litestar.openapi.plugins import JsonRenderPlugin
 from litestar.openapi.spec import Components, SecurityScheme
 from litestar.types import ASGIApp, ControllerRouterHandler, Message, Receive, Scope, Send
 
+from natter.agent.settings import is_loopback
 from natter.gateways.http import admin, threads, web
 from natter.gateways.http.errors import HttpError, error_response
 from natter.gateways.http.gateway import Caller, Gateway
 from natter.gateways.http.sdks import ag_ui, ai_sdk
-from natter.gateways.http.settings import is_loopback
 from natter.gateways.http.traces import RequestTrace, trace_headers
 from natter.protocol.subjects import TRACE_HEADERS
 from natter.version import __version__

@@ -1,12 +1,11 @@
 """The `[gateway]` section."""
 
-import ipaddress
 import urllib.parse
 from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, field
 
-from natter.agent.settings import Count, Name, Seconds, Section, split_address
+from natter.agent.settings import Count, Name, Seconds, Section, is_loopback, split_address
 
 # None has a shared secret, so no public key can be passed off as one.
 Algorithm = Literal["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"]
@@ -73,13 +72,6 @@ class GatewaySettings(Section, frozen=True):
             raise ValueError("`jwks_url` needs `issuer` and `audience`")
         if self.page.client_id and not _is_safe_to_fetch(self.issuer or ""):
             raise ValueError("`page.client_id` needs an `issuer` that is an https:// URL, or http:// on loopback")
-
-
-def is_loopback(host: str | None) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False
 
 
 def _is_safe_to_fetch(url: str) -> bool:
