@@ -16,6 +16,7 @@ import time
 from datetime import datetime
 from pathlib import Path
 
+from natter.agent.errors import BusError
 from natter.bus.jetstream import with_retries
 from natter.cli.common import run_until_signalled
 from natter.protocol.subjects import to_token
@@ -24,7 +25,7 @@ from natter.runtime.observability.logs import configure_logging
 from natter.testing import call, say
 from natter.testing.nats_binary import debian_nats_server
 from natter.tools.python import tool
-from tests.faults.audit import audit, is_turned_away, stored_replies
+from tests.faults.audit import audit, is_turned_away
 from tests.faults.fleet import PATIENCE_S, Fleet, Link, account_with, nats_servers, sender_in, set_quota
 from tests.faults.visitors import Visitors
 from tests.faults.waiters import Waiters
@@ -35,7 +36,8 @@ FAULTS = (*_OLDER_FAULTS, "overload", "full_store", "gateway_kill")
 _TOOLS = ("buy", "look", "ticket", "refund")
 _SECONDS_A_FAULT = 5
 _UNANSWERED_A_SENDER = 3
-_LOOK_IN_OUTBOX_S = 15
+_LOOK_IN_OUTBOX_S = 3
+_MESSAGES_A_SECOND = 120  # at most, so that a small machine has CPU left to recover with
 _QUOTA = 20 << 30
 _BARE_PARTITION = 16  # the senders' come before it
 
@@ -85,7 +87,7 @@ class Traffic:
         bare = partition == _BARE_PARTITION
         sender = "probe" if bare else sender_in(partition, "probe")
         for _ in range(times):
-            await self.answer_to(sender, await self._send(sender, "chat", "steer", bare), 0.02)
+            await self.answer_to(await self._send(sender, "chat", "steer", bare), 0.02)
 
     async def surge(self, size):
         """So many new senders write at once, and another sends as many messages. Returns when all are accepted."""
@@ -104,23 +106,29 @@ class Traffic:
         """Waits for as long as replies keep coming."""
         known = None
         while known != (known := len(self.answered)):
-            await asyncio.gather(*(self.answer_to(sender, ids[-1], 0.2) for sender, ids in self.sent.items()))
+            await asyncio.gather(*(self.answer_to(ids[-1], 0.2) for ids in self.sent.values()))
 
     async def _hold_back(self, sender):
         """Keeps a machine that is too slow for the pace from drowning."""
         for input_id in self.sent[sender][-_UNANSWERED_A_SENDER - 1 : -_UNANSWERED_A_SENDER]:
-            await self.answer_to(sender, input_id, 0.5)
+            await self.answer_to(input_id, 0.5)
 
-    async def answer_to(self, sender, input_id, pause_s):
-        """A reply sent while this connection was down is only in the outbox. The audit counts one that never comes."""
-        js, names, started = self._rig.js, self._rig.names, time.monotonic()
-        for polls in itertools.count(1):
-            if input_id in self.answered or time.monotonic() - started > PATIENCE_S:
-                return
+    async def answer_to(self, input_id, pause_s):
+        """The audit counts a reply that never comes."""
+        started = time.monotonic()
+        while input_id not in self.answered and time.monotonic() - started < PATIENCE_S:
             await asyncio.sleep(pause_s)
-            if polls % round(_LOOK_IN_OUTBOX_S / pause_s) == 0:
-                for reply in await stored_replies(js, names, sender):
-                    self.note(reply)
+
+    async def follow_outbox(self):
+        """A reply sent while this connection was down is only there. One reader serves all, so as to spare NATS."""
+        names, since = self._rig.names, time.time()
+        while True:
+            await asyncio.sleep(_LOOK_IN_OUTBOX_S)
+            with contextlib.suppress(BusError):
+                began = time.time()
+                for message in await self._rig.js.replay(names.outbox_stream, names.reply("*"), since, 100_000):
+                    self.note(json.loads(message.data))
+                since = began
 
     def note(self, reply):
         if is_turned_away(reply):
@@ -288,6 +296,7 @@ async def run_chaos(folder, *, servers, messages, faults, seed, kinds=FAULTS, se
         traffic = Traffic(rig, seed, senders)
         waiters = Waiters(rig, traffic, seed, min(senders // 12, 10))
         await traffic.start(waiters.tools)
+        stack.callback(asyncio.create_task(traffic.follow_outbox()).cancel)
         fleet = stack.enter_context(Fleet(rig, folder))
         visitors = await stack.enter_async_context(Visitors(rig, traffic, seed, min(senders // 24, 5)))
         trouble = Faults(rig, fleet, cluster, links, traffic, visitors, seed, surge=min(messages // 10, 1000))
@@ -305,7 +314,8 @@ async def run_chaos(folder, *, servers, messages, faults, seed, kinds=FAULTS, se
         async with asyncio.TaskGroup() as tasks:
             inflicting = tasks.create_task(inflict())
             tasks.create_task(visitors.flow(inflicting))
-            tasks.create_task(traffic.flow(messages, faults * _SECONDS_A_FAULT, inflicting))
+            seconds = max(faults * _SECONDS_A_FAULT, messages / _MESSAGES_A_SECOND)
+            tasks.create_task(traffic.flow(messages, seconds, inflicting))
             await upgraded.wait()
             tasks.create_task(waiters.flow(inflicting))
         await traffic.settle()

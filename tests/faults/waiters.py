@@ -64,7 +64,7 @@ class Waiters:
         if call_id := await self._unless_answered(asked, lambda: asyncio.sleep(0, self._calls.get(value))):
             await asyncio.sleep(delay_s)
             await self._settle_twice(session, rng, call_id, "resolve", {"content": "first"}, {"content": "second"})
-        await self._traffic.answer_to(session.sender_id, asked, 0.1)
+        await self._traffic.answer_to(asked, 0.1)
 
     async def race(self, session, value, rng):
         """The results come about when the wait expires."""
@@ -83,13 +83,13 @@ class Waiters:
             await self._settle_twice(session, rng, call_id, "approve", *decisions)
             if not is_approved:
                 self._traffic.forbidden.add(value)
-        await self._traffic.answer_to(session.sender_id, asked, 0.1)
+        await self._traffic.answer_to(asked, 0.1)
 
     async def schedule(self, session, value, rng):
         at = timestamp(time.time() + rng.uniform(0, 2 * _SOON_S))
         sent = await self._send(session, type="schedule", schedule_id=value, content=f"buy {value}", at=at)
         self._schedules[session.sender_id].add((sent, value))
-        await self._traffic.answer_to(session.sender_id, sent, 0.1)
+        await self._traffic.answer_to(sent, 0.1)
 
     async def helper(self, session, value, rng):
         """A helper buys something, at times while the sender writes again."""
@@ -97,7 +97,7 @@ class Waiters:
         if rng.random() < 0.5:
             await asyncio.sleep(rng.uniform(0, 0.5))
             await self._send(session, content="chat meanwhile")
-        await self._traffic.answer_to(session.sender_id, asked, 0.1)
+        await self._traffic.answer_to(asked, 0.1)
 
     async def audit(self):
         """Counts broken promises, once all that was set going has had time to end."""

@@ -62,7 +62,7 @@ def _page(found: "Status") -> str:
 
 
 def _waits(found: "Status") -> str:
-    index, refused = found.index, "Threads, schedules and late results are refused"
+    index, refused = found.index, "Threads, schedules, late results, files, memory and handoffs are held back"
     if index.problem:
         return f"{refused}: {index.problem}."
     counts = f"Sessions awaiting approval: {index.sessions_awaiting_approval}. Timers: {index.timers}"
