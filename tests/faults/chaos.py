@@ -37,7 +37,7 @@ _TOOLS = ("buy", "look", "ticket", "refund")
 _SECONDS_A_FAULT = 5
 _UNANSWERED_A_SENDER = 3
 _LOOK_IN_OUTBOX_S = 3
-_MESSAGES_A_SECOND = 120  # at most, so that a small machine has CPU left to recover with
+_MESSAGES_A_SECOND = 135  # at most, so that a small machine has CPU left to recover with
 _QUOTA = 20 << 30
 _BARE_PARTITION = 16  # the senders' come before it
 
@@ -69,16 +69,17 @@ class Traffic:
         await self._rig.connection.subscribe(self._rig.names.reply("*"), note)
 
     async def flow(self, messages, seconds, faults):
-        """At least so many messages: more if the faults outlast `seconds`, and the rest at once if they do not."""
+        """So many messages over `seconds`, and more at that pace if the faults outlast them."""
+        pause_s, counted = seconds * self._senders / messages, itertools.count()
 
         async def talk(number):
             sender, rng = f"user{number}@example.com", random.Random(f"{self._seed} {number}")
-            each = -(-messages // self._senders)
-            while len(self.sent[sender]) < each or not faults.done():
-                await asyncio.wait([faults], timeout=rng.expovariate(each / seconds))
+            await asyncio.sleep(rng.uniform(0, pause_s))
+            while next(counted) < messages or not faults.done():
                 await self._hold_back(sender)
                 verb, mode = rng.choice(["buy", "look", "chat"]), "steer" if number % 2 else "follow_up"
                 await self._send(sender, verb, mode, bare=number % 5 == 0)
+                await asyncio.sleep(rng.uniform(0, 2 * pause_s))
 
         await asyncio.gather(*map(talk, range(self._senders)))
 
