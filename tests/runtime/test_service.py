@@ -307,18 +307,18 @@ async def test_a_server_that_is_too_old_is_named_as_the_cause(rig):
             await rig.start(nats={"url": f"nats://127.0.0.1:{old.sockets[0].getsockname()[1]}"})
 
 
-async def test_a_turn_leaves_no_cycle_for_the_collector(rig):
+async def test_neither_a_turn_nor_an_evicted_history_waits_for_the_collector(rig):
     await rig.serve_tools(look)
-    await rig.start()
+    await rig.start(session={"cache_bytes": 1})
     gc.collect()
     gc.set_debug(gc.DEBUG_SAVEALL)
     try:
         await rig.ask("ann", "call look x")
-        await until(rig.inbox_is_empty)
+        await rig.event("session_end")
         gc.collect()
         modules = {type(one).__module__ for one in gc.garbage}
     finally:
         gc.set_debug(0)
         gc.garbage.clear()
 
-    assert not [name for name in modules if name.startswith(("natter.agent", "natter.conversation", "natter.llm"))]
+    assert not [name for name in modules if name.startswith(("natter.agent", "natter.session", "natter.llm"))]

@@ -229,7 +229,7 @@ class Actor:
 
     def _evict(self, thread: Thread, reason: EndReason) -> None:
         _tell(thread, SessionEnd(reason))
-        self.threads.pop(thread.id).abandon()
+        self.threads.pop(thread.id).leave_memory()
 
 
 def _tell(thread: Thread, event: Event) -> None:

@@ -32,8 +32,9 @@ async def _serve(config: Config) -> None:
         asyncio.get_running_loop().add_signal_handler(number, service.stop)
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, service.reload)
     # A turn makes many short-lived objects and few cycles; by default the collector would keep walking all sessions.
+    # A full collection still has to come before the sessions of lost partitions add up to much memory.
     gc.freeze()
-    gc.set_threshold(20_000, 20, 20)
+    gc.set_threshold(20_000, 5, 5)
     await service.run()
 
 

@@ -171,6 +171,13 @@ class Thread:
             self.conversation.abandon()
         self._replica.admission.count(self, 0)
 
+    def leave_memory(self) -> None:
+        """Opens the cycles that hold the history, so that it is freed now and not at the next full collection."""
+        self.abandon()
+        if self.conversation and not self.is_working:
+            del self.conversation.helpers.parent
+            self.conversation = None
+
     def on_event(self, event: Event) -> None:
         replica = self._replica
         replica.outbox.event(self._actor.token, event)
