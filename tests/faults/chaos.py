@@ -37,7 +37,7 @@ _TOOLS = ("buy", "look", "ticket", "refund")
 _SECONDS_A_FAULT = 5
 _UNANSWERED_A_SENDER = 3
 _LOOK_IN_OUTBOX_S = 3
-_MESSAGES_A_SECOND = 135  # at most, so that a small machine has CPU left to recover with
+_MESSAGES_A_SECOND = 80  # at most, so that a small machine has CPU left to recover with
 _QUOTA = 20 << 30
 _BARE_PARTITION = 16  # the senders' come before it
 
