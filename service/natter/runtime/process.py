@@ -15,7 +15,7 @@ from natter.runtime.service import Service
 def serve(config: Config) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     # After each system call the event loop waits this long for a tool's thread that computes; by default 5 ms.
-    sys.setswitchinterval(0.0002)
+    sys.setswitchinterval(0.000001)
     run(_serve(config), config.log)
 
 
