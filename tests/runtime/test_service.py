@@ -316,9 +316,9 @@ async def test_neither_a_turn_nor_an_evicted_history_waits_for_the_collector(rig
         await rig.ask("ann", "call look x")
         await rig.event("session_end")
         gc.collect()
-        modules = {type(one).__module__ for one in gc.garbage}
+        garbage = {type(one).__name__ for one in gc.garbage}
     finally:
         gc.set_debug(0)
         gc.garbage.clear()
 
-    assert not [name for name in modules if name.startswith(("natter.agent", "natter.session", "natter.llm"))]
+    assert not garbage & {"ModelRequest", "AgentRun", "Conversation", "Session"}
