@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from nats.aio.msg import Msg
 from nats.micro.request import Request
 
-from natter.agent.errors import AgentError, BusError, JetStreamError, NotSent, PayloadTooLarge, StorageError
+from natter.agent.errors import AgentError, BusError, Fenced, JetStreamError, NotSent, PayloadTooLarge, StorageError
 from natter.agent.events import Failure
 from natter.agent.messages import DEFAULT_THREAD
 from natter.agent.text import decode_json, new_id
@@ -106,7 +106,10 @@ class Api:
     async def _answer(self, endpoint: Endpoint, typed: str, message: Msg) -> None:
         try:
             async with asyncio.timeout(_READ_TIMEOUT_S):
-                answer = await endpoint(_sender(typed), message)
+                try:
+                    answer = await endpoint(_sender(typed), message)
+                except Fenced:  # erased while it was being read
+                    answer = await endpoint(_sender(typed), message)
         except AgentError as error:
             self._fail(message, error)
         except TimeoutError:

@@ -3,6 +3,7 @@
 import pytest
 
 from natter.gateways.http.sdks import inputs
+from natter.session.tree import read_recent
 from natter.testing import say
 from tests.gateways.http.door import read_until
 from tests.gateways.http.shop import Shop
@@ -105,6 +106,18 @@ async def test_an_approval_that_was_left_open_is_given_later(rig, door):
 
     assert [one["output"] for one in chunks if "output" in one][-1] == "paid"
     assert "paid" in text_in(chunks) and shop.paid == ["x"]
+
+
+async def test_a_run_ends_well_if_its_user_is_erased_while_the_history_is_read(shop, door, monkeypatch):
+    async def erase_and_read(*arguments, **options):
+        assert (await door.request("DELETE", "/v1/me")).status == 200
+        return await read_recent(*arguments, **options)
+
+    monkeypatch.setattr("natter.runtime.api.read_recent", erase_and_read)
+
+    *_, snapshot, finished = await post(door, RUN, run("hi"))
+
+    assert (snapshot.get("messages"), finished["type"]) == ([], "RUN_FINISHED")
 
 
 async def test_bad_requests_are_refused_with_their_cause(shop, door, monkeypatch):
