@@ -5,6 +5,8 @@ No read takes longer with more senders.
 
 import asyncio
 import contextlib
+import math
+import time
 from collections.abc import AsyncGenerator, Iterator
 
 import msgspec
@@ -28,6 +30,8 @@ from natter.reports.waiting import WaitingList, WaitingThreads
 __all__ = ["Admin", "Letters", "Status", "record", "recorded"]
 
 _LOOK_EVERY_S = 0.5
+_SAME_READ_S = 300
+_REMEMBERED_READS = 10_000
 
 
 class Admin:
@@ -36,6 +40,16 @@ class Admin:
     def __init__(self, connection: Connection, prefix: str) -> None:
         self._js, self._names = JetStream(connection, fail_if_refused=True), Names(prefix)
         self.reports = Reports(connection, prefix)
+        self._read_at: dict[tuple[str, SessionId, str], float] = {}
+
+    def record_read(self, user: str, session: SessionId, view: str) -> None:
+        """The console reads a thread again at each event, so a repeat soon after an audit line gets none."""
+        key, now = (user, session, view), time.monotonic()
+        if now - self._read_at.get(key, -math.inf) >= _SAME_READ_S:
+            if len(self._read_at) >= _REMEMBERED_READS:
+                self._read_at.clear()
+            self._read_at[key] = now
+            record("read", "ok", user, session_id=session.sender_id, thread_id=session.named_thread, view=view)
 
     async def waiting(self, after: int, limit: int) -> WaitingThreads:
         return await WaitingList(await self._index()).page(after, limit)

@@ -130,6 +130,20 @@ async def test_the_inbox_is_live_and_a_correction_is_run_and_audited_under_the_t
     assert (audit()[0]["command"], audit()[0]["message_id"]) == ("approve", "d") and "50" not in str(audit())
 
 
+async def test_a_viewing_is_audited_once_however_often_it_is_refreshed(rig, door, desk, audit, monkeypatch):
+    await start(rig)
+    other = door.token("kim", scope="natter:operate")
+
+    for path in f"{ANN}/history", f"{ANN}/history", "/senders/bob/threads/t/history", f"{ANN}/history":
+        await desk.get(path)
+    await door.request("GET", f"/v1/admin{ANN}/history", token=other)
+    monkeypatch.setattr("natter.client.admin._SAME_READ_S", 0)
+    await desk.get(f"{ANN}/history")
+
+    told = [(line["user"], line["session_id"]) for line in audit()]
+    assert told == [("desk", "ann"), ("desk", "bob"), ("kim", "ann"), ("desk", "ann")]
+
+
 async def test_a_person_watches_a_thread_takes_it_over_and_hands_it_back(rig, desk):
     await start(rig)
 

@@ -173,7 +173,8 @@ async def send_operator_command(
         body["by"] = user
     # Before it is sent, so that no crash leaves a command without a name. The replica's line has the outcome.
     action: Literal["erasure", "command"] = "erasure" if isinstance(data, Delete | Forget) else "command"
-    record(action, "sent", user, **_names(sender, thread), command=body["type"], message_id=body["id"])
+    thread_id = SessionId(sender, thread).named_thread
+    record(action, "sent", user, session_id=sender, thread_id=thread_id, command=body["type"], message_id=body["id"])
     return await replies.answer(caller, client, body)
 
 
@@ -218,12 +219,8 @@ async def read_usage(
 def _to_read(caller: Caller, view: str, sender: str, thread: str) -> Client:
     """Records who opens a conversation."""
     client = caller.operate(sender, thread)
-    record("read", "ok", caller.user.sender_id, **_names(sender, thread), view=view)
+    caller.admin.record_read(caller.user.sender_id, SessionId(sender, thread), view)
     return client
-
-
-def _names(sender: str, thread: str) -> dict[str, str | None]:
-    return {"session_id": sender, "thread_id": SessionId(sender, thread).named_thread}
 
 
 def _position(cursor: str | None) -> int | None:
