@@ -9,7 +9,7 @@ from natter.agent.text import timestamp
 from natter.bus.jetstream import JetStream
 from natter.protocol.responses import PendingApproval
 from natter.protocol.subjects import Names
-from natter.reports.flags import FlaggedThread
+from natter.reports.conversations import Conversation
 from natter.reports.waiting import WaitingThread
 from tests.bench.gateway import gateway_world
 from tests.bench.waiting import stored
@@ -59,7 +59,7 @@ async def fill(world, count):
     await world.turn("first")
     records = await stored(js, _NAMES.journal_stream, _NAMES.journal("first"))
     for number, sender in enumerate(senders(count)):
-        flag, tokens = FlaggedThread(sender, "default", now, "It went wrong."), f"{sender}.default"
+        flag, tokens = Conversation(sender, "default", now, "It went wrong."), f"{sender}.default"
         listed = {_NAMES.flag("error", tokens): flag}
         listed[_NAMES.dead(sender)] = {"reason": "it went wrong", "subject": _NAMES.chat(sender), "timestamp": now}
         if number % (count // RARE) == 0:

@@ -1,7 +1,8 @@
 import random
 
 from natter.bus.index import Index
-from natter.reports.flags import FlaggedThread, Flags
+from natter.reports.conversations import Conversation
+from natter.reports.flags import Flags
 from natter.runtime.store import JetStreamStore
 from natter.testing import fail
 from tests.reports.support import reports_of
@@ -9,9 +10,8 @@ from tests.rig import until
 
 
 async def listed(rig, kind):
-    return [
-        (one.sender_id, one.thread_id, one.code or one.text) for one in (await reports_of(rig).flagged(kind)).threads
-    ]
+    page = await reports_of(rig).flagged(kind)
+    return [(one.sender_id, one.thread_id, one.code or one.text) for one in page.conversations]
 
 
 async def test_threads_are_listed_until_the_rating_is_taken_back_or_they_are_erased(rig):
@@ -59,7 +59,7 @@ async def test_pages_give_each_thread_once_and_newest_first_however_they_are_spr
     for burst in (40, 1, 0, 0, 3, 25, 0, 0, 0):
         for _ in range(burst):
             written.append(f"s{len(written)}")
-            await Flags(index).put("error", FlaggedThread(written[-1], "default", "", ""))
+            await Flags(index).put("error", Conversation(written[-1], "default", "", ""))
         for _ in range(chance.randrange(100)):
             await index.put(rig.names.index("sender", "other"), b"{}")
 
@@ -67,5 +67,5 @@ async def test_pages_give_each_thread_once_and_newest_first_however_they_are_spr
         found, before = [], None
         while before or not found:
             page = await reports_of(rig).flagged("error", before=before, limit=limit)
-            found, before = found + [one.sender_id for one in page.threads], page.next
+            found, before = found + [one.sender_id for one in page.conversations], page.next
         assert found == written[::-1]

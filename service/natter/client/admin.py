@@ -9,11 +9,9 @@ import math
 import time
 from collections.abc import AsyncGenerator, Iterator
 
-import msgspec
-
-from natter.agent.errors import AgentError, BusError
+from natter.agent.errors import AgentError
 from natter.bus.connection import Connection
-from natter.bus.index import Index, ThreadList
+from natter.bus.index import ThreadList
 from natter.bus.jetstream import JetStream
 from natter.bus.streams import read_inbox
 from natter.cluster.dead_letters import DeadLetters, Letters
@@ -21,10 +19,9 @@ from natter.cluster.status import Status, read_status
 from natter.cluster.tool_servers import read_tool_servers
 from natter.conversation.audit import Action, audit
 from natter.protocol.responses import ThreadSummary
-from natter.protocol.subjects import Names, SessionId, check_thread, to_token
-from natter.reports.conversations import Conversation, Conversations, describe, recent_conversations
-from natter.reports.flags import FlagKind
-from natter.reports.reader import Reports
+from natter.protocol.subjects import Names, SessionId
+from natter.reports.conversations import Conversations, describe, recent_conversations
+from natter.reports.reader import Reports, checked_session
 from natter.reports.waiting import WaitingList, WaitingThreads
 
 __all__ = ["Admin", "Letters", "Status", "record", "recorded"]
@@ -52,11 +49,11 @@ class Admin:
             record("read", "ok", user, session_id=session.sender_id, thread_id=session.named_thread, view=view)
 
     async def waiting(self, after: int, limit: int) -> WaitingThreads:
-        return await WaitingList(await self._index()).page(after, limit)
+        return await WaitingList(await self.reports.index()).page(after, limit)
 
     async def watch_waiting(self, after: int, limit: int) -> AsyncGenerator[WaitingThreads]:
         """That page, now and whenever it changes. It is polled, since NATS tells nobody of a removal."""
-        waiting, shown, version = WaitingList(await self._index()), None, None
+        waiting, shown, version = WaitingList(await self.reports.index()), None, None
         while True:
             state = (await self._js.info(self._names.index_stream)).state
             if version != (state.last_seq, state.messages):
@@ -69,17 +66,13 @@ class Admin:
         await self._js.info(self._names.journal_stream)  # fails at once where the reads would be retried
         return await recent_conversations(self._js, self._names, before, limit)
 
-    async def flagged(self, kind: FlagKind, before: int | None, limit: int) -> Conversations:
-        page = await self.reports.flagged(kind, before=before, limit=limit)
-        return Conversations(msgspec.convert(page.threads, list[Conversation], from_attributes=True), page.next)
-
     async def conversation(self, sender_id: str, thread_id: str) -> Conversations:
         """A list of that one, or of none."""
-        return Conversations(await describe(self._js, self._names, [_session(sender_id, thread_id)]), None)
+        return Conversations(await describe(self._js, self._names, [checked_session(sender_id, thread_id)]), None)
 
     async def conversations_of(self, sender_id: str, before: str | None, limit: int) -> Conversations:
         """`before` is the ID of a thread."""
-        threads, default = ThreadList(await self._index(), _session(sender_id).token), None
+        threads, default = ThreadList(await self.reports.index(), checked_session(sender_id).token), None
         for one in await describe(self._js, self._names, [SessionId(sender_id)]):
             default = ThreadSummary(one.thread_id, None, one.at, running=False, waiting=False)
         found = [SessionId(sender_id, one.thread_id) for one in await threads.newest(limit + 1, before, default)]
@@ -98,16 +91,11 @@ class Admin:
 
     async def replay(self, number: int, sender_id: str | None) -> tuple[str, str]:
         """The letter's sender, and its new ID."""
-        given = None if sender_id is None else _session(sender_id).sender_id
+        given = None if sender_id is None else checked_session(sender_id).sender_id
         return await (await self._dead_letters()).replay(number, given)
 
     async def _dead_letters(self) -> DeadLetters:
         return DeadLetters(self._js, self._names, await read_inbox(self._js, self._names))
-
-    async def _index(self) -> Index:
-        if (index := await Index(self._js, self._names).check()).problem:
-            raise BusError(f"this needs the index, but {index.problem}")
-        return index
 
 
 def record(action: Action, outcome: str, user: str, **names: object) -> None:
@@ -127,11 +115,3 @@ def recorded(action: Action, user: str, **names: object) -> Iterator[dict[str, o
         raise
     finally:
         record(action, outcome, user, **names)
-
-
-def _session(sender_id: str, *thread_id: str) -> SessionId:
-    try:
-        to_token(sender_id)
-        return SessionId(sender_id, *map(check_thread, thread_id))
-    except ValueError as error:
-        raise AgentError("invalid_message", str(error)) from None

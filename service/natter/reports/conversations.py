@@ -14,13 +14,14 @@ from natter.protocol.subjects import Names, SessionId
 from natter.session.entries import MessageEntry
 from natter.session.tree import Tree, read_recent
 
-_TEXT_CHARS = 300
+TEXT_CHARS = 300
+
 _RECORDS_AT_ONCE = 32
 _RECORDS_A_PAGE = 2048
 
 
 class Conversation(Struct):
-    """`text` is the latest message. In a list of errors or of bad feedback, all is as in that list."""
+    """`text` is the latest message. In a list of flags, it is the error's message or the thumb down's comment."""
 
     sender_id: str
     thread_id: str
@@ -101,4 +102,4 @@ async def _conversation(js: JetStream, names: Names, session: SessionId, end: in
 def _latest_text(tree: Tree) -> str:
     messages = (entry.message for entry in reversed(tree.entries.values()) if isinstance(entry, MessageEntry))
     texts = (text_of(message.content) for message in messages if not isinstance(message, ToolMessage))
-    return cut(next(filter(None, texts), ""), _TEXT_CHARS)
+    return cut(next(filter(None, texts), ""), TEXT_CHARS)

@@ -5,57 +5,36 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Literal
 
 import msgspec
-from msgspec import Struct
 
 from natter.agent.text import cut
 from natter.bus.index import Index
 from natter.bus.jetstream import StoredMessage, with_retries
 from natter.bus.paging import FlagPages
 from natter.protocol.subjects import SessionId
+from natter.reports.conversations import TEXT_CHARS, Conversation, Conversations
 from natter.session.entries import Custom, feedback_in
 from natter.session.journal import Item, Replied
 from natter.session.tree import Tree
 
 FlagKind = Literal["error", "feedback"]
 
-_TEXT_CHARS = 300
-
-
-class FlaggedThread(Struct, frozen=True):
-    """A thread's latest error, with its `code` and message, or its latest thumb down, with the comment."""
-
-    sender_id: str
-    thread_id: str
-    at: str
-    text: str
-    code: str | None = None
-    entry_id: str | None = None
-    run_id: str | None = None
-
-
-class FlaggedThreads(Struct):
-    """Newest first. For the next page, pass `next` as `before`."""
-
-    threads: list[FlaggedThread]
-    next: int | None
-
 
 def changes_flags(item: Item) -> bool:
     return item.has_failed if type(item) is Replied else type(item) is Custom and feedback_in(item) is not None
 
 
-def flags_of(session: SessionId, items: Iterable[Item]) -> dict[FlagKind, FlaggedThread]:
+def flags_of(session: SessionId, items: Iterable[Item]) -> dict[FlagKind, Conversation]:
     """Those that follow from these items of its journal."""
-    flags: dict[FlagKind, FlaggedThread] = {}
-    bad: dict[str, FlaggedThread] = {}
+    flags: dict[FlagKind, Conversation] = {}
+    bad: dict[str, Conversation] = {}
     for item in items:
         if isinstance(item, Replied) and item.has_failed and (error := (reply := item.as_sent).error):
-            text = cut(error.message, _TEXT_CHARS)
-            flags["error"] = FlaggedThread(*session, reply.timestamp, text, error.code, run_id=reply.run_id)
+            text = cut(error.message, TEXT_CHARS)
+            flags["error"] = Conversation(*session, reply.timestamp, text, error.code, run_id=reply.run_id)
         elif isinstance(item, Custom) and (feedback := feedback_in(item)):
             bad.pop(rated := feedback.entry_id, None)
             if feedback.score < 0:
-                bad[rated] = FlaggedThread(*session, item.timestamp, cut(feedback.comment, _TEXT_CHARS), entry_id=rated)
+                bad[rated] = Conversation(*session, item.timestamp, cut(feedback.comment, TEXT_CHARS), entry_id=rated)
     return flags | ({"feedback": next(reversed(bad.values()))} if bad else {})
 
 
@@ -78,21 +57,21 @@ class Flags:
         for kind, flag in flags.items():
             await self.put(kind, flag)
 
-    async def put(self, kind: FlagKind, flag: FlaggedThread) -> None:
+    async def put(self, kind: FlagKind, flag: Conversation) -> None:
         """It waits for neither room nor a retry, since a reply waits for it."""
         subject = self._subject(kind, SessionId(flag.sender_id, flag.thread_id).tokens)
         await self._js.publish(subject, msgspec.json.encode(flag))
 
-    async def page(self, kind: FlagKind, before: int | None, limit: int) -> FlaggedThreads:
+    async def page(self, kind: FlagKind, before: int | None, limit: int) -> Conversations:
         found = await FlagPages(self._js, self._index.names, kind).newest(before, limit + 1)
         threads = [flag for stored in found[:limit] if (flag := _flag_in(stored))]
-        return FlaggedThreads(threads, found[limit - 1].seq if len(found) > limit else None)
+        return Conversations(threads, found[limit - 1].seq if len(found) > limit else None)
 
     def _subject(self, kind: FlagKind, tokens: str) -> str:
         return self._index.names.flag(kind, tokens)
 
 
-def _flag_in(stored: StoredMessage) -> FlaggedThread | None:
+def _flag_in(stored: StoredMessage) -> Conversation | None:
     with contextlib.suppress(msgspec.DecodeError):
-        return msgspec.json.decode(stored.data, type=FlaggedThread)
+        return msgspec.json.decode(stored.data, type=Conversation)
     return None

@@ -14,8 +14,9 @@ from natter.bus.jetstream import JetStream
 from natter.bus.journal import JetStreamJournal
 from natter.conversation.prompts import Prompt
 from natter.protocol.subjects import Names, SessionId, check_thread, to_token
+from natter.reports.conversations import Conversations
 from natter.reports.explain import Explanation, find_run, rebuild
-from natter.reports.flags import FlaggedThreads, FlagKind, Flags
+from natter.reports.flags import FlagKind, Flags
 from natter.reports.prompts import read_prompt
 from natter.reports.timeline import Step, Steps, Timeline
 from natter.reports.usage import DailySums, Dimension, UsageRow, days_between, grouped
@@ -23,7 +24,7 @@ from natter.session.images import by_reference
 from natter.session.journal import Header, Item, Replied
 from natter.session.tree import Tree
 
-MAX_PAGE = 200
+_MAX_PAGE = 200
 
 _DAYS_AT_ONCE = 32
 _FIRST_STRETCH = 256
@@ -42,24 +43,24 @@ class Reports:
         """The sums of these UTC days, both included. They are not kept by sender."""
         if not {"day", "model", "agent"}.issuperset(by):
             raise AgentError("invalid_message", "usage is summed by day, model and agent")
-        days, sums, rows = days_between(since, until), DailySums(await self._index()), []
+        days, sums, rows = days_between(since, until), DailySums(await self.index()), []
         for start in range(0, len(days), _DAYS_AT_ONCE):
             rows += await asyncio.gather(*map(sums.read, days[start : start + _DAYS_AT_ONCE]))
         return grouped(itertools.chain(*rows), by)
 
-    async def flagged(self, kind: FlagKind, *, before: int | None = None, limit: int = 50) -> FlaggedThreads:
+    async def flagged(self, kind: FlagKind, *, before: int | None = None, limit: int = 50) -> Conversations:
         """A page of the threads that have had an error, or that have bad feedback."""
         _check_page(before, limit)
         if kind not in ("error", "feedback"):
             raise AgentError("invalid_message", "threads are flagged for `error` or `feedback`")
-        return await Flags(await self._index()).page(kind, before, limit)
+        return await Flags(await self.index()).page(kind, before, limit)
 
     async def timeline(
         self, sender_id: str, thread_id: str = DEFAULT_THREAD, *, before: int | None = None, limit: int = 20
     ) -> Timeline:
         """The steps of the latest `limit` runs, or of those `before` an earlier page."""
         _check_page(before, limit)
-        session = _session(sender_id, thread_id)
+        session = checked_session(sender_id, thread_id)
         journal = await self._open(session.token)
         # Later records are read too, for the feedback and the late results in them.
         end, stretch = min(before or journal.position, journal.position), _FIRST_STRETCH
@@ -80,7 +81,7 @@ class Reports:
         self, sender_id: str, thread_id: str = DEFAULT_THREAD, reply: str | None = None, turn: int = 1
     ) -> Explanation:
         """The run that has this reply, entry, message or own ID, or else the latest, with its request in `turn`."""
-        session = _session(sender_id, thread_id)
+        session = checked_session(sender_id, thread_id)
         items = await self._all_items(session.token)
         if (tree := Tree(items)).header is None:
             raise _no_thread(session)
@@ -98,9 +99,14 @@ class Reports:
 
     async def helpers(self, sender_id: str, thread_id: str) -> dict[str, Step]:
         """The steps of all the thread's helpers, by the IDs of their calls."""
-        session = _session(sender_id, thread_id)
+        session = checked_session(sender_id, thread_id)
         steps = await self._with_helpers(session, Steps(await self._all_items(session.token)))
         return {step.id: step for step in steps if step.kind == "helper"}
+
+    async def index(self) -> Index:
+        if (index := await Index(self._js, self._names).check()).problem:
+            raise BusError(f"this needs the index, but {index.problem}")
+        return index
 
     async def _with_helpers(self, session: SessionId, fold: Steps, shown: set[str] | None = None) -> list[Step]:
         """The steps with these IDs, or all, and within each helper its own."""
@@ -119,11 +125,6 @@ class Reports:
         journal = JetStreamJournal(self._js, self._names, token)
         await journal.open()
         return journal
-
-    async def _index(self) -> Index:
-        if (index := await Index(self._js, self._names).check()).problem:
-            raise BusError(f"this needs the index, but {index.problem}")
-        return index
 
 
 async def _read(journal: JetStreamJournal, after: int, until: int) -> list[_Record]:
@@ -147,7 +148,8 @@ def _ends_of_runs(records: list[_Record]) -> list[int]:
     return [at for at in ends if at < last]
 
 
-def _session(sender_id: str, thread_id: str) -> SessionId:
+def checked_session(sender_id: str, thread_id: str = DEFAULT_THREAD) -> SessionId:
+    """Raises `AgentError` for an ID that is empty or too long."""
     try:
         to_token(sender_id)
         return SessionId(sender_id, check_thread(thread_id))
@@ -160,5 +162,5 @@ def _no_thread(session: SessionId) -> AgentError:
 
 
 def _check_page(before: int | None, limit: int) -> None:
-    if not 1 <= limit <= MAX_PAGE or (before is not None and before < 1):
-        raise AgentError("invalid_message", f"`limit` is 1 to {MAX_PAGE}, and `before` is the `next` of a page")
+    if not 1 <= limit <= _MAX_PAGE or (before is not None and before < 1):
+        raise AgentError("invalid_message", f"`limit` is 1 to {_MAX_PAGE}, and `before` is the `next` of a page")

@@ -12,7 +12,8 @@ from natter.bus.index import Index
 from natter.bus.jetstream import JetStream, with_retries
 from natter.bus.journal import JetStreamJournal
 from natter.protocol.subjects import Names, SessionId, from_token, to_token
-from natter.reports.flags import FlaggedThread, FlagKind, Flags, changes_flags, flags_of
+from natter.reports.conversations import Conversation
+from natter.reports.flags import FlagKind, Flags, changes_flags, flags_of
 from natter.reports.recorder import FLUSH_S
 from natter.reports.usage import DailySums, Tally, UsageRow, grouped
 from natter.session.journal import Attempted, Header, Item, Replied
@@ -48,7 +49,7 @@ class Recount:
     async def rebuild(self, index: Index, *, is_served: bool) -> None:
         """Lists the flagged threads, and raises each day's sums to what the journals show."""
         tally, settled = Tally(), timestamp(time.time() - _SETTLED_S * is_served)
-        flagged: list[tuple[FlagKind, FlaggedThread, str, int]] = []
+        flagged: list[tuple[FlagKind, Conversation, str, int]] = []
 
         async def count(token: str) -> None:
             flagging: list[Item] = []

@@ -93,12 +93,6 @@ class Steps:
             else:
                 self._note(item)
 
-    def rate(self, items: Iterable[Item]) -> None:
-        """Applies the feedback among these, which may come long after its answer."""
-        for feedback in filter(None, map(feedback_in, items)):
-            if step := self._by_id.get(feedback.entry_id):
-                step.feedback = feedback if feedback.score else None
-
     def _entry(self, entry: Entry) -> None:
         match entry:
             case MessageEntry(message=AssistantMessage() as message) if message.api != PERSON:
@@ -125,8 +119,8 @@ class Steps:
                 self._add("change", entry, "tools", "all" if entry.tools is None else ", ".join(entry.tools))
             case Custom() if entry.custom_type == TOOL_USAGE and (usage := reported_usage(entry.data)):
                 self._spend(entry.data.get("tool"), usage)
-            case Custom():
-                self.rate([entry])
+            case Custom() if (feedback := feedback_in(entry)) and (rated := self._by_id.get(feedback.entry_id)):
+                rated.feedback = feedback if feedback.score else None
 
     def _note(self, note: Item) -> None:
         step = self._by_id.get(getattr(note, "call_id", ""))

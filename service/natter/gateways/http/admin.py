@@ -102,7 +102,7 @@ async def list_conversations(
     if sender:
         return await caller.admin.conversations_of(sender, cursor or None, limit)
     if flag:
-        return await caller.admin.flagged(flag, _position(cursor), limit)
+        return await caller.admin.reports.flagged(flag, before=_position(cursor), limit=limit)
     return await caller.admin.conversations(_position(cursor), limit)
 
 
