@@ -14,7 +14,6 @@ from natter.bus.connection import Connection
 from natter.bus.settings import connect_options
 from natter.client.admin import Admin
 from natter.client.client import Client
-from natter.gateways.http.app import Routes
 from natter.gateways.http.gateway import Gateway
 from natter.gateways.http.server import listening
 from natter.runtime.config import GatewayConfig, HttpSettings
@@ -36,8 +35,8 @@ class RunningGateway:
 
 
 @contextlib.asynccontextmanager
-async def running_gateway(config: GatewayConfig, pages: Routes = ()) -> AsyncIterator[RunningGateway]:
-    """Listens at once, and connects to NATS meanwhile. `pages` are further Litestar routes, with no login."""
+async def running_gateway(config: GatewayConfig) -> AsyncIterator[RunningGateway]:
+    """Listens at once, and connects to NATS meanwhile."""
     connection, options = Connection(), connect_options(config.nats)
     client = Client(None, connection, prefix=config.nats.prefix, timeout_s=math.inf)
 
@@ -60,7 +59,7 @@ async def running_gateway(config: GatewayConfig, pages: Routes = ()) -> AsyncIte
             registry, ready = gateway.metrics.registry, gateway.why_not_ready
             metrics = await start_http(HttpSettings(address), registry, lambda: None, ready, "gateway.metrics_listen")
             stack.push_async_callback(metrics.cleanup)
-        port = await stack.enter_async_context(listening(gateway, pages))
+        port = await stack.enter_async_context(listening(gateway))
         host, _ = split_address(config.gateway.listen, "listen")
         yield RunningGateway(gateway, f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
 

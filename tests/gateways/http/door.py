@@ -109,10 +109,10 @@ class Door:
             "gateway": {"listen": "127.0.0.1:0"} | ({} if keys.get("development") else login) | keys,
         }
 
-    async def start(self, pages=(), wait=True, **keys):
+    async def start(self, wait=True, **keys):
         """A gateway in the test's event loop. The keywords are keys of `[gateway]`, or the other sections."""
         config = to_section(self.sections(**keys), GatewayConfig)
-        running = await self._running.enter_async_context(running_gateway(config, pages))
+        running = await self._running.enter_async_context(running_gateway(config))
         self.url, self.gateway = running.url, running.gateway
         if wait:
             await asyncio.wait_for(running.ready(), 20)

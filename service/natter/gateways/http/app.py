@@ -3,7 +3,6 @@
 import re
 import time
 import urllib.parse
-from collections.abc import Sequence
 from typing import Any
 
 from litestar import Litestar, MediaType, Request, Response, Router, get
@@ -14,7 +13,7 @@ from litestar.di import Provide
 from litestar.openapi import OpenAPIConfig
 from litestar.openapi.plugins import JsonRenderPlugin
 from litestar.openapi.spec import Components, SecurityScheme
-from litestar.types import ASGIApp, ControllerRouterHandler, Message, Receive, Scope, Send
+from litestar.types import ASGIApp, Message, Receive, Scope, Send
 
 from natter.agent.settings import is_loopback
 from natter.gateways.http import admin, threads, web
@@ -24,15 +23,6 @@ from natter.gateways.http.sdks import ag_ui, ai_sdk
 from natter.gateways.http.traces import RequestTrace, trace_headers
 from natter.protocol.subjects import TRACE_HEADERS
 from natter.version import __version__
-
-Routes = Sequence[ControllerRouterHandler]
-
-USER_ROUTES: Routes = [threads.router, ai_sdk.router, ag_ui.router]
-"""Under `/v1`, for anyone with a good token."""
-OPERATOR_ROUTES: Routes = [admin.router]
-"""Under `/v1/admin`, for a token with the operator's scope."""
-OPEN_ROUTES: Routes = [web.router]
-"""With no login, and so with no user's data."""
 
 _REQUEST_HEADERS = [
     "authorization",
@@ -47,18 +37,17 @@ _RESPONSE_HEADERS = {b"cache-control": b"no-store", b"x-content-type-options": b
 Connection = ASGIConnection[Any, Any, Any, Any]
 
 
-def create_app(gateway: Gateway, pages: Routes = ()) -> ASGIApp:
-    """`pages` are further routes with no login, such as a frontend's files."""
-    operators = Router("/admin", route_handlers=OPERATOR_ROUTES, guards=[_require_operator])
+def create_app(gateway: Gateway) -> ASGIApp:
+    operators = Router("/admin", route_handlers=[admin.router], guards=[_require_operator])
     users = Router(
         "/v1",
-        route_handlers=[*USER_ROUTES, operators],
+        route_handlers=[threads.router, ai_sdk.router, ag_ui.router, operators],
         middleware=[_logging_in],
         dependencies={"caller": Provide(_caller)},
         security=[{"bearer": []}],
     )
     app = Litestar(
-        [users, healthz, readyz, *OPEN_ROUTES, *pages],
+        [users, healthz, readyz, web.router],  # only `users` asks for a login
         state=State({"gateway": gateway}),
         guards=[_check_site] if gateway.settings.development else [],
         middleware=[_decoding_path],

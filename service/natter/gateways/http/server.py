@@ -12,7 +12,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from natter.agent.errors import ConfigError
 from natter.agent.settings import split_address
-from natter.gateways.http.app import Routes, create_app
+from natter.gateways.http.app import create_app
 from natter.gateways.http.gateway import Gateway
 
 _MAX_HEAD_BYTES = 64 << 10
@@ -20,11 +20,11 @@ _IDLE_S = 75  # longer than the minute for which load balancers keep a connectio
 
 
 @contextlib.asynccontextmanager
-async def listening(gateway: Gateway, pages: Routes = ()) -> AsyncIterator[int]:
+async def listening(gateway: Gateway) -> AsyncIterator[int]:
     """Yields the port. On leaving, streams are ended, and other requests get `shutdown_s` to finish."""
     config = uvicorn.Config(
-        create_app(gateway, pages),
-        http=_impatient_protocol(gateway),
+        create_app(gateway),
+        http=_protocol_with_timeouts(gateway),
         ws="none",
         lifespan="off",
         interface="asgi3",
@@ -63,8 +63,8 @@ def _listen(address: str) -> socket.socket:
         raise ConfigError(f"gateway.listen: cannot listen on {address}: {error.strerror}") from None
 
 
-def _impatient_protocol(gateway: Gateway) -> type[asyncio.Protocol]:
-    class Impatient(H11Protocol):
+def _protocol_with_timeouts(gateway: Gateway) -> type[asyncio.Protocol]:
+    class TimeoutProtocol(H11Protocol):
         """Drops a client that is slow to send a request or to read. uvicorn would wait for ever for both."""
 
         _timer: asyncio.TimerHandle | None = None
@@ -107,4 +107,4 @@ def _impatient_protocol(gateway: Gateway) -> type[asyncio.Protocol]:
             gateway.metrics.slow_clients.inc()
             self.transport.abort()
 
-    return Impatient
+    return TimeoutProtocol

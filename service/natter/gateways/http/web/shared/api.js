@@ -8,7 +8,7 @@ const TIMEOUT_MS = 120_000;
 export const config = await (await fetch(new URL("web/config.json", ROOT))).json();
 
 /** `status` is 0 if the gateway was not reached. */
-export class ApiError extends Error {
+class ApiError extends Error {
   constructor(status, body) {
     super(body?.error?.message ?? (status ? `The server answered with status ${status}.` : "There is no connection."));
     Object.assign(this, { status, code: body?.error?.code, body });
