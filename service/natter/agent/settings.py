@@ -1,8 +1,10 @@
 """The base of every section of the configuration, and its secrets. Each section lies beside the code that reads it."""
 
 import ipaddress
+import os
 import re
-from collections.abc import Mapping
+import ssl
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
@@ -19,6 +21,7 @@ Seconds = Annotated[float, Meta(gt=0, le=366 * 86400)]
 Name = Annotated[str, Meta(min_length=1)]
 Subject = Annotated[str, Meta(pattern=r"\A[^\s.*>]+(\.[^\s.*>]+)*\Z")]
 _FIELD = re.compile(r"Object (?:(contains unknown)|missing required) field `(.*)`")
+_CA_FILE_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 HIDDEN = "[secret]"
 
 
@@ -84,6 +87,15 @@ def is_loopback(host: str | None) -> bool:
         return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
     except ValueError:
         return False
+
+
+def trusted_certificates(default: Callable[[], ssl.SSLContext]) -> ssl.SSLContext:
+    """From the CA file that the environment names, or else the HTTP library's `default`, which reads SSL_CERT_DIR."""
+    variable = next(filter(os.environ.get, _CA_FILE_VARIABLES), None)
+    try:
+        return ssl.create_default_context(cafile=os.environ[variable]) if variable else default()
+    except OSError as error:
+        raise ConfigError(f"{variable or 'SSL_CERT_DIR'}: cannot load the certificates: {error.strerror}") from None
 
 
 def read_secret(file: str, key: str) -> str:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import re
 import ssl
 import urllib.request
@@ -17,7 +16,7 @@ from natter.agent.errors import ConfigError, ContextOverflow, ModelRejected, Mod
 from natter.agent.messages import File, Image
 from natter.agent.model import ModelRequest
 from natter.agent.run import BEAT_S, next_beat
-from natter.agent.settings import is_loopback
+from natter.agent.settings import is_loopback, trusted_certificates
 from natter.agent.text import describe
 from natter.llm.api import Api, encode
 from natter.llm.reader import AnswerReader
@@ -43,8 +42,6 @@ _CHECK_EVERY_S = 1
 _USAGE_WAIT_S = 10
 
 _NAME = re.compile(r"[A-Za-z0-9_.-]+")
-
-_CA_FILE_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 
 
 class AttemptTimeout:
@@ -315,18 +312,8 @@ def trust_and_proxy(url: httpx.URL) -> tuple[ssl.SSLContext, httpx.Proxy | None]
     proxy = _proxy_for(url)
     uses_tls = url.scheme == "https" or (proxy and proxy.url.scheme == "https")
     # Loading certificates takes tens of milliseconds, which plain HTTP can do without.
-    trust = _certificates() if uses_tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    trust = trusted_certificates(httpx.create_ssl_context) if uses_tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     return trust, proxy
-
-
-def _certificates() -> ssl.SSLContext:
-    for variable in _CA_FILE_VARIABLES:
-        if path := os.environ.get(variable):
-            try:
-                return ssl.create_default_context(cafile=path)
-            except OSError as error:
-                raise ConfigError(f"{variable}: cannot load certificates from {path}: {error.strerror}") from None
-    return httpx.create_ssl_context()
 
 
 def _proxy_for(url: httpx.URL) -> httpx.Proxy | None:

@@ -23,7 +23,7 @@ from mcp.shared.message import SessionMessage
 from mcp_types import CallToolResult, JSONRPCError, JSONRPCRequest, JSONRPCResponse, Tool
 
 from natter.agent.errors import ConfigError, NatterError
-from natter.agent.settings import is_loopback
+from natter.agent.settings import is_loopback, trusted_certificates
 from natter.mcp import wire
 from natter.mcp.held import Caller
 from natter.mcp.results import read_result, write_result
@@ -50,7 +50,6 @@ _NETWORK_VARIABLES = (
 
 _TIMEOUT = httpx2.Timeout(30, read=None)  # a call's deadline is its caller's, who cancels it
 _LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=20)  # the endpoint bounds the calls
-_CA_FILE_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 
 # These turn a request away unread. Not so 302 and 303, which may follow the work, nor 408, 499 and 502 to 504,
 # which gateways also send when they lose a request that they have passed on.
@@ -239,7 +238,7 @@ def http_client(url: str, headers: dict[str, str], login: OwnLogin = lambda: Non
 
 def login_client(url: str, **options: Any) -> httpx2.AsyncClient:
     """A client with the environment's certificates and, unless the MCP server is on loopback, its proxy."""
-    trust, is_remote = _certificates(), not is_loopback(httpx2.URL(url).host)
+    trust, is_remote = trusted_certificates(httpx2.create_ssl_context), not is_loopback(httpx2.URL(url).host)
     try:
         return httpx2.AsyncClient(limits=_LIMITS, verify=trust, trust_env=is_remote, **options)
     except (ValueError, ImportError, httpx2.InvalidURL):  # their texts may quote the proxy's login
@@ -351,11 +350,3 @@ def _network_cause(error: httpx2.HTTPError) -> tuple[str, str]:
             return f"{text}: {os.strerror(cause.errno) if isinstance(cause, ConnectionError) else cause}", advice
         cause = first_error(cause.__cause__ or cause.__context__ or cause)
     return text, advice
-
-
-def _certificates() -> ssl.SSLContext:
-    variable = next(filter(os.environ.get, _CA_FILE_VARIABLES), None)
-    try:
-        return ssl.create_default_context(cafile=os.environ[variable]) if variable else httpx2.create_ssl_context()
-    except OSError as error:
-        raise ConfigError(f"{variable or 'SSL_CERT_DIR'}: cannot load the certificates: {error.strerror}") from None
