@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
-import jsonschema_rs
 import msgspec
 import yaml
 from msgspec import Meta, Struct
 
 from natter.agent.errors import ConfigError, ErrorCode
 from natter.agent.text import decode_text, well_formed
+from natter.tools.dialects import compile_schema
 from natter.tools.schema import ArgumentSchema
 
 Words = Annotated[str, Meta(pattern=r"\S")]
@@ -32,17 +32,9 @@ def listed(value: str | list[str]) -> list[str]:
 
 def _check_schema(schema: dict[str, Any] | None, key: str) -> None:
     try:
-        validator_of(schema or {})
-    except (ValueError, jsonschema_rs.ReferencingError) as error:
-        raise ValueError(f"`{key}` is not a JSON Schema: {str(error).partition(chr(10))[0]}") from None
-
-
-def validator_of(schema: dict[str, Any]) -> jsonschema_rs.Validator:
-    return jsonschema_rs.validator_for(schema, retriever=_no_retrieval)
-
-
-def _no_retrieval(uri: str) -> Any:
-    raise ValueError("references to other documents are not followed")
+        compile_schema(schema or {}, mask=None)
+    except ValueError as error:
+        raise ValueError(f"`{key}` is not a JSON Schema: {error}") from None
 
 
 class _Part(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):

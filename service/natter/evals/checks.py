@@ -9,7 +9,8 @@ from msgspec import Struct
 
 from natter.agent.events import Failure
 from natter.agent.text import cut
-from natter.evals.cases import Expect, ExpectedCall, listed, validator_of
+from natter.evals.cases import Expect, ExpectedCall, listed
+from natter.tools.dialects import compile_schema
 
 
 class Call(Struct, omit_defaults=True):
@@ -58,7 +59,8 @@ def failed_checks(expect: Expect, exchanges: Sequence[Exchange]) -> Iterator[str
     if expect.data is not None and not fits(last.data, expect.data):
         yield f"the data is {as_json(last.data)}, which lacks {as_json(expect.data)}"
     if expect.data_schema is not None:
-        yield from (f"the data: {error.message}" for error in validator_of(expect.data_schema).iter_errors(last.data))
+        for error in compile_schema(expect.data_schema, mask=None).iter_errors(last.data):
+            yield f"the data: {error.message}"
     if expect.agent not in (None, last.agent):
         yield f"the agent is {last.agent}, not {expect.agent}"
     if expect.error and not (last.error and last.error.code == expect.error):
@@ -88,7 +90,7 @@ def _as_call(wanted: str | ExpectedCall) -> ExpectedCall:
 def _is_like(call: Call, wanted: ExpectedCall) -> bool:
     if call.tool != wanted.tool or not fits(call.arguments, wanted.arguments):
         return False
-    return wanted.schema is None or validator_of(wanted.schema).is_valid(call.arguments)
+    return wanted.schema is None or compile_schema(wanted.schema).is_valid(call.arguments)
 
 
 def _described(call: ExpectedCall) -> str:

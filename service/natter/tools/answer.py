@@ -12,7 +12,7 @@ import msgspec
 from natter.agent.errors import ToolError
 from natter.agent.text import cut, parse_json, plain
 from natter.agent.tool import FINAL_ANSWER, Tool, ToolContext, ToolResult
-from natter.tools.dialects import Schema, subschemas, target_of
+from natter.tools.dialects import Schema, compile_schema, subschemas, target_of
 from natter.tools.schema import repaired
 
 _DESCRIPTION = (
@@ -41,12 +41,7 @@ class AnswerSchema:
         _check_keywords(given)
         self._is_wrapped = given.get("type", "object" if "properties" in given else None) != "object"
         self.schema = _wrapped(given) if self._is_wrapped else {**given, "type": "object"}
-        try:
-            self._validator = jsonschema_rs.validator_for(
-                self.schema, offline=True, mask="the value", validate_formats=True, pattern_options=_PATTERN_LIMITS
-            )
-        except (ValueError, jsonschema_rs.ReferencingError) as error:
-            raise ValueError(cut(str(error).partition("\n")[0], 300)) from None
+        self._validator = compile_schema(self.schema, validate_formats=True, pattern_options=_PATTERN_LIMITS)
         parameters = {"properties": {}, **self.schema}
         self.tool = Tool(FINAL_ANSWER, _DESCRIPTION, parameters, _deliver, self._prepare, "Answer", read_only=True)
 

@@ -43,13 +43,13 @@ class NormalisedSchema:
                 _allow_null(node)
             self._repair_patterns(node)
         try:
-            self.validator = _compile(self.schema)
+            self.validator = compile_schema(self.schema)
         except ValueError:
             self._repair()
-            self.validator = _compile(self.schema)
+            self.validator = compile_schema(self.schema)
         if self._loosened:
             self._relax_negations()
-            self.validator = _compile(self.schema)
+            self.validator = compile_schema(self.schema)
 
     def _repair(self) -> None:
         for node in subschemas(self.schema):
@@ -151,16 +151,17 @@ def target_of(root: Schema, reference: str) -> Any:
     return None
 
 
-def _compile(schema: Schema) -> "jsonschema_rs.Validator":
+def compile_schema(schema: Schema, mask: str | None = "the value", **options: Any) -> "jsonschema_rs.Validator":
+    """Fetches no other document. `mask` stands for the value in errors. Raises `ValueError`, with one line."""
     try:
-        return jsonschema_rs.validator_for(schema, offline=True, mask="the value")
+        return jsonschema_rs.validator_for(schema, offline=True, mask=mask, **options)
     except (ValueError, jsonschema_rs.ReferencingError) as error:
         raise ValueError(cut(str(error).partition("\n")[0], 300)) from None
 
 
 def _compiles(schema: Schema) -> bool:
     try:
-        _compile(schema)
+        compile_schema(schema)
     except ValueError:
         return False
     return True
