@@ -35,7 +35,7 @@ async def test_piped_lines_are_answered_in_turn_and_questions_take_the_next_line
         "agent> tool said bought a\n"
     )
     assert output.count("agent> heard hello|call buy a|call buy b|call buy c|wait!\n") == 1
-    assert "nobody is there to say yes" in output
+    assert "nobody is there to say yes" in output and output.count("tool: ") == 1
     assert (status, [made.arguments for made in server.calls]) == (0, [{"value": "a"}])
 
 
@@ -159,7 +159,7 @@ async def test_a_run_that_was_left_at_a_question_is_taken_up(rig):
 
     assert output.endswith(
         '  allow buy {"value": "a"}? [y/N]\nyou> y\n  tool: buy {"value": "a"}\n'
-        '  allow buy {"value": "b"}? [y/N]\nyou> n\n  tool: buy {"value": "b"}\n'
+        '  allow buy {"value": "b"}? [y/N]\nyou> n\n'
         "  buy failed: The call was not approved, and was not run: the user declined\nagent> one bought\n"
     )
     assert (status, len(server.calls), user_texts(rig.model.requests[-1])) == (0, 1, ["two, please"])

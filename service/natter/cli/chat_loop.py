@@ -13,7 +13,8 @@ from natter.agent.events import Reply
 from natter.agent.messages import DEFAULT_THREAD, ToolMessage, text_of
 from natter.agent.state import LEFT_OPEN
 from natter.cli import slash
-from natter.cli.common import one_line, shortened, spaced_json
+from natter.cli.chat_text import call_text, note_for
+from natter.cli.common import one_line, shortened
 from natter.cli.forms import ACTIONS, Form
 from natter.cli.screens import Screen
 from natter.client.client import Client, MessageOptions
@@ -37,6 +38,7 @@ class Chat:
         """The calls that each job waits for, other than questions. Such a job does not hold up the next line."""
         self._unasked_runs: collections.deque[str | None] = collections.deque(maxlen=_MAX_JOBS)
         self._questions: dict[str, events.ToolApprovalRequested] = {}
+        self._denied: collections.deque[str] = collections.deque(maxlen=_MAX_JOBS)
         self._forms: dict[str, Form] = {}
         self._shown_by: dict[str | None, object] = {}
         self._shown_replies: collections.deque[str] = collections.deque(maxlen=_MAX_JOBS)
@@ -320,7 +322,7 @@ class Chat:
                             self._screen.note("a schedule is due" if cause.type == "schedule" else "a call has ended")
                         self._show_event(item)
                     case events.ToolApprovalResolved():
-                        self._close_question(item.call_id)
+                        self._on_decision(item)
                     case _ if item.run_id and item.run_id in self._unasked_runs:
                         self._show_event(item)
 
@@ -337,41 +339,34 @@ class Chat:
             case events.MessageEnd(role="assistant", message=message) if message:
                 self._last_text = text_of(message.content)
                 screen.end_text()
-            case events.MessageEnd(message=ToolMessage(is_error=True) as result):
-                screen.note(f"{result.tool_name} failed: {shortened(text_of(result.content))}")
-            case events.MessageEnd(message=ToolMessage() as result) if result.details == LEFT_OPEN:
-                screen.note(f"{result.tool_name} is still waiting")
             case events.AgentStart():
                 self._last_text = ""
                 screen.drop_text()
             case events.LlmRetry():
                 screen.drop_text()
                 screen.note(f"trying the model again in {event.delay_s:.1f} s: {shortened(event.reason)}")
-            case events.ToolExecutionStart():
-                screen.note(f"tool: {shortened(_call(event.tool_name, event.arguments))}")
-            case events.ToolExecutionUpdate() if event.message:
-                screen.note(f"{event.tool_name}: {shortened(event.message)}")
-            case events.ToolCallWaiting():
-                answer = "its result" if event.waits_for == "result" else f"/resolve {event.call_id} TEXT"
-                note = f": {one_line(event.note)}" if event.note else ""
-                screen.note(f"{event.tool_name} is waiting for {answer}{note}")
-            case events.ToolApprovalRequested(operator=True):
-                screen.note(f"{shortened(_call(event.tool_name, event.arguments))} is waiting for an operator")
-            case events.ToolApprovalRequested() if event.call_id not in self._questions:
+            case events.ToolApprovalRequested(operator=False) if event.call_id not in self._questions:
                 self._questions[event.call_id] = event
                 if len(self._questions) == 1:
                     self._ask()
             case events.ToolApprovalResolved():
-                self._close_question(event.call_id)
-            case events.Compacted():
-                screen.note(f"older history was summarised: {event.tokens_before} to {event.tokens_after} tokens")
+                self._on_decision(event)
+            case events.ToolExecutionStart() if event.call_id in self._denied:
+                pass  # every call has this event, even one that does not run
+            case _ if note := note_for(event):
+                screen.note(note)
+
+    def _on_decision(self, event: events.ToolApprovalResolved) -> None:
+        if not event.approved:
+            self._denied.append(event.call_id)
+        self._close_question(event.call_id)
 
     def _ask(self) -> None:
         """Shows the whole call, however long: nobody should approve what they have not seen."""
         if question := next(iter(self._questions.values()), None):
             if question.reason:
                 self._screen.note(one_line(question.reason))
-            self._screen.note(f"allow {one_line(_call(question.tool_name, question.arguments))}? [y/N]", "question")
+            self._screen.note(f"allow {one_line(call_text(question))}? [y/N]", "question")
         self._update()
 
     def _close_question(self, call_id: str) -> None:
@@ -400,7 +395,3 @@ class Chat:
 
 def _is_question(event: events.AnyEvent) -> bool:
     return isinstance(event, events.ToolApprovalRequested) and not event.operator
-
-
-def _call(tool_name: str, arguments: object) -> str:
-    return f"{tool_name} {spaced_json(arguments)}"
