@@ -21,7 +21,7 @@ from natter.cli.common import connected, one_line, run_until_signalled
 
 if TYPE_CHECKING:
     from natter.bus.settings import NatsSettings
-    from natter.mcp.servers import Server
+    from natter.mcp.servers import OAuth, Server
     from natter.runtime.config import Config
 
 _DEV_FILES = ("mcp.json", ".mcp.json")
@@ -34,12 +34,12 @@ class Transport(enum.StrEnum):
 
 
 def _oauth(help: str, metavar: str | None = None) -> Any:
-    return typer.Option(help=help, metavar=metavar, rich_help_panel="OAuth")
+    return typer.Option(help=f"OAuth: {help}", metavar=metavar)
 
 
 def mcp_bridge(
     subject: Annotated[str | None, typer.Option(help="The subject to serve on; with --servers, its start.")] = None,
-    command: Annotated[list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="A stdio MCP server.")] = None,
+    command: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND", help="A stdio MCP server.")] = None,
     url: Annotated[str | None, typer.Option(help="An HTTP MCP server, in place of a command.")] = None,
     nats: Annotated[str | None, typer.Option(help="The NATS server, in place of nats.url.")] = None,
     config: Annotated[Path | None, typer.Option(help="A configuration file, for its [nats] section.")] = None,
@@ -48,15 +48,15 @@ def mcp_bridge(
     servers: Annotated[Path | None, typer.Option(metavar="FILE", help="An editor's mcpServers file.")] = None,
     transport: Annotated[Transport | None, typer.Option(help="For --url; by default whichever works.")] = None,
     login: Annotated[bool, typer.Option("--login", help="Log in with a browser, keep the tokens, and exit.")] = False,
-    tokens: Annotated[Path | None, _oauth("Where tokens are kept.", "FOLDER")] = None,
+    tokens: Annotated[Path | None, _oauth("where tokens are kept.", "FOLDER")] = None,
     client_credentials: Annotated[bool, typer.Option("--client-credentials", help="Log in as a program.")] = False,
-    issuer: Annotated[str | None, _oauth("The login server.", "URL")] = None,
-    client_id: Annotated[str | None, _oauth("A client that is registered with --issuer.")] = None,
-    client_secret: Annotated[str | None, _oauth("Its secret, best as '${NAME}'.")] = None,
-    client_key: Annotated[str | None, _oauth("Its private key in PEM, in place of a secret.", "FILE")] = None,
-    client_metadata_url: Annotated[str | None, _oauth("Your client ID metadata document.", "URL")] = None,
-    redirect_uri: Annotated[str | None, _oauth("A loopback URL with a port, for --login.", "URL")] = None,
-    scope: Annotated[list[str] | None, _oauth("A scope to ask for, in place of those that the server names.")] = None,
+    issuer: Annotated[str | None, _oauth("the login server.", "URL")] = None,
+    client_id: Annotated[str | None, _oauth("a client that is registered with --issuer.")] = None,
+    client_secret: Annotated[str | None, _oauth("its secret, best as '${NAME}'.")] = None,
+    client_key: Annotated[str | None, _oauth("its private key in PEM, in place of a secret.", "FILE")] = None,
+    client_metadata_url: Annotated[str | None, _oauth("your client ID metadata document.", "URL")] = None,
+    redirect_uri: Annotated[str | None, _oauth("a loopback URL with a port, for --login.", "URL")] = None,
+    scope: Annotated[list[str] | None, _oauth("a scope to ask for, in place of those that the server names.")] = None,
 ) -> None:
     """Put an ordinary MCP server, or all those of an mcpServers file, on NATS."""
     from natter.mcp.servers import OAuth
@@ -118,7 +118,7 @@ def _read(path: Path) -> dict[str, "Server"]:
 
 
 def _server(
-    command: list[str], url: str | None, env: list[str], headers: list[str], transport: Transport | None, oauth: Any
+    command: list[str], url: str | None, env: list[str], headers: list[str], transport: Transport | None, oauth: "OAuth"
 ) -> "Server":
     from natter.mcp.servers import Server, host_of
 

@@ -34,7 +34,7 @@ _OVERRIDES = {f"NATTER_NATS__{key.upper()}": "" for key in _REMOTE_KEYS.split()}
 
 
 def init(
-    folder: Annotated[Path, typer.Argument(metavar="[FOLDER]", help="By default the working directory.")] = Path(),
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="By default the working directory.")] = Path(),
 ) -> None:
     """Write a small project to start from.
 

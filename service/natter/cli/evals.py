@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 def evaluate(
-    paths: Annotated[list[Path], typer.Argument(metavar="FILE|FOLDER...", help="Files of cases.")],
+    paths: Annotated[list[Path], typer.Argument(metavar="FILE|FOLDER", help="Files of cases.")],
     config: ConfigFile = None,
     baseline: Annotated[Path | None, typer.Option(metavar="FILE", help="A configuration to compare with.")] = None,
     case: Annotated[str, typer.Option(metavar="PATTERN", help="Only cases whose names contain this.")] = "",

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 def explain(
     sender: Annotated[str, typer.Argument(metavar="SENDER", callback=checked_sender)],
     reply: Annotated[
-        str | None, typer.Argument(metavar="[ID]", help="Of a reply, message, entry or run. By default the latest.")
+        str | None, typer.Argument(metavar="ID", help="Of a reply, message, entry or run. By default the latest.")
     ] = None,
     thread: Annotated[str, typer.Option(metavar="NAME", callback=checked_thread)] = "default",
     turn: Annotated[int, typer.Option(min=1, metavar="N", help="Which of the run's requests to show.")] = 1,

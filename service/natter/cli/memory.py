@@ -38,7 +38,7 @@ def list_memories(
 @memory.command()
 def forget(
     sender_id: SessionId,
-    memory_id: Annotated[str | None, typer.Argument(metavar="[MEMORY_ID]", help="As `list` prints it.")] = None,
+    memory_id: Annotated[str | None, typer.Argument(metavar="MEMORY_ID", help="As `list` prints it.")] = None,
     everything: Annotated[bool, typer.Option("--all", help="All of the sender's memories.")] = False,
     folder: Folder = None,
     config: ConfigFile = None,

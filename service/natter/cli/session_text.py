@@ -30,7 +30,7 @@ def row(*cells: str) -> str:
     return "\t".join(one_line(cell).replace("\t", " ") for cell in cells).rstrip()
 
 
-def outlook(state: State) -> Iterator[str]:
+def pending(state: State) -> Iterator[str]:
     """What is still to happen, which no entry shows."""
     lines = ["paused"] if state.paused else []
     for wait in state.waits:

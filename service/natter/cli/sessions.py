@@ -73,7 +73,7 @@ def threads(session_id: SessionId, config: ConfigFile = None, nats: NatsUrl = No
 
 @sessions.command()
 def reindex(
-    session_id: Annotated[str | None, typer.Argument(metavar="[ID]", callback=checked_sender)] = None,
+    session_id: Annotated[str | None, typer.Argument(metavar="ID", callback=checked_sender)] = None,
     config: ConfigFile = None,
     nats: NatsUrl = None,
     prefix: Prefix = None,
@@ -101,11 +101,11 @@ def show(
     prefix: Prefix = None,
 ) -> None:
     """Print the current branch in full, and what waits."""
-    from natter.cli.session_text import outlook, transcript
+    from natter.cli.session_text import pending, transcript
 
     async def work(store: "Store") -> None:
         _print(transcript(await store.open(session_id)))
-        _print(outlook((await _load(store, session_id)).state))
+        _print(pending((await _load(store, session_id)).state))
 
     run_on_store(work, folder, command_config(config, nats, prefix), thread)
 
@@ -149,7 +149,7 @@ def stats(
 @sessions.command()
 def export(
     session_id: SessionId,
-    output: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="A new file; by default stdout.")] = None,
+    output: Annotated[Path | None, typer.Argument(metavar="FILE", help="A new file; by default stdout.")] = None,
     thread: Thread = None,
     folder: Folder = None,
     config: ConfigFile = None,
@@ -178,7 +178,7 @@ def export(
 @sessions.command("import")
 def import_session(
     file: Annotated[typer.FileBinaryRead, typer.Argument(metavar="FILE", help="An export, or - for stdin.")],
-    session_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="By default the one in the file.")] = None,
+    session_id: Annotated[str | None, typer.Argument(metavar="ID", help="By default the one in the file.")] = None,
     thread: Thread = None,
     folder: Folder = None,
     config: ConfigFile = None,

@@ -56,7 +56,7 @@ class Trial:
                 for turn in case.turns:
                     await self._say(turn)
                 if case.customer:
-                    await self._shop(case.customer)
+                    await self._play_customer(case.customer)
                 await self._check(case.expect, "", only_last=False)
         except TimeoutError:
             outcome.failures.append(f"the case took more than {timeout_s:g} s")
@@ -68,7 +68,7 @@ class Trial:
         outcome.failures[:0] = dict.fromkeys(self._playback.missing)
         return outcome
 
-    async def _shop(self, customer: Customer) -> None:
+    async def _play_customer(self, customer: Customer) -> None:
         exchanges = self._outcome.exchanges
         for turns in range(customer.max_turns + 1):
             with _blaming("the customer's model"):

@@ -25,8 +25,8 @@ MAX_PROMPTS = 500
 MAX_PROMPT_CHARS = 200_000
 _MAX_PAGES = 20
 _TIMEOUT_S = 10
-_QUICK_S = 0.5  # a server need not answer at all, and its tools must not wait for that
-_PATIENT_S = 2  # once it has answered, so that the first message finds its instructions and prompts
+_DISCOVER_WAIT_S = 0.5  # a server need not answer at all, and its tools must not wait for that
+_LISTS_WAIT_S = 2  # once it has answered, so that the first message finds its instructions and prompts
 _COMMAND = re.compile(r"/(\S+)\s*")
 
 Complete = Callable[[str, dict[str, Any], ToolContext, bool, Callable[[Any], ToolResult]], Awaitable[ToolResult]]
@@ -86,8 +86,8 @@ class Offers:
         elif self._kinds:
             self._is_stale, self._refreshing = False, asyncio.create_task(self._refresh(changed))
             if not self._is_slow:
-                await asyncio.wait([self._refreshing], timeout=_QUICK_S)
-                await asyncio.wait([self._refreshing], timeout=_PATIENT_S if self._has_answered else 0)
+                await asyncio.wait([self._refreshing], timeout=_DISCOVER_WAIT_S)
+                await asyncio.wait([self._refreshing], timeout=_LISTS_WAIT_S if self._has_answered else 0)
                 self._is_slow = not self._refreshing.done()
 
     async def aclose(self) -> None:

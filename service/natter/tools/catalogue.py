@@ -229,8 +229,8 @@ class Catalogue:
         )
 
     async def _search(self, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
-        among = {name for _, name in self._offered}
-        among &= among if context.active_tools is None else set(context.active_tools)
+        active = context.active_tools
+        among = {name for _, name in self._offered if active is None or name in active}
         query = arguments["query"].strip()
         named = [tool for tool in self.tools if tool.name == query and query in among]
         tools = named or [match.tool for match in await self.rank(query, among)]
