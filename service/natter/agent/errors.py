@@ -30,6 +30,10 @@ class ConfigError(NatterError):
     """A setting is wrong, or the world does not match it. The process stops with status 2."""
 
 
+def missing_extra(cause: str, extra: str) -> ConfigError:
+    return ConfigError(f"{cause}; install natter with its extra `{extra}`, in a clone as: pip install '.[{extra}]'")
+
+
 class ToolError(NatterError):
     """Raised by a tool or its argument checks. The model reads the message as an error result."""
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from natter.agent.errors import ConfigError, NatterError
+from natter.agent.errors import ConfigError, NatterError, missing_extra
 from natter.cli.common import connected, one_line, run_until_signalled
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ def mcp_bridge(
 
 def _require_extra() -> None:
     if not (importlib.util.find_spec("mcp") and importlib.util.find_spec("json5")):
-        raise ConfigError("mcp-bridge needs the official MCP SDK, from natter's extra: pip install '.[bridge]'")
+        raise missing_extra("mcp-bridge needs the official MCP SDK", "bridge")
 
 
 def _read(path: Path) -> dict[str, "Server"]:

@@ -110,7 +110,7 @@ def checked_sender(sender: str | None) -> str | None:
         if sender is not None:
             to_token(sender)
     except ValueError as error:
-        raise ConfigError(f"--sender: {error}") from None
+        raise ConfigError(str(error)) from None
     return sender
 
 

@@ -2,7 +2,7 @@
 
 import importlib
 
-from natter.agent.errors import ConfigError
+from natter.agent.errors import missing_extra
 from natter.cli.common import ConfigFile
 
 
@@ -10,9 +10,7 @@ def require_gateway() -> None:
     try:
         importlib.import_module("natter.runtime.gateway")
     except ImportError as error:
-        raise ConfigError(
-            f"{error.name} is missing; install natter with its extra `gateway`: pip install '.[gateway]'"
-        ) from None
+        raise missing_extra(f"{error.name} is missing", "gateway") from None
 
 
 def gateway(config: ConfigFile = None) -> None:

@@ -10,7 +10,7 @@ from typing import Annotated
 import structlog
 from msgspec import Meta
 
-from natter.agent.errors import ConfigError, ToolError
+from natter.agent.errors import ConfigError, ToolError, missing_extra
 from natter.agent.tool import Tool, ToolContext
 from natter.demo.cellar import Cellar, Filters, Order, Reservation, Unavailable, Wine, WineType
 from natter.demo.embeddings import Embeddings
@@ -117,7 +117,7 @@ async def _cellar(database: str, embeddings: Embeddings | None) -> Cellar:
     if not embeddings:
         raise ConfigError("a PostgreSQL database needs --embeddings-url and --embeddings-model")
     if not importlib.util.find_spec("asyncpg"):
-        raise ConfigError("PostgreSQL needs asyncpg, from natter's extra: pip install '.[postgres]'")
+        raise missing_extra("PostgreSQL needs asyncpg", "postgres")
     from natter.demo.postgres import PostgresCellar
     from natter.demo.postgres_pool import Pool
 

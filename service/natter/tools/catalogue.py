@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import structlog
 from msgspec.structs import replace
 
-from natter.agent.errors import ConfigError
+from natter.agent.errors import ConfigError, missing_extra
 from natter.agent.tool import LIST_TOOLS, SEARCH_TOOLS, Match, Tool, Toolbox, ToolContext, ToolResult
 from natter.tools.python import as_tool
 from natter.tools.schema import ArgumentSchema
@@ -84,7 +84,7 @@ def _with_digest(candidate: Candidate, taken: set[str]) -> str:
 
 def _load_ranker(embed: str | None) -> "Ranker":
     if not all(map(importlib.util.find_spec, ["tantivy", "numpy"])):
-        raise ConfigError('tools.discovery: "search" needs natter\'s extra: pip install ".[search]"')
+        raise missing_extra('tools.discovery: "search" needs tantivy and numpy', "search")
     from natter.tools.ranking import Ranker
 
     return Ranker(embed)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from natter.agent.errors import ConfigError
+from natter.agent.errors import missing_extra
 from natter.agent.model import Model
 from natter.agent.settings import Section
 from natter.agent.tool import Toolbox
@@ -49,7 +49,5 @@ def load_tracing(settings: TracingSettings, agent_name: str = "natter") -> Traci
     try:
         from natter.runtime.observability.otel import OtelTracing
     except ImportError:
-        raise ConfigError(
-            "tracing.enabled: OpenTelemetry is missing; install natter with its extra `otel`: pip install '.[otel]'"
-        ) from None
+        raise missing_extra("tracing.enabled: OpenTelemetry is missing", "otel") from None
     return OtelTracing(agent_name)
