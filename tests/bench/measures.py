@@ -3,10 +3,13 @@
 import asyncio
 import contextlib
 import statistics
+import sys
 import time
 
+from tests.bench.overload import give_histories
 from tests.bench.peer_runner import PI, PYTHON_PEERS, run_peer
 from tests.bench.world import World, cpu_seconds, model_server, senders, tool_definition
+from tests.programs import output_of
 from tests.rig import until
 
 
@@ -20,6 +23,8 @@ async def beside(peers, count, pace_s=0.0):
         async with World(url) as world:
             own = await (await warmed_up(world)).measure(senders(count), 5)
         figures = {"natter_ms": own["cpu_ms"], "nats_server_ms": own["server_cpu_ms"], "natter_mb": own["memory_mb"]}
+        bare = output_of(sys.executable, "-m", "tests.bench.http_alone", url, str(count), "5", "1" if pace_s else "0")
+        figures |= {"http_alone_ms": float(bare), "http_alone_share": float(bare) / own["cpu_ms"]}
         for name in peers:
             peer = run_peer(name, url, count, 5)
             figures |= {f"{name}_ms": peer["cpu_ms"], f"{name}_times": peer["cpu_ms"] / own["cpu_ms"]}
@@ -129,6 +134,25 @@ async def stored():
     return figures
 
 
+async def cold():
+    """The next turn of a sender who is not in memory, with 7 turns in 7 old blocks of the journal that NATS has closed.
+
+    Eight turns would have made a snapshot, so this is the longest way for a short conversation.
+    """
+    figures = {}
+    with model_server() as url:
+        for compression in ("s2", "none"):
+            async with World(url) as world:
+                js = world.connection.client.jetstream()
+                await js.update_stream((await js.stream_info("NATTER_JOURNAL")).config, compression=compression)
+                await give_histories(world, senders(12_000), 7)
+                await asyncio.sleep(15)  # NATS keeps a block in memory for 10 s
+                for name, first in {"closed": 100, "open": 101}.items():
+                    seconds = [await world.turn(f"s{number}") for number in range(first, 12_000, 3000)]
+                    figures[f"{compression}_{name}_ms"] = statistics.median(seconds) * 1000
+    return figures | {"ratio": figures["s2_closed_ms"] / figures["none_closed_ms"]}
+
+
 async def listing():
     """CPU to list 200 tools in 10 pages, with every schema new and with none, less that of an idle replica."""
     with model_server() as url:
@@ -164,4 +188,6 @@ async def cores_used(world, seconds):
     return (cpu_seconds(world.replicas) - before) / seconds
 
 
-MEASURES = {one.__name__: one for one in (turn, paced, alone, context, replicas, streams, crowd, stored, listing, idle)}
+MEASURES = {
+    one.__name__: one for one in (turn, paced, alone, context, replicas, streams, crowd, stored, cold, listing, idle)
+}
