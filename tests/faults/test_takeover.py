@@ -109,3 +109,13 @@ async def test_a_replica_that_loses_its_connection_is_not_waited_for_and_comes_b
         await until(lambda: cut_off.logged("partition_lost"))
         await until(lambda: fleet.partitions_of(cut_off))
         assert not any((await audit(rig.js, rig.names, sent, shop.bought)).values())
+
+
+async def test_a_replica_that_has_only_just_started_does_not_wait_for_a_killed_one(rig, fleet, monkeypatch):
+    monkeypatch.setattr("natter.cluster.ownership.MEMBER_TTL_S", 3600)  # it stays new, however slow the machine is
+    [doomed], new = await fleet.start(1), await rig.start()
+    await until(lambda: doomed.name in new.ownership.members.present)
+    with structlog.testing.capture_logs() as logged:
+        doomed.kill()
+        await until(lambda: new.ownership.owned == 19)
+    assert [line["other"] for line in logged if line["event"] == "replica_disconnected"] == [doomed.name]

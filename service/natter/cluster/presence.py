@@ -56,10 +56,11 @@ class Presence:
                 await asyncio.sleep(1)
 
     def _watched(self) -> str | None:
-        """None until this replica has been connected for a while: after an outage, the others need time too."""
-        members = self._ownership.members
-        others = sorted(members.present - {self._replica})
-        if not (others and self._ownership.is_steady):
+        """None for a while after this replica has reconnected, since the others may have had the same outage."""
+        ownership = self._ownership
+        others = sorted(ownership.members.present - {self._replica})
+        is_first_connection = self._connection.number == 0
+        if not (others and (ownership.is_steady or (is_first_connection and ownership.has_lease))):
             return None
         return next((name for name in others if name > self._replica), others[0])
 
