@@ -135,7 +135,7 @@ async def stored():
 
 
 async def cold():
-    """The next turn of a sender who is not in memory, with 7 turns in 7 old blocks of the journal that NATS has closed.
+    """The next turn of a sender who is not in memory, with 7 turns in 7 old blocks of the journal.
 
     Eight turns would have made a snapshot, so this is the longest way for a short conversation.
     """
@@ -147,10 +147,10 @@ async def cold():
                 await js.update_stream((await js.stream_info("NATTER_JOURNAL")).config, compression=compression)
                 await give_histories(world, senders(12_000), 7)
                 await asyncio.sleep(15)  # NATS keeps a block in memory for 10 s
-                for name, first in {"closed": 100, "open": 101}.items():
-                    seconds = [await world.turn(f"s{number}") for number in range(first, 12_000, 3000)]
-                    figures[f"{compression}_{name}_ms"] = statistics.median(seconds) * 1000
-    return figures | {"ratio": figures["s2_closed_ms"] / figures["none_closed_ms"]}
+                for turn in ("cold", "next"):
+                    seconds = [await world.turn(f"s{number}") for number in range(100, 12_000, 2000)]
+                    figures[f"{compression}_{turn}_ms"] = statistics.median(seconds) * 1000
+    return figures | {"ratio": figures["s2_cold_ms"] / figures["none_cold_ms"]}
 
 
 async def listing():

@@ -4,6 +4,7 @@ import asyncio
 import collections
 import itertools
 import json
+import sys
 
 from natter.bus.jetstream import with_retries
 from natter.bus.journal import JetStreamJournal
@@ -75,6 +76,22 @@ def repeats(values):
     return sum(count - 1 for count in collections.Counter(values).values())
 
 
+def misanswered(sent, replies):
+    """The replies of each input that has not exactly one."""
+    by_input = {input_id: [] for input_id in sent}
+    for reply in replies:
+        for input_id in reply["in_reply_to"]:
+            by_input.setdefault(input_id, []).append(reply)
+    return {input_id: named for input_id, named in by_input.items() if len(named) != 1}
+
+
+def reported(counts, whose, evidence):
+    """Prints what is broken, since the streams are gone when the run has ended."""
+    if broken := {promise: count for promise, count in counts.items() if count}:
+        print(f"{whose}: {broken}: {evidence}", file=sys.stderr, flush=True)
+    return counts
+
+
 async def audit(js, names, sent, effects, copies=None):
     """`sent` maps each sender to its IDs. `effects` has a value for each run of a tool with side effects."""
     counts = collections.Counter({"repeated side effects": repeats(effects)})
@@ -83,7 +100,8 @@ async def audit(js, names, sent, effects, copies=None):
 
     async def check():
         for sender, ids in unchecked:
-            counts.update(count_replies(ids, one_for_each(await stored_replies(js, names, sender), copies or {})))
+            replies = one_for_each(await stored_replies(js, names, sender), copies or {})
+            counts.update(reported(count_replies(ids, replies), sender, misanswered(ids, replies)))
             counts.update({"journal forks": count_forks(await journal_items(js, names, sender))})
 
     await asyncio.gather(*(check() for _ in range(50)))

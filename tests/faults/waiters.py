@@ -13,7 +13,16 @@ from natter.bus.index import Index, ThreadList
 from natter.bus.journal import JetStreamJournal
 from natter.protocol.subjects import SessionId
 from natter.session.session import Session
-from tests.faults.audit import count_forks, is_turned_away, journal_items, one_for_each, repeats, stored_replies
+from tests.faults.audit import (
+    count_forks,
+    is_turned_away,
+    journal_items,
+    misanswered,
+    one_for_each,
+    repeats,
+    reported,
+    stored_replies,
+)
 from tests.faults.fleet import PATIENCE_S
 
 EPISODES = ("late_result", "race", "approval", "schedule", "helper")
@@ -104,11 +113,12 @@ class Waiters:
         counts, deadline = collections.Counter(), time.monotonic() + PATIENCE_S
         for sender in self.senders:
             for session in (SessionId(sender, thread) for thread in _THREADS):
-                while (is_open := await self._is_open(session)) and time.monotonic() < deadline:
+                while (unfinished := await self._unfinished(session)) and time.monotonic() < deadline:
                     await asyncio.sleep(0.2)
-                counts.update({"threads left waiting": is_open})
+                counts.update(reported({"threads left waiting": bool(unfinished)}, session, unfinished))
             replies = one_for_each(await stored_replies(self._rig.js, self._rig.names, sender), self._traffic.copies)
-            counts.update(count_unasked(self.sent[sender], self._schedules[sender], replies))
+            broken = count_unasked(self.sent[sender], self._schedules[sender], replies)
+            counts.update(reported(broken, sender, misanswered(self.sent[sender], replies)))
             accepted = {one for reply in replies if reply["status"] == "ok" for one in reply["in_reply_to"]}
             firsts = {call_id: first for call_id, (sent, first) in self._firsts.items() if sent in accepted}
             for thread in _THREADS:
@@ -129,16 +139,22 @@ class Waiters:
         await self._send(session, type=command, call_id=call_id, **second)
 
     async def _unless_answered(self, asked, find):
-        """A message that is turned away, or whose call a crash cut short, has no call that waits."""
-        deadline = time.monotonic() + 2 * PATIENCE_S
-        while not (found := await find()) and asked not in self._traffic.answered and time.monotonic() < deadline:
-            await asyncio.sleep(0.2)
-        return found
+        """A message that is turned away, or whose call a crash cut short, has no call that waits.
 
-    async def _is_open(self, session):
+        Behind a backlog a call can take minutes to begin. If it is given up on, nobody settles it.
+        """
+        deadline = time.monotonic() + 15 * PATIENCE_S
+        while time.monotonic() < deadline:
+            was_answered = asked in self._traffic.answered  # read first: a call may be left open during `find`
+            if (found := await find()) or was_answered:
+                return found
+            await asyncio.sleep(0.2)
+        return None
+
+    async def _unfinished(self, session):
         journal = JetStreamJournal(self._rig.js, self._rig.names, session.token)
         state = (await Session.load(session.sender_id, journal)).state
-        return bool(state.run or state.may_wait or state.owed)
+        return (state.run or state.may_wait or state.owed) and (state.run, state.waits, state.helpers, state.owed)
 
     async def _count_astray(self, sender):
         threads = await ThreadList(self._index, sender).all()
