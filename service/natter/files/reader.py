@@ -167,7 +167,7 @@ def _decoded(url: str, name: str) -> bytes:
         if not (head.startswith("data:") and separator):
             raise ValueError
         digits = "".join(encoded.split()).rstrip("=")
-        return base64.b64decode(digits + "=" * (-len(digits) % 4), altchars="-_", validate=True)
+        return base64.b64decode(digits.replace("-", "+").replace("_", "/") + "=" * (-len(digits) % 4), validate=True)
     except ValueError:
         raise AgentError("invalid_message", f"{name} is not a base64 `data:` URL") from None
 

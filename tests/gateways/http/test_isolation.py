@@ -79,7 +79,8 @@ async def test_no_field_or_header_names_another_sender_or_a_subject(rig, door):
     answer = await door.request("POST", f"{THREAD}/messages", "bob", {"content": "hi"}, headers=headers)
 
     assert answer.body["sender_id"] == "bob"
-    assert [(one.subject, one.headers or None) for one in inputs] == [(rig.names.chat("bob"), None)]
+    assert [(one.subject, list(one.headers)) for one in inputs] == [(rig.names.chat("bob"), ["Nats-Msg-Id"])]
+    assert inputs[0].headers["Nats-Msg-Id"] != headers["Nats-Msg-Id"]  # the gateway's own
     assert inbox == []
 
 
