@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import httpx
+import psutil
 import yaml
 
 ROOT = Path(__file__).parents[2]
@@ -43,7 +44,11 @@ def running(*command, **variables):
         try:
             yield process
         finally:
-            process.kill()
+            # What runs in the image is a child of bwrap, and can outlive it.
+            children = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+            for one in (*children, process):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    one.kill()
 
 
 async def answers(url):

@@ -225,8 +225,9 @@ async def test_the_rendered_pods_answer_through_a_bridge_on_an_encrypted_cluster
         assert "42" in str(rig.model.requests[-1]["messages"][-1])
         assert rig.model.headers[-1]["Authorization"] == "Bearer sk-from-a-secret"
         assert (await rig.js.info(rig.names.journal_stream)).config["num_replicas"] == 3
-        blocks = [file.read_bytes() for file in tmp_path.glob("store/*/**/NATTER_JOURNAL/msgs/*.blk")]
-        assert len(blocks) == 3 and any(blocks) and not any(b"confidential" in block for block in blocks)
+        folders = list(tmp_path.glob("store/*/**/NATTER_JOURNAL/msgs"))
+        blocks = [file.read_bytes() for folder in folders for file in folder.glob("*.blk")]
+        assert len(folders) == 3 and any(blocks) and not any(b"confidential" in block for block in blocks)
 
 
 async def _is_offered(rig, tool):

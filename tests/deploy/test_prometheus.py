@@ -54,7 +54,8 @@ def scrape(start, tmp_path):
         """With Compose's configuration, but sooner and with fixed targets."""
         config = yaml.safe_load((ROOT / "deploy/compose/prometheus.yml").read_text())
         config |= {"global": {"scrape_interval": "1s", "evaluation_interval": "1s"}, "rule_files": [str(ALERTS)]}
-        [job], address = config["scrape_configs"], f"127.0.0.1:{free_port()}"
+        [job] = config["scrape_configs"] = [one for one in config["scrape_configs"] if one["job_name"] == "natter"]
+        address = f"127.0.0.1:{free_port()}"
         del job["dns_sd_configs"]
         job["static_configs"] = [{"targets": [f"127.0.0.1:{one.http_port}" for one in services], "labels": labels}]
         (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(config))
@@ -127,7 +128,7 @@ async def test_kedas_query_counts_each_waiting_or_running_input_once_and_no_appr
     for n in range(60):
         rig.send(f"sender{n}", "call write x")
 
-    await prometheus.until("max(natter_inbox_messages)", 61)
+    await prometheus.until("max(natter_inbox_messages)", 60)  # the input of a parked run has left the inbox
     await prometheus.until(query, 60)
     assert await prometheus.numbers("max(natter_backlog) > 0") and gate.running
     gate.open.set()
