@@ -55,7 +55,7 @@ check-deploy: install
 	tests/deploy/install.sh "$$DEPLOY_TOOLS"
 	$(BIN)/pytest --timeout 900 tests/deploy $(ARGS)
 
-# Measures natter beside its peers, which it installs into the user's cache. Takes about an hour.
+# Measures natter beside its peers, which it installs into the user's cache. Takes over an hour.
 bench: install
 	$(BIN)/python -m tests.bench $(ARGS)
 
