@@ -321,4 +321,4 @@ async def test_neither_a_turn_nor_an_evicted_history_waits_for_the_collector(rig
         gc.set_debug(0)
         gc.garbage.clear()
 
-    assert not garbage & {"ModelRequest", "AgentRun", "Conversation", "Session"}
+    assert not garbage & {"ModelRequest", "AgentRun", "Conversation", "Session", "Thread", "Indexer", "Actor"}

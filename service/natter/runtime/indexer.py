@@ -1,5 +1,6 @@
 """Keeps the index in step with one thread: its timer, its approvals, and its place in the lists."""
 
+import functools
 import time
 from typing import TYPE_CHECKING
 
@@ -32,7 +33,7 @@ class Indexer:
     """Remembers what it has written, so that a commit which changes none of it costs no write."""
 
     def __init__(self, actor: "Actor", name: SessionId) -> None:
-        self.alarm = Alarm(self._ring)
+        self.alarm = Alarm(functools.partial(_ring, actor, name.thread_id))  # a method of its own would be a cycle
         """Stands in for the timer while there is no index."""
         self._actor, self._replica, self._name = actor, actor.replica, name
         self._timer_at: float | None = None
@@ -130,8 +131,9 @@ class Indexer:
             await waiting.put(self._name, data)
             self._for_operators = data
 
-    def _ring(self, timer: Timer) -> None:
-        self._actor.ring(Input(thread_id=self._name.thread_id, command=timer, arrived=time.time_ns()))
+
+def _ring(actor: "Actor", thread_id: str, timer: Timer) -> None:
+    actor.ring(Input(thread_id=thread_id, command=timer, arrived=time.time_ns()))
 
 
 def summary_of(thread_id: str, state: State) -> ThreadSummary | None:

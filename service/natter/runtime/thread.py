@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 log = structlog.get_logger()
 
-_BASE_BYTES = 8 << 10
+_BASE_BYTES = 11 << 10
 _BYTES_IN_MEMORY_FOR_EACH_STORED = 3
 _FAULTS_BEFORE_GIVING_UP = 3
 _HELD_POLL_S = 0.1
@@ -67,8 +67,7 @@ class Thread:
 
     async def open(self) -> None:
         """Leaves `conversation` None if it has to be tried again."""
-        replica = self._replica
-        journal = JetStreamJournal(replica.js, replica.names, self.name.token, self.wait_for_lease, replica.storage)
+        replica, journal = self._replica, self._journal_of(self.name.token)
         async with replica.admission.load():
             started = time.monotonic()
             session = await Session.load(self.name.sender_id, journal, replica.image_limits)
@@ -239,7 +238,7 @@ class Thread:
     async def load_helper(self, helper_id: str) -> Session:
         replica, token = self._replica, self.name.helper_token(helper_id)
         while True:
-            journal = JetStreamJournal(replica.js, replica.names, token, self.wait_for_lease, replica.storage)
+            journal = self._journal_of(token)
             journal.keeps_snapshots = False  # a helper has one run
             session = await Session.load(self.name.sender_id, journal, replica.image_limits)
             if not await self._wait_for_holder(session, journal):
@@ -262,6 +261,10 @@ class Thread:
             await self._actor.erase_all(marker)
         else:
             await erase_thread_data(self._replica.index, self.name, self.wait_for_lease)
+
+    def _journal_of(self, token: str) -> JetStreamJournal:
+        replica = self._replica
+        return JetStreamJournal(replica.js, replica.names, token, replica.ownership.wait_for_lease, replica.storage)
 
     async def _wait_for_holder(self, session: Session, journal: JetStreamJournal) -> bool:
         """Waits while the previous owner is finishing a step. True if it has written since."""
