@@ -6,6 +6,7 @@ import pytest
 from natter import Client, events, tool
 from natter.agent.errors import NotSent
 from natter.testing import NatsServer, call, say
+from tests.agents import Gate
 from tests.client.cable import Cable
 from tests.client.test_client import collect, shout, streamed_text
 from tests.rig import Rig, until
@@ -60,26 +61,20 @@ async def test_a_lost_receipt_does_not_run_the_message_twice(rig, cable):
 
 
 async def test_a_lost_receipt_does_not_let_a_refused_message_run(rig, cable):
-    gate = asyncio.Event()
-
-    @tool
-    async def wait(value: str) -> str:
-        await gate.wait()
-        return value
-
-    await rig.start(python_tools=[wait])
-    first = rig.send("ann", "call wait x")
+    gate = Gate()
+    await rig.start(python_tools=[gate.tool])
+    first = rig.send("ann", "call write x")
     await rig.event("tool_execution_start")
     async with Client("ann", cable.url, prefix=rig.prefix) as client:
         cable.deaf = True
         sending = asyncio.create_task(client.send("refused", mode="reject"))
         await until(lambda: rig.replies)
         cable.pull()
-        gate.set()
+        gate.open.set()
         await rig.reply(first)
         cable.plug()
         await sending
-        assert (await client.ask("more")).text == "heard call wait x|more"
+        assert (await client.ask("more")).text == "heard call write x|more"
 
 
 async def test_a_message_written_during_an_outage_goes_out_after_it(rig, cable):

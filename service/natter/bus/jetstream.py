@@ -25,13 +25,13 @@ T = TypeVar("T")
 
 CONSUMER_NOT_FOUND = 10014
 NO_MESSAGE = 10037
-DUPLICATE_IN_PROCESS = 10158
 MESSAGE_TOO_LARGE = 10054
 STREAM_NAME_IN_USE = 10058
 STREAM_NOT_FOUND = 10059
 STORE_FAILED = 10077
 WRONG_LAST_SEQUENCE = (10071, 10164)
 
+_DUPLICATE_IN_PROCESS = 10158
 _LARGE_READ_BYTES = 32 << 20
 _CHUNK_BYTES = 128 << 10
 _TIMEOUT_S = 3.0
@@ -244,5 +244,7 @@ def _checked(data: bytes, kind: type[R]) -> R:
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise NoAnswer(f"JetStream's answer is unreadable: {error}") from None
     if response.error:
+        if response.error.err_code == _DUPLICATE_IN_PROCESS:  # a cluster may yet store the earlier try
+            raise NoAnswer(f"JetStream: {response.error.description}")
         raise JetStreamError(response.error.err_code, response.error.description)
     return response

@@ -16,7 +16,7 @@ from natter.agent.events import Failure
 from natter.agent.messages import DEFAULT_THREAD
 from natter.agent.text import decode_json, new_id, plain
 from natter.bus.connection import Connection, Headers
-from natter.bus.jetstream import DUPLICATE_IN_PROCESS, JetStream
+from natter.bus.jetstream import JetStream
 from natter.bus.storage import STORAGE_FULL, is_out_of_room, is_out_of_storage
 from natter.protocol.inputs import MAX_ID_CHARS
 from natter.protocol.subjects import Names, to_token
@@ -124,8 +124,6 @@ async def _store(js: JetStream, subject: str, data: bytes, timeout_s: float, hea
         if isinstance(error, NoAnswer):
             unsure = True
             return True
-        if isinstance(error, JetStreamError):
-            return error.number == DUPLICATE_IN_PROCESS
         if isinstance(error, NoResponders):
             return unsure or (attempt.seconds_since_start or 0) < _ELECTION_S or connection.reconnects > 0
         return isinstance(error, NotSent) and not isinstance(error, PayloadTooLarge) and not connection.is_connected
@@ -137,8 +135,6 @@ async def _store(js: JetStream, subject: str, data: bytes, timeout_s: float, hea
             with attempt:
                 await js.publish(subject, data, headers, _RECEIPT_TIMEOUT_S * attempt.retry_state.attempt_number)
     except JetStreamError as error:
-        if error.number == DUPLICATE_IN_PROCESS:
-            raise NoAnswer(f"no receipt for {subject}, though the message may be stored: {error}") from None
         if is_out_of_storage(error):
             raise JetStreamError(error.number, f"{STORAGE_FULL}: {error.description}") from None
         raise
